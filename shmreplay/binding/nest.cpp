@@ -1,0 +1,234 @@
+#include "binding/nest.hpp"
+
+#include <cmath>
+
+namespace shmreplay {
+namespace {
+
+constexpr int kMostDimensions = 32;  // NumPy 1.26's
+
+bool overflowed(double wide, float narrow) { return std::isinf(narrow) && !std::isinf(wide); }
+
+template <class Number>
+bool store(u64& scalar, Number number) {
+  std::memcpy(&scalar, &number, sizeof number);
+  return true;
+}
+
+bool store_real(u64& scalar, int type_number, double value) {
+  if (type_number == NPY_FLOAT64) return store(scalar, value);
+  const float narrow = static_cast<float>(value);
+  return type_number == NPY_FLOAT32 && !overflowed(value, narrow) && store(scalar, narrow);
+}
+
+// Little-endian, so the low bytes of a value that fits are the value.
+bool store_integer(u64& scalar, int type_number, u64 bytes, i64 value) {
+  if (type_number == NPY_BOOL) return (value == 0 || value == 1) && store(scalar, value);
+  if (!PyTypeNum_ISINTEGER(type_number)) return store_real(scalar, type_number, static_cast<double>(value));
+  const i64 beyond = value >> (8 * bytes - 1);
+  const bool fits = beyond == 0 || beyond == (PyTypeNum_ISSIGNED(type_number) ? -1 : 1);
+  return fits && store(scalar, value);
+}
+
+}  // namespace
+
+Lead Lead::parse(nb::handle sizes) {
+  Lead lead;
+  for (const nb::handle size : sizes) {
+    if (lead.rank == kMostAxes) fail(Fault::value, "too many leading axes");
+    lead.sizes[lead.rank++] = size.is_none() ? kAny : nb::cast<npy_intp>(size);
+  }
+  return lead;
+}
+
+nb::object Lead::to_tuple() const {
+  nb::list list;
+  for (int axis = 0; axis < rank; ++axis) list.append(sizes[axis] == kAny ? nb::none() : nb::cast(sizes[axis]));
+  return nb::tuple(list);
+}
+
+Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest, nb::object coerce_leaf)
+    : flatten(std::move(flatten_nest)), coerce(std::move(coerce_leaf)) {
+  for (const nb::handle entry : leaf_list) {
+    Leaf leaf{nb::borrow(entry[0]), nb::cast<std::vector<npy_intp>>(entry[1]), nb::cast<u64>(entry[2]), 0};
+    if (!PyArray_DescrCheck(leaf.dtype.ptr()) || PyDataType_REFCHK(leaf.descr()) ||
+        leaf.shape.size() + Lead::kMostAxes > kMostDimensions) {
+      fail(Fault::value, "a row cannot hold this leaf");
+    }
+    leaf.bytes = nb::cast<u64>(leaf.dtype.attr("itemsize"));
+    for (const npy_intp size : leaf.shape) leaf.bytes *= static_cast<u64>(size);
+    end_ = std::max(end_, leaf.offset + leaf.bytes);
+    leaves.push_back(std::move(leaf));
+  }
+  size_t leaf_count = 0;
+  root_ = parse_node(structure, leaf_count);
+  if (leaf_count != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
+}
+
+Layout::Node Layout::parse_node(nb::handle structure, size_t& leaf_count) {
+  Node node{};
+  if (structure.is_none()) {
+    node.kind = Node::Kind::none;
+  } else if (nb::isinstance<nb::dict>(structure)) {
+    node.kind = Node::Kind::dict;
+    for (const auto [key, child] : nb::borrow<nb::dict>(structure)) {
+      node.keys.push_back(nb::borrow(key));
+      node.children.push_back(parse_node(child, leaf_count));
+    }
+  } else if (PyList_Check(structure.ptr()) || PyTuple_Check(structure.ptr())) {
+    node.kind = PyList_Check(structure.ptr()) ? Node::Kind::list : Node::Kind::tuple;
+    if (node.kind == Node::Kind::tuple && !PyTuple_CheckExact(structure.ptr())) node.tuple_type = nb::borrow(structure.type());
+    for (const nb::handle child : structure) node.children.push_back(parse_node(child, leaf_count));
+  } else {
+    node.kind = Node::Kind::leaf;
+    node.leaf = nb::cast<size_t>(structure);
+    if (node.leaf != leaf_count++) fail(Fault::value, "leaves must be numbered in order");
+  }
+  return node;
+}
+
+nb::object Layout::array(size_t number, const Lead& lead, char* data, nb::handle owner, bool writable) const {
+  const Leaf& leaf = leaves[number];
+  npy_intp shape[kMostDimensions];
+  const npy_intp* const end = std::copy(leaf.shape.begin(), leaf.shape.end(), std::copy_n(lead.sizes, lead.rank, shape));
+  leaf.dtype.inc_ref();
+  nb::object result = checked(PyArray_NewFromDescr(&PyArray_Type, leaf.descr(), static_cast<int>(end - shape), shape, nullptr,
+                                                   data, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (data && PyArray_SetBaseObject(as_array(result), owner.inc_ref().ptr())) throw nb::python_error();
+  return result;
+}
+
+Values::Values(const Layout& layout, Lead leading_axes) : lead(leading_axes), layout_(layout) {
+  if (layout.leaves.size() <= kInline) return;
+  more_columns_.resize(layout.leaves.size());
+  more_sources_.resize(layout.leaves.size());
+  columns_ = more_columns_.data();
+  sources_ = more_sources_.data();
+}
+
+void Values::point(size_t leaf, void* values) {
+  columns_[leaf] = {layout_.leaves[leaf].offset, layout_.leaves[leaf].bytes, static_cast<char*>(values)};
+}
+
+bool Values::has_shape(size_t number, PyArrayObject* array) {
+  const std::vector<npy_intp>& shape = layout_.leaves[number].shape;
+  const npy_intp* const sizes = PyArray_DIMS(array);
+  if (PyArray_NDIM(array) != lead.rank + static_cast<int>(shape.size())) return false;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] != sizes[static_cast<size_t>(lead.rank) + axis]) return false;
+  }
+  for (int axis = 0; axis < lead.rank; ++axis) {
+    if (lead.sizes[axis] == Lead::kAny) lead.sizes[axis] = sizes[axis];
+    if (lead.sizes[axis] != sizes[axis]) return false;
+  }
+  return PyArray_IS_C_CONTIGUOUS(array);
+}
+
+bool Values::take_array(size_t leaf) {
+  const nb::handle object = sources_[leaf].object;
+  if (!PyArray_CheckExact(object.ptr())) return false;
+  PyArray_Descr* const wanted = layout_.leaves[leaf].descr();
+  PyArray_Descr* const given = PyArray_DESCR(as_array(object));
+  const bool same_type = given == wanted || (given->kind == wanted->kind && PyArray_EquivTypes(given, wanted));
+  if (!same_type || !has_shape(leaf, as_array(object))) return false;
+  point(leaf, PyArray_DATA(as_array(object)));
+  return true;
+}
+
+// Many environments observe in float64.
+bool Values::narrow_doubles(size_t leaf) {
+  PyArrayObject* const array = as_array(sources_[leaf].object);
+  if (!PyArray_CheckExact(sources_[leaf].object.ptr()) || layout_.leaves[leaf].descr()->type_num != NPY_FLOAT32 ||
+      PyArray_TYPE(array) != NPY_FLOAT64 || !PyArray_ISBEHAVED_RO(array) || !has_shape(leaf, array)) {
+    return false;
+  }
+  nb::object narrowed = layout_.array(leaf, lead);
+  const double* const wide = static_cast<double*>(PyArray_DATA(array));
+  float* const narrow = elements<float>(narrowed);
+  bool fits = true;
+  for (npy_intp i = 0, count = PyArray_SIZE(array); i < count; ++i) {
+    narrow[i] = static_cast<float>(wide[i]);
+    fits &= !overflowed(wide[i], narrow[i]);
+  }
+  if (!fits) return false;
+  sources_[leaf].object = std::move(narrowed);
+  point(leaf, narrow);
+  return true;
+}
+
+bool Values::take_scalar(size_t number) {
+  const Layout::Leaf& leaf = layout_.leaves[number];
+  const int type_number = leaf.descr()->type_num;
+  if (lead.rank || !leaf.shape.empty() || leaf.bytes > sizeof(u64) || !PyTypeNum_ISNUMBER(type_number)) return false;
+  PyObject* const value = sources_[number].object.ptr();
+  u64& scalar = sources_[number].scalar;
+  point(number, &scalar);
+  if (Py_TYPE(value) == leaf.descr()->typeobj) return PyArray_ScalarAsCtype(value, &scalar), true;
+  if (PyFloat_Check(value)) return store_real(scalar, type_number, PyFloat_AS_DOUBLE(value));
+  if (!PyLong_Check(value)) return false;
+  int overflow;
+  const i64 integer = PyLong_AsLongLongAndOverflow(value, &overflow);
+  return !overflow && store_integer(scalar, type_number, leaf.bytes, integer);
+}
+
+void Values::read(nb::handle nest) {
+  const size_t count = layout_.leaves.size();
+  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) { sources_[leaf].object = nb::borrow(value); })) {
+    const nb::object found = layout_.flatten(nest);
+    for (size_t leaf = 0; leaf < count; ++leaf) sources_[leaf].object = found[leaf];
+  }
+  for (size_t leaf = 0; leaf < count; ++leaf) {
+    if (take_array(leaf) || take_scalar(leaf) || narrow_doubles(leaf)) continue;
+    sources_[leaf].object = layout_.coerce(leaf, sources_[leaf].object, lead.to_tuple());
+    if (!take_array(leaf)) fail(Fault::signature, "leaf ", leaf, " could not be converted");
+  }
+}
+
+bool Values::adopt(nb::handle nest) {
+  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) { sources_[leaf].object = nb::borrow(value); })) return false;
+  for (size_t leaf = 0; leaf < layout_.leaves.size(); ++leaf) {
+    if (!take_array(leaf) || !PyArray_ISWRITEABLE(as_array(sources_[leaf].object))) return false;
+    const Column& own = columns_[leaf];
+    for (const Column& other : Columns{columns_, leaf}) {
+      if (own.values < other.values + other.bytes * lead.count() && other.values < own.values + own.bytes * lead.count()) return false;
+    }
+  }
+  return true;
+}
+
+nb::object Values::allocate() {
+  return layout_.build([this](size_t leaf) {
+    nb::object array = layout_.array(leaf, lead);
+    point(leaf, PyArray_DATA(as_array(array)));
+    return array;
+  });
+}
+
+ParsedPayload::ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead, nb::handle blobs)
+    : values_(layout, lead) {
+  layout.check_fits(table);
+  values_.read(nest);
+  if (values_.lead.sizes[0] == Lead::kAny) fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
+  if (blobs.is_none()) return;
+  for (const nb::handle pieces : blobs) {
+    Blob& blob = blobs_.emplace_back();
+    for (const nb::handle piece : pieces) {
+      if (PyBytes_Check(piece.ptr())) {
+        blob.add(PyBytes_AS_STRING(piece.ptr()), static_cast<u64>(PyBytes_GET_SIZE(piece.ptr())));
+      } else if (PyArray_Check(piece.ptr()) && PyArray_IS_C_CONTIGUOUS(as_array(piece))) {
+        blob.add(PyArray_DATA(as_array(piece)), static_cast<u64>(PyArray_NBYTES(as_array(piece))));
+      } else {
+        throw nb::type_error("a blob is made of bytes and C-contiguous arrays");
+      }
+      pieces_.push_back(nb::borrow(piece));
+    }
+  }
+  if (blobs_.size() != values_.lead.count()) fail(Fault::value, "there must be one blob to a row");
+}
+
+void bind_nests(nb::module_& module) {
+  nb::class_<Layout>(module, "Layout")
+      .def(nb::init<nb::handle, nb::list, nb::object, nb::object>(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,165 @@
+// Between Python nests and the columns that the copy loops take.
+#pragma once
+
+#include "binding/python.hpp"
+#include "index/insert.hpp"
+
+namespace shmreplay {
+
+// The axes in front of each leaf's own. kAny is settled by the first leaf.
+struct Lead {
+  static constexpr npy_intp kAny = -1;
+  static constexpr int kMostAxes = 2;
+
+  int rank = 0;
+  npy_intp sizes[kMostAxes] = {1, 1};
+
+  static Lead of(npy_intp size) { return {1, {size, 1}}; }
+  static Lead parse(nb::handle sizes);  // a tuple of sizes and None
+  nb::object to_tuple() const;
+  size_t count() const { return static_cast<size_t>(sizes[0] * sizes[1]); }
+};
+
+// A nest of fixed-size leaves, and their places in a row.
+class Layout {
+ public:
+  struct Leaf {
+    nb::object dtype;
+    std::vector<npy_intp> shape;
+    u64 offset, bytes;
+
+    PyArray_Descr* descr() const { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
+  };
+
+  // See the stub for the arguments. The two functions handle all that is not the common case.
+  Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest, nb::object coerce_leaf);
+
+  // Calls found(leaf number, value) in order. False if the nest is not exactly of this structure.
+  template <class Found>
+  bool walk(PyObject* nest, Found found) const {
+    return walk(root_, nest, found);
+  }
+
+  // The nest of make(leaf number).
+  template <class Make>
+  nb::object build(Make make) const {
+    return build(root_, make);
+  }
+
+  // A new array, or with `data` a view that keeps `owner` alive.
+  nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {}, bool writable = false) const;
+
+  void check_fits(const Table& table) const {
+    if (end_ > table.header.row_bytes) fail(Fault::value, "the layout does not belong to this table");
+  }
+
+  std::vector<Leaf> leaves;
+  const nb::object flatten, coerce;
+
+ private:
+  struct Node {
+    enum class Kind { leaf, none, dict, list, tuple } kind;
+    size_t leaf = 0;
+    std::vector<Node> children;
+    std::vector<nb::object> keys;
+    nb::object tuple_type;  // of a namedtuple
+  };
+
+  static Node parse_node(nb::handle structure, size_t& leaf_count);
+
+  template <class Found>
+  static bool walk(const Node& node, PyObject* nest, Found& found) {
+    const auto size = static_cast<Py_ssize_t>(node.children.size());
+    if (node.kind == Node::Kind::leaf) return found(node.leaf, nest), true;
+    if (node.kind == Node::Kind::none) return nest == Py_None;
+    if (node.kind == Node::Kind::dict) {
+      if (!PyDict_CheckExact(nest) || PyDict_GET_SIZE(nest) != size) return false;
+      for (size_t i = 0; i < node.children.size(); ++i) {
+        PyObject* const child = PyDict_GetItem(nest, node.keys[i].ptr());
+        if (!child || !walk(node.children[i], child, found)) return false;
+      }
+      return true;
+    }
+    const bool sequence = PyTuple_CheckExact(nest) || PyList_CheckExact(nest) ||
+                          reinterpret_cast<PyObject*>(Py_TYPE(nest)) == node.tuple_type.ptr();
+    if (!sequence || PySequence_Fast_GET_SIZE(nest) != size) return false;
+    for (size_t i = 0; i < node.children.size(); ++i) {
+      if (!walk(node.children[i], PySequence_Fast_ITEMS(nest)[i], found)) return false;
+    }
+    return true;
+  }
+
+  template <class Make>
+  static nb::object build(const Node& node, Make& make) {
+    const auto size = static_cast<Py_ssize_t>(node.children.size());
+    if (node.kind == Node::Kind::leaf) return make(node.leaf);
+    if (node.kind == Node::Kind::none) return nb::none();
+    if (node.kind == Node::Kind::dict) {
+      nb::object dict = checked(PyDict_New());
+      for (size_t i = 0; i < node.children.size(); ++i) {
+        if (PyDict_SetItem(dict.ptr(), node.keys[i].ptr(), build(node.children[i], make).ptr())) throw nb::python_error();
+      }
+      return dict;
+    }
+    nb::object sequence = checked(node.kind == Node::Kind::list ? PyList_New(size) : PyTuple_New(size));
+    for (size_t i = 0; i < node.children.size(); ++i) {
+      PySequence_Fast_ITEMS(sequence.ptr())[i] = build(node.children[i], make).release().ptr();
+    }
+    return node.tuple_type ? retype_tuple(node.tuple_type, sequence) : sequence;
+  }
+
+  Node root_;
+  u64 end_ = 0;
+};
+
+// The columns of one call, and the arrays that they point into.
+class Values {
+ public:
+  Values(const Layout& layout, Lead lead);
+
+  // Checks and converts a caller's values, or throws.
+  void read(nb::handle nest);
+  // Takes a caller's arrays to write into. False unless each can be used just as it is.
+  bool adopt(nb::handle nest);
+  // Makes arrays to write into, and returns their nest.
+  nb::object allocate();
+
+  Columns columns() const { return {columns_, layout_.leaves.size()}; }
+
+  Lead lead;
+
+ private:
+  static constexpr size_t kInline = 8;
+  struct Source {
+    nb::object object;
+    u64 scalar;
+  };
+
+  bool has_shape(size_t leaf, PyArrayObject* array);
+  bool take_array(size_t leaf);
+  bool take_scalar(size_t leaf);
+  bool narrow_doubles(size_t leaf);
+  void point(size_t leaf, void* values);
+
+  const Layout& layout_;
+  Column inline_columns_[kInline];
+  Source inline_sources_[kInline];
+  std::vector<Column> more_columns_;
+  std::vector<Source> more_sources_;
+  Column* columns_ = inline_columns_;
+  Source* sources_ = inline_sources_;
+};
+
+// A caller's values together with their blobs: None, or for each row a list of bytes and arrays.
+class ParsedPayload {
+ public:
+  ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead, nb::handle blobs);
+  Payload get() const { return {values_.columns(), blobs_.empty() ? nullptr : blobs_.data(), values_.lead.count()}; }
+
+ private:
+  Values values_;
+  std::vector<Blob> blobs_;
+  std::vector<nb::object> pieces_;
+};
+
+}  // namespace shmreplay

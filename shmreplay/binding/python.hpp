@@ -1,0 +1,141 @@
+// What every binding needs: NumPy's C API, the GIL, and the conversion of plain arguments.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_23_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL shmreplay_numpy_api
+#ifndef SHMREPLAY_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <optional>
+
+#include "index/table.hpp"
+
+namespace shmreplay {
+
+namespace nb = nanobind;
+
+using SharedTable = std::shared_ptr<Table>;
+
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+
+template <class Element>
+Element* elements(nb::handle array) {
+  return static_cast<Element*>(PyArray_DATA(as_array(array)));
+}
+
+template <class Element>
+constexpr int kTypeNumber = std::is_same_v<Element, double> ? NPY_FLOAT64
+                            : std::is_same_v<Element, float> ? NPY_FLOAT32
+                            : std::is_same_v<Element, i64>   ? NPY_INT64
+                            : std::is_same_v<Element, u64>   ? NPY_UINT64
+                            : std::is_same_v<Element, i32>   ? NPY_INT32
+                            : std::is_same_v<Element, u32>   ? NPY_UINT32
+                                                             : NPY_UINT8;
+
+template <class Element, class... Sizes>
+nb::object new_array(Sizes... sizes) {
+  const npy_intp shape[] = {static_cast<npy_intp>(sizes)...};
+  return checked(PyArray_SimpleNew(sizeof...(sizes), shape, kTypeNumber<Element>));
+}
+
+template <class Element>
+nb::object to_array(const Element* values, size_t count) {
+  nb::object array = new_array<Element>(count);
+  std::copy_n(values, count, elements<Element>(array));
+  return array;
+}
+
+template <class Element>
+nb::object to_array(const std::vector<Element>& values) {
+  return to_array(values.data(), values.size());
+}
+
+// The elements of an array that casts safely, copied so that no thread can change them once checked.
+template <class Element>
+std::vector<Element> to_vector(nb::handle object) {
+  const nb::object array = checked(PyArray_FROMANY(object.ptr(), kTypeNumber<Element>, 0, 0, NPY_ARRAY_CARRAY_RO));
+  const Element* const first = elements<Element>(array);
+  return {first, first + PyArray_SIZE(as_array(array))};
+}
+
+// An instance of a tuple subclass, such as a namedtuple, without running its Python constructor.
+nb::object retype_tuple(nb::handle type, nb::handle tuple);
+
+// Each takes a NumPy array, and names what is wrong with it.
+std::vector<i64> parse_keys(nb::handle array);
+std::vector<double> parse_priorities(nb::handle array);
+
+// None, one number, or an array of `count` numbers.
+class ParsedPriorities {
+ public:
+  ParsedPriorities(nb::handle priorities, size_t count);
+  Priorities get() const { return !given_ ? Priorities{} : many_.empty() ? Priorities{&one_, 0} : Priorities{many_.data(), 1}; }
+
+ private:
+  bool given_;
+  double one_ = 1;
+  std::vector<double> many_;
+};
+
+// Takes the GIL back, if it gave it up, when it is destroyed. So declare it after every local that
+// owns a Python object.
+class PythonCaller final : public Caller {
+ public:
+  explicit PythonCaller(nb::handle timeout) : Caller(timeout.is_none() ? kForever : parse_timeout(timeout)) {}
+  PythonCaller() : Caller(kForever) {}
+  ~PythonCaller() { take_gil(); }
+
+  void let_threads_run() override {
+    if (!thread_) thread_ = PyEval_SaveThread();
+  }
+  void check_signals() override;
+  void take_gil() {
+    if (thread_) restore_thread();
+  }
+
+ private:
+  static i64 parse_timeout(nb::handle timeout);
+  void restore_thread();
+
+  PyThreadState* thread_ = nullptr;
+};
+
+// A handle's random numbers. A forked child draws its own.
+class HandleRandom {
+ public:
+  explicit HandleRandom(u64 seed) : random_(seed) {}
+
+  Random& get() {
+    if (generation_ != fork_generation) *this = HandleRandom(system_random_bits());
+    return random_;
+  }
+
+ private:
+  Random random_;
+  u32 generation_ = fork_generation;
+};
+
+// Sets the Python exception that stands for the error.
+void set_python_error(const Error& error);
+
+void bind_nests(nb::module_& module);
+nb::class_<Table> bind_table(nb::module_& module);
+void bind_writing(nb::module_& module, nb::class_<Table>& table);
+void bind_reading(nb::module_& module, nb::class_<Table>& table);
+void bind_snapshots(nb::module_& module);
+
+}  // namespace shmreplay

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "index/layout.hpp"
+
+namespace shmreplay {
+
+// The unused entries of a pool, linked through a field of their own. Derived; needs the table's lock.
+template <Pool kPool, class Record, u32 Record::*kLink>
+class FreeList {
+ public:
+  FreeList(Header& header, Record* records) : header_(header), records_(records) {}
+
+  // Memory::require_spare() comes first.
+  u32 take() {
+    const u32 entry = header_.derived.free_head[kPool];
+    if (!entry) {
+      const u64 fresh = ++header_.used[kPool];
+      order_stores();  // repair looks no further than used
+      return static_cast<u32>(fresh);
+    }
+    header_.derived.free_head[kPool] = records_[entry].*kLink;
+    --header_.derived.free_count[kPool];
+    return entry;
+  }
+
+  void give(u32 entry) {
+    records_[entry].*kLink = header_.derived.free_head[kPool];
+    header_.derived.free_head[kPool] = entry;
+    ++header_.derived.free_count[kPool];
+  }
+
+  u32 used() const { return static_cast<u32>(header_.used[kPool]); }
+
+  template <class IsFree>
+  void rebuild(IsFree is_free) {
+    header_.derived.free_head[kPool] = header_.derived.free_count[kPool] = 0;
+    for (u32 entry = used(); entry > 0; --entry) {
+      if (is_free(records_[entry])) give(entry);
+    }
+    crash_point();
+  }
+
+  // Whether it lists each free entry once, and no other.
+  template <class IsFree>
+  bool audit(IsFree is_free) const {
+    u64 missing = 0;
+    for (u32 entry = 1; entry <= used(); ++entry) missing += is_free(records_[entry]);
+    if (missing != header_.derived.free_count[kPool]) return false;
+    for (u32 entry = header_.derived.free_head[kPool]; entry; entry = records_[entry].*kLink) {
+      if (missing-- == 0 || entry > used() || !is_free(records_[entry])) return false;
+    }
+    return missing == 0;
+  }
+
+ private:
+  Header& header_;
+  Record* const records_;
+};
+
+}  // namespace shmreplay

@@ -1,0 +1,105 @@
+#pragma once
+
+#include "index/episodes.hpp"
+#include "index/key_map.hpp"
+#include "index/leases.hpp"
+#include "index/limiter.hpp"
+#include "index/rows.hpp"
+#include "index/selectors.hpp"
+
+namespace shmreplay {
+
+// Arrays that receive the SampleInfo of a batch.
+struct Infos {
+  i64* key;
+  double* probability;
+  i64* table_size;
+  double* priority;
+  i32* times_sampled;
+};
+
+// The priorities of new items: one each, one for all, or none, for the highest in the table.
+struct Priorities {
+  const double* values = nullptr;
+  size_t stride = 0;
+
+  Priorities from(size_t first) const { return {values ? values + first * stride : nullptr, stride}; }
+};
+
+// The life of a table's items. Every call needs the table's lock, and none waits or copies data.
+// Those that can throw Shortfall do so before they change anything.
+class Index {
+ public:
+  explicit Index(Memory& memory);
+
+  // How many slots take() could give without breaking a limit; at least 1.
+  size_t room_for(size_t wanted);
+  void require_slots(size_t count);
+  // Gives slots that are held or reserved. Publish or pin them before the lock is released.
+  void take(State state, size_t count, u32* slots);
+  void pin(Hold& hold, u32 client, const u32* slots, size_t count);
+  // For slots that were taken, and will be neither published nor pinned.
+  void discard(const u32* slots, size_t count);
+
+  // Inserts filled slots, in order, evicting as it goes. KeyMap::require_new_keys() comes first.
+  void publish(const u32* slots, size_t count, Priorities priorities, Random& random, i64* keys);
+
+  // Samples and pins a batch that the limiter admits.
+  void draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold, u32 client);
+  // Pins the live ones among these keys, which is not a sample.
+  void look_up(const i64* keys, size_t count, const Infos& infos, Hold& hold, u32 client);
+
+  // Each returns how many of the keys were live.
+  size_t update(const i64* keys, const double* priorities, size_t count);
+  size_t erase(const i64* keys, size_t count);
+
+  // Puts the held slots listed from `first` in place of all items. Once begun, it is completed even
+  // if this process dies.
+  void replace_contents(u32 first, const Counters& counters, Random& random);
+
+  // Applies the released pins of one client, or with 0 of all. True if there were any.
+  bool sweep(u32 client);
+
+  // After the lock's holder died. Can be repeated.
+  void repair();
+  // Checks every invariant. Returns the faults found.
+  std::vector<std::string> audit();
+
+  u32 age_clock() const { return static_cast<u32>((coarse_now() - header.created_at) / (kSecond / 10)); }
+
+  Memory& memory;
+  Header& header;
+  UndoLog log;
+  const Limiter limiter;
+  Selectors selectors;
+  KeyMap key_map;
+  Episodes episodes;
+  Rows rows;
+  Leases leases;
+
+ private:
+  static bool is_free(const Item& item) { return item.state == State::free; }
+
+  // In a transaction.
+  void admit(u32 slot, Random& random);
+  void remove(u32 slot);
+  void count_sample(u32 slot, size_t index, const Infos& infos);
+
+  void count_item(const Item& item, int change);
+  void doom(u32 slot);
+  // Outside a transaction, since it opens its own.
+  void free_doomed();
+  void carry_out_replacement(Random& random);
+  void draw_independently(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold, u32 client);
+  void draw_one_by_one(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold, u32 client);
+  std::string audit_items();
+  std::string audit_order();
+
+  Item* const items_;
+  Order* const order_;
+  Counters& counters_;
+  Derived& derived_;
+  FreeList<kSlots, Item, &Item::chain> free_;
+};
+
+}  // namespace shmreplay

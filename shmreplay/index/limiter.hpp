@@ -1,0 +1,57 @@
+#pragma once
+
+#include "index/memory.hpp"
+
+namespace shmreplay {
+
+// Decides how many inserts and samples may happen now. It changes nothing.
+class Limiter {
+ public:
+  explicit Limiter(const Memory& memory);
+
+  // Reverb's two rules. An insert that is reserved counts against later inserts only.
+  bool can_insert(const Counters& counters, u64 count) const {
+    return counters.size + counters.reserved + count <= config_.min_size ||
+           balance(counters, counters.reserved + count) <= config_.max_diff;
+  }
+  bool can_sample(const Counters& counters, u64 count) const {
+    return counters.size >= config_.min_size &&
+           balance(counters, 0) - static_cast<double>(count) >= config_.min_diff;
+  }
+
+  // Whether that many inserts would go in; or that many samples would, whichever items they drew.
+  bool admits(Side side, const Counters& counters, u64 count) const {
+    if (side == kInserting) return can_insert(counters, count);
+    return can_sample(counters, count) && (max_times_sampled_ == 0 || draws_are_certain(counters, count));
+  }
+  // How many of the wanted are admitted after the claims of those ahead.
+  u64 admitted(Side side, const Counters& counters, u64 ahead, u64 wanted) const;
+
+  // A larger batch, or a larger write that must go in whole, could wait for ever.
+  u64 largest_batch() const { return largest_batch_; }
+  u64 largest_write(const Counters& counters) const;
+  // The batch waits for inserts, which wait for smaller samples.
+  bool deadlocks(const Counters& counters, u64 batch) const;
+
+  bool refunds(const Counters& counters, const Item& deleted) const {
+    return config_.refunds_deletes && deleted.times_sampled == 0 && balance(counters, 0) >= 1;
+  }
+
+  // What is missing, such as "7 more items needed".
+  std::string explain(Side side, const Counters& counters, u64 count) const;
+
+ private:
+  double balance(const Counters& counters, u64 more_inserts) const {
+    return static_cast<double>(counters.inserted - counters.refunded + more_inserts) *
+               config_.samples_per_insert - static_cast<double>(counters.sampled);
+  }
+  bool draws_are_certain(const Counters& counters, u64 count) const;
+  u64 certain_draws(const Counters& counters, u64 enough) const;
+
+  const LimiterConfig config_;
+  const u32 max_times_sampled_;
+  const Arrays& arrays_;
+  u64 largest_batch_;
+};
+
+}  // namespace shmreplay

@@ -1,0 +1,60 @@
+// The copy loops between callers' arrays, one to a leaf, and rows, which hold their leaves together.
+#pragma once
+
+#include <vector>
+
+#include "sync/basics.hpp"
+
+namespace shmreplay {
+
+// One leaf of a row, and a C-contiguous array of values for it.
+struct Column {
+  u64 offset;
+  u64 bytes;
+  char* values;
+};
+
+struct Columns {
+  const Column* first = nullptr;
+  size_t count = 0;
+
+  const Column* begin() const { return first; }
+  const Column* end() const { return first + count; }
+};
+
+// Rows count from 1. Row 0 stands for padding, and reads as zeros.
+struct RowRing {
+  char* data;
+  u64 row_bytes;
+
+  char* address(u32 row) const { return data + (row - 1) * row_bytes; }
+};
+
+// Value i of each column becomes that leaf of rows[i].
+void gather(const RowRing& ring, const u32* rows, size_t count, Columns columns);
+// That leaf of rows[i] becomes value first + i of each column.
+void scatter(const RowRing& ring, const u32* rows, size_t count, Columns columns, size_t first);
+
+// The variable-size data of one row, in pieces that are stored at multiples of kAlignment.
+class Blob {
+ public:
+  static constexpr u64 kAlignment = 16;
+
+  void add(const void* data, u64 bytes) {
+    pieces_.push_back({data, round_up(bytes_, kAlignment), bytes});
+    bytes_ = pieces_.back().offset + bytes;
+  }
+
+  u64 bytes() const { return bytes_; }
+  void write(char* destination) const;
+
+ private:
+  struct Piece {
+    const void* data;
+    u64 offset, bytes;
+  };
+  std::vector<Piece> pieces_;
+  u64 bytes_ = 0;
+};
+
+}  // namespace shmreplay

@@ -1,0 +1,105 @@
+#include "storage/segment.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+namespace shmreplay {
+namespace {
+
+constexpr int kMadviseCollapse = 25;  // MADV_COLLAPSE, which headers before Linux 6.1 lack
+
+struct stat file_status(int fd) {
+  struct stat status;
+  if (fstat(fd, &status) != 0) fail_call("fstat", errno);
+  return status;
+}
+
+}  // namespace
+
+Segment::Segment(int fd) : fd_(fcntl(fd, F_DUPFD_CLOEXEC, 0)) {
+  if (fd_ < 0) fail_call("duplicating a segment's descriptor", errno);
+  try {
+    size_ = static_cast<u64>(file_status(fd_).st_size);
+    if (size_ == 0 || size_ % kHugePage) fail(Fault::system, "a segment has been truncated");
+    data_ = map(PROT_READ | PROT_WRITE);
+  } catch (...) {
+    close(fd_);
+    throw;
+  }
+}
+
+Segment::~Segment() {
+  munmap(data_, size_);
+  if (read_only_) munmap(read_only_, size_);
+  close(fd_);
+}
+
+char* Segment::map(int protection) const {
+  void* room =
+      mmap(nullptr, size_ + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) {
+    fail(Fault::system, "cannot reserve ", size_, " bytes of address space (", std::strerror(errno),
+         "); raise `ulimit -v`, or give the table's storage a lower max_bytes");
+  }
+  char* const start = static_cast<char*>(room);
+  const u64 skip = -reinterpret_cast<std::uintptr_t>(start) % kHugePage;
+  if (mmap(start + skip, size_, protection, MAP_SHARED | MAP_FIXED, fd_, 0) == MAP_FAILED) {
+    const int error_number = errno;
+    munmap(start, size_ + kHugePage);
+    fail_call("mmap", error_number);
+  }
+  if (skip) munmap(start, skip);
+  munmap(start + skip + size_, kHugePage - skip);
+  // A core dump would read every hole, and so allocate the whole limit.
+  madvise(start + skip, size_, MADV_DONTDUMP);
+  return start + skip;
+}
+
+char* Segment::read_only() {
+  if (!read_only_) read_only_ = map(PROT_READ);
+  return read_only_;
+}
+
+// Not posix_fallocate: where a file system lacks the call, glibc writes zeros instead, and those
+// could land on another process's data.
+bool Segment::allocate(u64 begin, u64 end) const {
+  while (begin < end) {
+    // An interrupted call is undone, so short calls are what makes progress under a timer signal.
+    const u64 bytes = std::min(end - begin, kHugePage);
+    if (fallocate(fd_, 0, static_cast<off_t>(begin), static_cast<off_t>(bytes)) == 0) {
+      begin += bytes;
+    } else if (errno == ENOSPC || errno == EDQUOT || errno == ENOMEM) {
+      return false;
+    } else if (errno == EOPNOTSUPP) {
+      fail(Fault::system, "this file system cannot reserve space (it has no fallocate); ",
+           "keep the table on a local one, such as ext4, XFS or tmpfs");
+    } else if (errno != EINTR) {
+      fail_call("fallocate", errno);
+    }
+  }
+  return true;
+}
+
+bool Segment::collapse(u64 offset) const {
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) return true;
+    if (errno != EAGAIN) break;
+  }
+  return errno != EINVAL;
+}
+
+u64 Segment::allocated_bytes() const { return static_cast<u64>(file_status(fd_).st_blocks) * 512; }
+
+u64 Segment::free_bytes() const {
+  struct statvfs status;
+  if (fstatvfs(fd_, &status) != 0) fail_call("fstatvfs", errno);
+  return status.f_bavail * status.f_frsize;
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "sync/basics.hpp"
+
+namespace shmreplay {
+
+constexpr u64 kHugePage = 2 << 20;
+
+// A sparse file, mapped whole and once, at an address that huge pages can back.
+// Touching a byte that allocate() has not covered can raise SIGBUS.
+class Segment {
+ public:
+  explicit Segment(int fd);  // duplicates the descriptor
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  int fd() const { return fd_; }
+  u64 size() const { return size_; }
+  char* data() const { return data_; }
+  // A second, PROT_READ mapping, made on first use. Calls must not race.
+  char* read_only();
+
+  // False if the file system is full.
+  [[nodiscard]] bool allocate(u64 begin, u64 end) const;
+  // Best effort, for one allocated huge page. False where the kernel will never do it.
+  bool collapse(u64 offset) const;
+
+  u64 allocated_bytes() const;
+  u64 free_bytes() const;  // of its file system
+
+ private:
+  char* map(int protection) const;
+
+  int fd_;
+  u64 size_ = 0;
+  char* data_ = nullptr;
+  char* read_only_ = nullptr;
+};
+
+}  // namespace shmreplay

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "sync/basics.hpp"
+#include "sync/crash_point.hpp"
+
+namespace shmreplay {
+
+// The old value of each field that the open transaction has changed. Guarded by the table's lock.
+class UndoLog {
+ public:
+  // The largest transaction, a batch of inserts that each evict, makes under half as many.
+  static constexpr u32 kCapacity = 4096;
+
+  struct Shared {
+    u32 length;
+    struct Entry {
+      u64 place;  // offset << 5 | kInArena | width in bytes
+      u64 value;
+    } entries[kCapacity];
+  };
+
+  UndoLog(Shared& shared, char* control, char* arena)
+      : shared_(shared), control_(control), arena_(arena) {}
+
+  void clear() { shared_.length = 0; }
+
+  template <class Field, class Value>
+  void set(Field& field, Value value) {
+    store(field, static_cast<Field>(value), control_, 0);
+  }
+
+  void set_in_arena(u64& field, u64 value) { store(field, value, arena_, kInArena); }
+
+  // Can be repeated, should its caller die too.
+  void undo() const {
+    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+    for (u32 i = shared_.length; i-- > 0;) {
+      const Shared::Entry& entry = shared_.entries[i];
+      char* const base = entry.place & kInArena ? arena_ : control_;
+      std::memcpy(base + (entry.place >> 5), &entry.value, entry.place & (kInArena - 1));
+      crash_point();
+    }
+  }
+
+ private:
+  static constexpr u64 kInArena = 16;
+
+  // Volatile keeps the stores in this order: the entry, its count, the field.
+  template <class Field>
+  void store(Field& field, Field value, const char* base, u64 flag) {
+    const u32 length = shared_.length;
+    if (length == kCapacity) __builtin_trap();  // dying here rolls the transaction back
+    const u64 offset = static_cast<u64>(reinterpret_cast<const char*>(&field) - base);
+    volatile Shared::Entry& entry = shared_.entries[length];
+    entry.place = offset << 5 | flag | sizeof(Field);
+    entry.value = static_cast<u64>(field);
+    crash_point();
+    static_cast<volatile u32&>(shared_.length) = length + 1;
+    static_cast<volatile Field&>(field) = value;
+    crash_point();
+  }
+
+  Shared& shared_;
+  char* const control_;
+  char* const arena_;
+};
+
+}  // namespace shmreplay

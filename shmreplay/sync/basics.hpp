@@ -1,0 +1,73 @@
+// Integer names, the clock and the error type that the whole core shares.
+#pragma once
+
+#include <time.h>
+
+#include <cstdint>
+#include <cstring>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace shmreplay {
+
+using u8 = std::uint8_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+using i32 = std::int32_t;
+using i64 = std::int64_t;
+
+constexpr i64 kMillisecond = 1'000'000;
+constexpr i64 kSecond = 1000 * kMillisecond;
+
+inline i64 read_clock(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * kSecond + time.tv_nsec;
+}
+
+inline i64 now() { return read_clock(CLOCK_MONOTONIC); }
+
+// Up to one scheduler tick behind now(), and cheap enough for every call.
+inline i64 coarse_now() { return read_clock(CLOCK_MONOTONIC_COARSE); }
+
+inline timespec time_after(clockid_t clock, i64 nanoseconds) {
+  const i64 then = read_clock(clock) + nanoseconds;
+  return {then / kSecond, then % kSecond};
+}
+
+constexpr u64 round_up(u64 value, u64 unit) { return (value + unit - 1) / unit * unit; }
+
+// Each maps to one Python exception.
+enum class Fault { value, order, deadline, signature, finished, stopped, out_of_space, system };
+
+struct Error : std::runtime_error {
+  Error(Fault kind, const std::string& message) : std::runtime_error(message), fault(kind) {}
+  Fault fault;
+};
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream stream;
+  stream.imbue(std::locale::classic());
+  (stream << ... << parts);
+  return stream.str();
+}
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Fault fault, const Parts&... parts) {
+  throw Error(fault, text(parts...));
+}
+
+[[noreturn]] inline void fail_call(const char* call, int error_number) {
+  fail(Fault::system, call, " failed: ", std::strerror(error_number));
+}
+
+// "1 item", "7,318 items".
+inline std::string counted(u64 count, const char* noun) {
+  std::string digits = std::to_string(count);
+  for (size_t at = digits.size(); at > 3; at -= 3) digits.insert(at - 3, ",");
+  return text(digits, ' ', noun, count == 1 ? "" : "s");
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <semaphore.h>
+
+#include <cerrno>
+#include <memory>
+
+#include "sync/basics.hpp"
+
+namespace shmreplay {
+
+// A named semaphore used as a wake-up signal. A ring can be lost or stale, so waiters recheck.
+class Bell {
+ public:
+  explicit Bell(const std::string& name) : semaphore_(sem_open(name.c_str(), 0)) {
+    if (semaphore_.get() == SEM_FAILED) fail_call("sem_open", errno);
+  }
+
+  void ring() { sem_post(semaphore_.get()); }
+
+  void forget_rings() {
+    while (sem_trywait(semaphore_.get()) == 0) {
+    }
+  }
+
+  // False if the time ran out or a signal arrived.
+  bool wait(i64 nanoseconds) {
+#if __GLIBC_PREREQ(2, 30)
+    const timespec until = time_after(CLOCK_MONOTONIC, nanoseconds);
+    return sem_clockwait(semaphore_.get(), CLOCK_MONOTONIC, &until) == 0;
+#else
+    const timespec until = time_after(CLOCK_REALTIME, nanoseconds);
+    return sem_timedwait(semaphore_.get(), &until) == 0;
+#endif
+  }
+
+ private:
+  struct Close {
+    void operator()(sem_t* semaphore) const { sem_close(semaphore); }
+  };
+  std::unique_ptr<sem_t, Close> semaphore_;
+};
+
+}  // namespace shmreplay

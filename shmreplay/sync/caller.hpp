@@ -1,0 +1,41 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "sync/basics.hpp"
+
+namespace shmreplay {
+
+// The thread that called into the core: its patience, and its ties to the interpreter.
+class Caller {
+ public:
+  static constexpr i64 kForever = std::numeric_limits<i64>::max();
+
+  explicit Caller(i64 timeout) : timeout_(timeout) {}
+
+  // Gives up the GIL until check_signals() or the end of the call. Never blocks.
+  virtual void let_threads_run() = 0;
+  // Runs signal handlers, and throws what they raise. No table's lock may be held.
+  virtual void check_signals() = 0;
+
+  bool waits_forever() const { return timeout_ == kForever; }
+  double timeout_seconds() const { return static_cast<double>(timeout_) / kSecond; }
+
+  // The clock starts at the first wait, so a call that never waits never reads it.
+  i64 time_left() {
+    if (waits_forever()) return kForever;
+    const i64 time = now();
+    if (first_wait_ == 0) first_wait_ = time;
+    return std::max<i64>(0, timeout_ - (time - first_wait_));
+  }
+
+ protected:
+  ~Caller() = default;
+
+ private:
+  i64 timeout_;
+  i64 first_wait_ = 0;
+};
+
+}  // namespace shmreplay
