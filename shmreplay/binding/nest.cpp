@@ -24,7 +24,8 @@ bool store_real(u64& scalar, int type_number, double value) {
 // Little-endian, so the low bytes of a value that fits are the value.
 bool store_integer(u64& scalar, int type_number, u64 bytes, i64 value) {
   if (type_number == NPY_BOOL) return (value == 0 || value == 1) && store(scalar, value);
-  if (!PyTypeNum_ISINTEGER(type_number)) return store_real(scalar, type_number, static_cast<double>(value));
+  if (!PyTypeNum_ISINTEGER(type_number))
+    return store_real(scalar, type_number, static_cast<double>(value));
   const i64 beyond = value >> (8 * bytes - 1);
   const bool fits = beyond == 0 || beyond == (PyTypeNum_ISSIGNED(type_number) ? -1 : 1);
   return fits && store(scalar, value);
@@ -43,14 +44,17 @@ Lead Lead::parse(nb::handle sizes) {
 
 nb::object Lead::to_tuple() const {
   nb::list list;
-  for (int axis = 0; axis < rank; ++axis) list.append(sizes[axis] == kAny ? nb::none() : nb::cast(sizes[axis]));
+  for (int axis = 0; axis < rank; ++axis)
+    list.append(sizes[axis] == kAny ? nb::none() : nb::cast(sizes[axis]));
   return nb::tuple(list);
 }
 
-Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest, nb::object coerce_leaf)
-    : flatten(std::move(flatten_nest)), coerce(std::move(coerce_leaf)) {
+Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest,
+               nb::object coerce_leaf)
+    : Structure(structure), flatten(std::move(flatten_nest)), coerce(std::move(coerce_leaf)) {
   for (const nb::handle entry : leaf_list) {
-    Leaf leaf{nb::borrow(entry[0]), nb::cast<std::vector<npy_intp>>(entry[1]), nb::cast<u64>(entry[2]), 0};
+    Leaf leaf{nb::borrow(entry[0]), nb::cast<std::vector<npy_intp>>(entry[1]),
+              nb::cast<u64>(entry[2]), 0};
     if (!PyArray_DescrCheck(leaf.dtype.ptr()) || PyDataType_REFCHK(leaf.descr()) ||
         leaf.shape.size() + Lead::kMostAxes > kMostDimensions) {
       fail(Fault::value, "a row cannot hold this leaf");
@@ -60,41 +64,21 @@ Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest
     end_ = std::max(end_, leaf.offset + leaf.bytes);
     leaves.push_back(std::move(leaf));
   }
-  size_t leaf_count = 0;
-  root_ = parse_node(structure, leaf_count);
-  if (leaf_count != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
+  if (leaf_count() != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
 }
 
-Layout::Node Layout::parse_node(nb::handle structure, size_t& leaf_count) {
-  Node node{};
-  if (structure.is_none()) {
-    node.kind = Node::Kind::none;
-  } else if (nb::isinstance<nb::dict>(structure)) {
-    node.kind = Node::Kind::dict;
-    for (const auto [key, child] : nb::borrow<nb::dict>(structure)) {
-      node.keys.push_back(nb::borrow(key));
-      node.children.push_back(parse_node(child, leaf_count));
-    }
-  } else if (PyList_Check(structure.ptr()) || PyTuple_Check(structure.ptr())) {
-    node.kind = PyList_Check(structure.ptr()) ? Node::Kind::list : Node::Kind::tuple;
-    if (node.kind == Node::Kind::tuple && !PyTuple_CheckExact(structure.ptr())) node.tuple_type = nb::borrow(structure.type());
-    for (const nb::handle child : structure) node.children.push_back(parse_node(child, leaf_count));
-  } else {
-    node.kind = Node::Kind::leaf;
-    node.leaf = nb::cast<size_t>(structure);
-    if (node.leaf != leaf_count++) fail(Fault::value, "leaves must be numbered in order");
-  }
-  return node;
-}
-
-nb::object Layout::array(size_t number, const Lead& lead, char* data, nb::handle owner, bool writable) const {
+nb::object Layout::array(size_t number, const Lead& lead, char* data, nb::handle owner,
+                         bool writable) const {
   const Leaf& leaf = leaves[number];
   npy_intp shape[kMostDimensions];
-  const npy_intp* const end = std::copy(leaf.shape.begin(), leaf.shape.end(), std::copy_n(lead.sizes, lead.rank, shape));
+  const npy_intp* const end =
+      std::copy(leaf.shape.begin(), leaf.shape.end(), std::copy_n(lead.sizes, lead.rank, shape));
   leaf.dtype.inc_ref();
-  nb::object result = checked(PyArray_NewFromDescr(&PyArray_Type, leaf.descr(), static_cast<int>(end - shape), shape, nullptr,
-                                                   data, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
-  if (data && PyArray_SetBaseObject(as_array(result), owner.inc_ref().ptr())) throw nb::python_error();
+  nb::object result = checked(
+      PyArray_NewFromDescr(&PyArray_Type, leaf.descr(), static_cast<int>(end - shape), shape,
+                           nullptr, data, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (data && PyArray_SetBaseObject(as_array(result), owner.inc_ref().ptr()))
+    throw nb::python_error();
   return result;
 }
 
@@ -107,7 +91,8 @@ Values::Values(const Layout& layout, Lead leading_axes) : lead(leading_axes), la
 }
 
 void Values::point(size_t leaf, void* values) {
-  columns_[leaf] = {layout_.leaves[leaf].offset, layout_.leaves[leaf].bytes, static_cast<char*>(values)};
+  columns_[leaf] = {layout_.leaves[leaf].offset, layout_.leaves[leaf].bytes,
+                    static_cast<char*>(values)};
 }
 
 bool Values::has_shape(size_t number, PyArrayObject* array) {
@@ -129,7 +114,8 @@ bool Values::take_array(size_t leaf) {
   if (!PyArray_CheckExact(object.ptr())) return false;
   PyArray_Descr* const wanted = layout_.leaves[leaf].descr();
   PyArray_Descr* const given = PyArray_DESCR(as_array(object));
-  const bool same_type = given == wanted || (given->kind == wanted->kind && PyArray_EquivTypes(given, wanted));
+  const bool same_type =
+      given == wanted || (given->kind == wanted->kind && PyArray_EquivTypes(given, wanted));
   if (!same_type || !has_shape(leaf, as_array(object))) return false;
   point(leaf, PyArray_DATA(as_array(object)));
   return true;
@@ -138,8 +124,9 @@ bool Values::take_array(size_t leaf) {
 // Many environments observe in float64.
 bool Values::narrow_doubles(size_t leaf) {
   PyArrayObject* const array = as_array(sources_[leaf].object);
-  if (!PyArray_CheckExact(sources_[leaf].object.ptr()) || layout_.leaves[leaf].descr()->type_num != NPY_FLOAT32 ||
-      PyArray_TYPE(array) != NPY_FLOAT64 || !PyArray_ISBEHAVED_RO(array) || !has_shape(leaf, array)) {
+  if (!PyArray_CheckExact(sources_[leaf].object.ptr()) ||
+      layout_.leaves[leaf].descr()->type_num != NPY_FLOAT32 || PyArray_TYPE(array) != NPY_FLOAT64 ||
+      !PyArray_ISBEHAVED_RO(array) || !has_shape(leaf, array)) {
     return false;
   }
   nb::object narrowed = layout_.array(leaf, lead);
@@ -159,7 +146,9 @@ bool Values::narrow_doubles(size_t leaf) {
 bool Values::take_scalar(size_t number) {
   const Layout::Leaf& leaf = layout_.leaves[number];
   const int type_number = leaf.descr()->type_num;
-  if (lead.rank || !leaf.shape.empty() || leaf.bytes > sizeof(u64) || !PyTypeNum_ISNUMBER(type_number)) return false;
+  if (lead.rank || !leaf.shape.empty() || leaf.bytes > sizeof(u64) ||
+      !PyTypeNum_ISNUMBER(type_number))
+    return false;
   PyObject* const value = sources_[number].object.ptr();
   u64& scalar = sources_[number].scalar;
   point(number, &scalar);
@@ -173,7 +162,9 @@ bool Values::take_scalar(size_t number) {
 
 void Values::read(nb::handle nest) {
   const size_t count = layout_.leaves.size();
-  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) { sources_[leaf].object = nb::borrow(value); })) {
+  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
+        sources_[leaf].object = nb::borrow(value);
+      })) {
     const nb::object found = layout_.flatten(nest);
     for (size_t leaf = 0; leaf < count; ++leaf) sources_[leaf].object = found[leaf];
   }
@@ -185,12 +176,17 @@ void Values::read(nb::handle nest) {
 }
 
 bool Values::adopt(nb::handle nest) {
-  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) { sources_[leaf].object = nb::borrow(value); })) return false;
+  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
+        sources_[leaf].object = nb::borrow(value);
+      }))
+    return false;
   for (size_t leaf = 0; leaf < layout_.leaves.size(); ++leaf) {
     if (!take_array(leaf) || !PyArray_ISWRITEABLE(as_array(sources_[leaf].object))) return false;
     const Column& own = columns_[leaf];
     for (const Column& other : Columns{columns_, leaf}) {
-      if (own.values < other.values + other.bytes * lead.count() && other.values < own.values + own.bytes * lead.count()) return false;
+      if (own.values < other.values + other.bytes * lead.count() &&
+          other.values < own.values + own.bytes * lead.count())
+        return false;
     }
   }
   return true;
@@ -204,11 +200,13 @@ nb::object Values::allocate() {
   });
 }
 
-ParsedPayload::ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead, nb::handle blobs)
+ParsedPayload::ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead,
+                             nb::handle blobs)
     : values_(layout, lead) {
   layout.check_fits(table);
   values_.read(nest);
-  if (values_.lead.sizes[0] == Lead::kAny) fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
+  if (values_.lead.sizes[0] == Lead::kAny)
+    fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
   if (blobs.is_none()) return;
   for (const nb::handle pieces : blobs) {
     Blob& blob = blobs_.emplace_back();
@@ -228,7 +226,8 @@ ParsedPayload::ParsedPayload(const Table& table, const Layout& layout, nb::handl
 
 void bind_nests(nb::module_& module) {
   nb::class_<Layout>(module, "Layout")
-      .def(nb::init<nb::handle, nb::list, nb::object, nb::object>(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+      .def(nb::init<nb::handle, nb::list, nb::object, nb::object>(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg());
 }
 
 }  // namespace shmreplay

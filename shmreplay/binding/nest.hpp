@@ -1,7 +1,7 @@
 // Between Python nests and the columns that the copy loops take.
 #pragma once
 
-#include "binding/python.hpp"
+#include "binding/structure.hpp"
 #include "index/insert.hpp"
 
 namespace shmreplay {
@@ -21,7 +21,7 @@ struct Lead {
 };
 
 // A nest of fixed-size leaves, and their places in a row.
-class Layout {
+class Layout : public Structure {
  public:
   struct Leaf {
     nb::object dtype;
@@ -34,81 +34,19 @@ class Layout {
   // See the stub for the arguments. The two functions handle all that is not the common case.
   Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest, nb::object coerce_leaf);
 
-  // Calls found(leaf number, value) in order. False if the nest is not exactly of this structure.
-  template <class Found>
-  bool walk(PyObject* nest, Found found) const {
-    return walk(root_, nest, found);
-  }
-
-  // The nest of make(leaf number).
-  template <class Make>
-  nb::object build(Make make) const {
-    return build(root_, make);
-  }
-
   // A new array, or with `data` a view that keeps `owner` alive.
-  nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {}, bool writable = false) const;
+  nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {},
+                   bool writable = false) const;
 
   void check_fits(const Table& table) const {
-    if (end_ > table.header.row_bytes) fail(Fault::value, "the layout does not belong to this table");
+    if (end_ > table.header.row_bytes)
+      fail(Fault::value, "the layout does not belong to this table");
   }
 
   std::vector<Leaf> leaves;
   const nb::object flatten, coerce;
 
  private:
-  struct Node {
-    enum class Kind { leaf, none, dict, list, tuple } kind;
-    size_t leaf = 0;
-    std::vector<Node> children;
-    std::vector<nb::object> keys;
-    nb::object tuple_type;  // of a namedtuple
-  };
-
-  static Node parse_node(nb::handle structure, size_t& leaf_count);
-
-  template <class Found>
-  static bool walk(const Node& node, PyObject* nest, Found& found) {
-    const auto size = static_cast<Py_ssize_t>(node.children.size());
-    if (node.kind == Node::Kind::leaf) return found(node.leaf, nest), true;
-    if (node.kind == Node::Kind::none) return nest == Py_None;
-    if (node.kind == Node::Kind::dict) {
-      if (!PyDict_CheckExact(nest) || PyDict_GET_SIZE(nest) != size) return false;
-      for (size_t i = 0; i < node.children.size(); ++i) {
-        PyObject* const child = PyDict_GetItem(nest, node.keys[i].ptr());
-        if (!child || !walk(node.children[i], child, found)) return false;
-      }
-      return true;
-    }
-    const bool sequence = PyTuple_CheckExact(nest) || PyList_CheckExact(nest) ||
-                          reinterpret_cast<PyObject*>(Py_TYPE(nest)) == node.tuple_type.ptr();
-    if (!sequence || PySequence_Fast_GET_SIZE(nest) != size) return false;
-    for (size_t i = 0; i < node.children.size(); ++i) {
-      if (!walk(node.children[i], PySequence_Fast_ITEMS(nest)[i], found)) return false;
-    }
-    return true;
-  }
-
-  template <class Make>
-  static nb::object build(const Node& node, Make& make) {
-    const auto size = static_cast<Py_ssize_t>(node.children.size());
-    if (node.kind == Node::Kind::leaf) return make(node.leaf);
-    if (node.kind == Node::Kind::none) return nb::none();
-    if (node.kind == Node::Kind::dict) {
-      nb::object dict = checked(PyDict_New());
-      for (size_t i = 0; i < node.children.size(); ++i) {
-        if (PyDict_SetItem(dict.ptr(), node.keys[i].ptr(), build(node.children[i], make).ptr())) throw nb::python_error();
-      }
-      return dict;
-    }
-    nb::object sequence = checked(node.kind == Node::Kind::list ? PyList_New(size) : PyTuple_New(size));
-    for (size_t i = 0; i < node.children.size(); ++i) {
-      PySequence_Fast_ITEMS(sequence.ptr())[i] = build(node.children[i], make).release().ptr();
-    }
-    return node.tuple_type ? retype_tuple(node.tuple_type, sequence) : sequence;
-  }
-
-  Node root_;
   u64 end_ = 0;
 };
 
@@ -153,8 +91,11 @@ class Values {
 // A caller's values together with their blobs: None, or for each row a list of bytes and arrays.
 class ParsedPayload {
  public:
-  ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead, nb::handle blobs);
-  Payload get() const { return {values_.columns(), blobs_.empty() ? nullptr : blobs_.data(), values_.lead.count()}; }
+  ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead,
+                nb::handle blobs);
+  Payload get() const {
+    return {values_.columns(), blobs_.empty() ? nullptr : blobs_.data(), values_.lead.count()};
+  }
 
  private:
   Values values_;

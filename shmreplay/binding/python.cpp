@@ -21,7 +21,8 @@ double parse_number(nb::handle number, const char* what) {
     if (!overflow && !PyErr_ExceptionMatches(PyExc_TypeError)) throw nb::python_error();
     PyErr_Clear();
     if (overflow) fail(Fault::value, what, " is too large for a float");
-    throw nb::type_error(text(what, " must be a number or None, not ", Py_TYPE(number.ptr())->tp_name).c_str());
+    throw nb::type_error(
+        text(what, " must be a number or None, not ", Py_TYPE(number.ptr())->tp_name).c_str());
   }
   return value;
 }
@@ -30,32 +31,41 @@ double parse_number(nb::handle number, const char* what) {
 
 nb::object retype_tuple(nb::handle type, nb::handle tuple) {
   const nb::object arguments = checked(PyTuple_Pack(1, tuple.ptr()));
-  return checked(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), arguments.ptr(), nullptr));
+  return checked(
+      PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), arguments.ptr(), nullptr));
 }
 
 std::vector<i64> parse_keys(nb::handle array) {
   require_array(array);
   if (PyArray_SIZE(as_array(array)) == 0) return {};
   if (!PyArray_ISINTEGER(as_array(array))) {
-    throw nb::type_error(text("keys must be integers below 2**63, as insert and sample give them, not ", dtype_name(array)).c_str());
+    throw nb::type_error(
+        text("keys must be integers below 2**63, as insert and sample give them, not ",
+             dtype_name(array))
+            .c_str());
   }
   const std::vector<i64> keys =
       to_vector<i64>(checked(PyArray_FROMANY(array.ptr(), NPY_INT64, 0, 0, NPY_ARRAY_FORCECAST)));
   i64 sign_bits = 0;
   for (const i64 key : keys) sign_bits |= key;
-  if (sign_bits < 0) fail(Fault::value, "keys lie between 0 and 2**63, as insert and sample give them; one of these does not");
+  if (sign_bits < 0)
+    fail(Fault::value,
+         "keys lie between 0 and 2**63, as insert and sample give them; one of these does not");
   return keys;
 }
 
 std::vector<double> parse_priorities(nb::handle array) {
   require_array(array);
   if (!PyArray_CanCastSafely(PyArray_TYPE(as_array(array)), NPY_FLOAT64)) {
-    throw nb::type_error(text("priorities must be real numbers that fit a float64, not ", dtype_name(array)).c_str());
+    throw nb::type_error(
+        text("priorities must be real numbers that fit a float64, not ", dtype_name(array))
+            .c_str());
   }
   return to_vector<double>(array);
 }
 
-ParsedPriorities::ParsedPriorities(nb::handle priorities, size_t count) : given_(!priorities.is_none()) {
+ParsedPriorities::ParsedPriorities(nb::handle priorities, size_t count)
+    : given_(!priorities.is_none()) {
   if (!given_) return;
   if (!PyArray_Check(priorities.ptr()) || PyArray_NDIM(as_array(priorities)) == 0) {
     one_ = parse_number(priorities, "a priority");
@@ -63,13 +73,15 @@ ParsedPriorities::ParsedPriorities(nb::handle priorities, size_t count) : given_
   }
   many_ = parse_priorities(priorities);
   if (PyArray_NDIM(as_array(priorities)) != 1 || many_.size() != count) {
-    fail(Fault::value, "priorities must be one number or have shape (", count, ",), not ", nb::str(priorities.attr("shape")).c_str());
+    fail(Fault::value, "priorities must be one number or have shape (", count, ",), not ",
+         nb::str(priorities.attr("shape")).c_str());
   }
 }
 
 i64 PythonCaller::parse_timeout(nb::handle timeout) {
   const double seconds = parse_number(timeout, "timeout");
-  if (!(seconds >= 0)) fail(Fault::value, "timeout must be at least 0 seconds, or None to wait; got ", seconds);
+  if (!(seconds >= 0))
+    fail(Fault::value, "timeout must be at least 0 seconds, or None to wait; got ", seconds);
   return seconds > kLongestTimeout ? kForever : static_cast<i64>(seconds * kSecond);
 }
 
@@ -89,19 +101,38 @@ void PythonCaller::restore_thread() {
 }
 
 void set_python_error(const Error& error) {
-  const auto ours = [](const char* name) { return nb::module_::import_("shmreplay.errors").attr(name); };
+  const auto ours = [](const char* name) {
+    return nb::module_::import_("shmreplay.errors").attr(name);
+  };
   nb::object type;
   switch (error.fault) {
-    case Fault::value: type = nb::borrow(PyExc_ValueError); break;
-    case Fault::order: type = nb::borrow(PyExc_RuntimeError); break;
-    case Fault::system: type = nb::borrow(PyExc_OSError); break;
-    case Fault::deadline: type = ours("DeadlineExceededError"); break;
-    case Fault::signature: type = ours("SignatureError"); break;
-    case Fault::finished: type = ours("TableFinishedError"); break;
-    case Fault::stopped: type = ours("ServerStoppedError"); break;
-    case Fault::out_of_space: type = ours("OutOfSpaceError"); break;
+    case Fault::value:
+      type = nb::borrow(PyExc_ValueError);
+      break;
+    case Fault::order:
+      type = nb::borrow(PyExc_RuntimeError);
+      break;
+    case Fault::system:
+      type = nb::borrow(PyExc_OSError);
+      break;
+    case Fault::deadline:
+      type = ours("DeadlineExceededError");
+      break;
+    case Fault::signature:
+      type = ours("SignatureError");
+      break;
+    case Fault::finished:
+      type = ours("TableFinishedError");
+      break;
+    case Fault::stopped:
+      type = ours("ServerStoppedError");
+      break;
+    case Fault::out_of_space:
+      type = ours("OutOfSpaceError");
+      break;
   }
-  PyErr_SetString(type.ptr(), error.what());
+  if (!error.error_number) return PyErr_SetString(type.ptr(), error.what());
+  PyErr_SetObject(type.ptr(), nb::make_tuple(error.error_number, error.what()).ptr());
 }
 
 }  // namespace shmreplay

@@ -30,7 +30,9 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-inline PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+inline PyArrayObject* as_array(nb::handle object) {
+  return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
 
 template <class Element>
 Element* elements(nb::handle array) {
@@ -38,7 +40,7 @@ Element* elements(nb::handle array) {
 }
 
 template <class Element>
-constexpr int kTypeNumber = std::is_same_v<Element, double> ? NPY_FLOAT64
+constexpr int kTypeNumber = std::is_same_v<Element, double>  ? NPY_FLOAT64
                             : std::is_same_v<Element, float> ? NPY_FLOAT32
                             : std::is_same_v<Element, i64>   ? NPY_INT64
                             : std::is_same_v<Element, u64>   ? NPY_UINT64
@@ -64,10 +66,12 @@ nb::object to_array(const std::vector<Element>& values) {
   return to_array(values.data(), values.size());
 }
 
-// The elements of an array that casts safely, copied so that no thread can change them once checked.
+// The elements of an array that casts safely, copied so that no thread can change them once
+// checked.
 template <class Element>
 std::vector<Element> to_vector(nb::handle object) {
-  const nb::object array = checked(PyArray_FROMANY(object.ptr(), kTypeNumber<Element>, 0, 0, NPY_ARRAY_CARRAY_RO));
+  const nb::object array =
+      checked(PyArray_FROMANY(object.ptr(), kTypeNumber<Element>, 0, 0, NPY_ARRAY_CARRAY_RO));
   const Element* const first = elements<Element>(array);
   return {first, first + PyArray_SIZE(as_array(array))};
 }
@@ -83,7 +87,12 @@ std::vector<double> parse_priorities(nb::handle array);
 class ParsedPriorities {
  public:
   ParsedPriorities(nb::handle priorities, size_t count);
-  Priorities get() const { return !given_ ? Priorities{} : many_.empty() ? Priorities{&one_, 0} : Priorities{many_.data(), 1}; }
+  Priorities get() const {
+    return !given_         ? Priorities{}
+           : many_.empty() ? Priorities{&one_, 0}
+                           : Priorities{many_.data(), 1};
+  }
+  void check(const Table& table, size_t count) const { table.index.check(get(), count); }
 
  private:
   bool given_;
@@ -95,7 +104,8 @@ class ParsedPriorities {
 // owns a Python object.
 class PythonCaller final : public Caller {
  public:
-  explicit PythonCaller(nb::handle timeout) : Caller(timeout.is_none() ? kForever : parse_timeout(timeout)) {}
+  explicit PythonCaller(nb::handle timeout)
+      : Caller(timeout.is_none() ? kForever : parse_timeout(timeout)) {}
   PythonCaller() : Caller(kForever) {}
   ~PythonCaller() { take_gil(); }
 
@@ -132,6 +142,7 @@ class HandleRandom {
 // Sets the Python exception that stands for the error.
 void set_python_error(const Error& error);
 
+void bind_structures(nb::module_& module);
 void bind_nests(nb::module_& module);
 nb::class_<Table> bind_table(nb::module_& module);
 void bind_writing(nb::module_& module, nb::class_<Table>& table);

@@ -9,12 +9,14 @@ nb::handle replay_sample_type, sample_info_type;
 
 size_t parse_count(nb::handle count) {
   if (PyBool_Check(count.ptr()) || !PyIndex_Check(count.ptr())) {
-    throw nb::type_error(text("the batch size must be an integer, not ", Py_TYPE(count.ptr())->tp_name).c_str());
+    throw nb::type_error(
+        text("the batch size must be an integer, not ", Py_TYPE(count.ptr())->tp_name).c_str());
   }
   const Py_ssize_t value = PyNumber_AsSsize_t(count.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred()) throw nb::python_error();
   if (value < 1 || value > kMaxBatch) {
-    fail(Fault::value, "the batch size must be from 1 to ", kMaxBatch, ", not ", nb::str(count).c_str());
+    fail(Fault::value, "the batch size must be from 1 to ", kMaxBatch, ", not ",
+         nb::str(count).c_str());
   }
   return static_cast<size_t>(value);
 }
@@ -22,22 +24,27 @@ size_t parse_count(nb::handle count) {
 class InfoArrays {
  public:
   explicit InfoArrays(size_t count)
-      : arrays_{new_array<i64>(count), new_array<double>(count), new_array<i64>(count), new_array<double>(count), new_array<i32>(count)},
-        infos{elements<i64>(arrays_[0]), elements<double>(arrays_[1]), elements<i64>(arrays_[2]), elements<double>(arrays_[3]),
-              elements<i32>(arrays_[4])} {}
+      : arrays_{new_array<i64>(count), new_array<double>(count), new_array<i64>(count),
+                new_array<double>(count), new_array<i32>(count)},
+        infos{elements<i64>(arrays_[0]), elements<double>(arrays_[1]), elements<i64>(arrays_[2]),
+              elements<double>(arrays_[3]), elements<i32>(arrays_[4])} {}
 
   nb::object of_batch(size_t count) const {
     const auto field = [&](size_t number) {
       const nb::object& array = arrays_[number];
       const auto size = static_cast<Py_ssize_t>(count);
-      return PyArray_SIZE(as_array(array)) == size ? array : checked(PySequence_GetSlice(array.ptr(), 0, size));
+      return PyArray_SIZE(as_array(array)) == size
+                 ? array
+                 : checked(PySequence_GetSlice(array.ptr(), 0, size));
     };
-    return retype_tuple(sample_info_type, nb::make_tuple(field(0), field(1), field(2), field(3), field(4)));
+    return retype_tuple(sample_info_type,
+                        nb::make_tuple(field(0), field(1), field(2), field(3), field(4)));
   }
 
   nb::object of_item(size_t i) const {
-    return retype_tuple(sample_info_type, nb::make_tuple(infos.key[i], infos.probability[i], infos.table_size[i], infos.priority[i],
-                                                         infos.times_sampled[i]));
+    return retype_tuple(sample_info_type,
+                        nb::make_tuple(infos.key[i], infos.probability[i], infos.table_size[i],
+                                       infos.priority[i], infos.times_sampled[i]));
   }
 
  private:
@@ -49,7 +56,8 @@ class InfoArrays {
 
 // Items whose rows stay as they are for as long as this, or a view that it gave, exists.
 struct Pinned {
-  Pinned(SharedTable shared, Purpose purpose, size_t most) : table(std::move(shared)), hold(table->index.leases, purpose), info(most) {}
+  Pinned(SharedTable shared, Purpose purpose, size_t most)
+      : table(std::move(shared)), hold(table->index.leases, purpose), info(most) {}
 
   size_t count() const { return hold.slots().size(); }
   const u32* slots() const { return hold.slots().data(); }
@@ -71,7 +79,8 @@ void copy_out(Table& table, Caller& caller, const u32* rows, size_t count, Colum
 }
 
 // The whole of TableHandle.sample for fixed-size items. None if `out` needs a closer look.
-nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout, nb::handle batch_size, nb::handle out, nb::handle timeout) {
+nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout,
+                        nb::handle batch_size, nb::handle out, nb::handle timeout) {
   const size_t count = parse_count(batch_size);
   layout.check_fits(table);
   Values values(layout, Lead::of(static_cast<npy_intp>(count)));
@@ -90,24 +99,31 @@ nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout
   return result;
 }
 
-std::unique_ptr<Pinned> draw(SharedTable table, HandleRandom& random, nb::handle batch_size, nb::handle timeout, bool piecewise,
-                             bool fitting_only, bool borrowing) {
+std::unique_ptr<Pinned> draw(SharedTable table, HandleRandom& random, nb::handle batch_size,
+                             nb::handle timeout, bool piecewise, bool fitting_only,
+                             bool borrowing) {
   const size_t count = parse_count(batch_size);
   table->enter();
-  auto pinned = std::make_unique<Pinned>(table, borrowing ? Purpose::borrowing : Purpose::reading, count);
+  auto pinned =
+      std::make_unique<Pinned>(table, borrowing ? Purpose::borrowing : Purpose::reading, count);
   Random& numbers = random.get();
   PythonCaller caller(timeout);
-  sample(*table, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos, pinned->hold);
+  sample(*table, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos,
+         pinned->hold);
   return pinned;
 }
 
-std::unique_ptr<Pinned> look_up(SharedTable table, nb::handle wanted, nb::handle timeout) {
+std::unique_ptr<Pinned> look_up(SharedTable table, nb::handle wanted, nb::handle timeout,
+                                bool fitting_only) {
   const std::vector<i64> keys = parse_keys(wanted);
   table->enter();
   auto pinned = std::make_unique<Pinned>(table, Purpose::reading, keys.size());
   pinned->hold.prepare(keys.size());
   PythonCaller caller(timeout);
-  table->with_lock(caller, [&] { table->index.look_up(keys.data(), keys.size(), pinned->info.infos, pinned->hold, table->client()); });
+  table->with_lock(caller, [&] {
+    table->index.look_up(keys.data(), keys.size(), fitting_only, pinned->info.infos, pinned->hold,
+                         table->client());
+  });
   return pinned;
 }
 
@@ -118,14 +134,16 @@ nb::object list_keys(Table& table, nb::handle timeout) {
     PythonCaller caller(timeout);
     const Table::Locked locked(table, caller);
     keys.reserve(table.header.counters.size);
-    for (u32 slot = table.header.counters.oldest; slot; slot = table.memory.order[slot].newer) keys.push_back(table.memory.items[slot].key);
+    for (u32 slot = table.header.counters.oldest; slot; slot = table.memory.order[slot].newer)
+      keys.push_back(table.memory.items[slot].key);
   }
   return to_array(keys);
 }
 
 std::vector<u32> parse_rows(const Table& table, nb::handle array) {
   std::vector<u32> rows = to_vector<u32>(array);
-  if (!rows.empty() && *std::max_element(rows.begin(), rows.end()) > table.header.used[kRows]) fail(Fault::value, "no such row");
+  if (!rows.empty() && *std::max_element(rows.begin(), rows.end()) > table.header.used[kRows])
+    fail(Fault::value, "no such row");
   return rows;
 }
 
@@ -146,7 +164,9 @@ nb::object blob_view(Table& table, u32 row, nb::handle owner) {
   const u64 blob = row ? table.memory.blobs[row] : 0;
   if (!blob) return nb::none();
   const npy_intp length = static_cast<npy_intp>(table.index.rows.arena.length(blob));
-  nb::object view = checked(PyArray_New(&PyArray_Type, 1, &length, NPY_UINT8, nullptr, table.memory.arena_data().read_only() + blob, 0, 0, nullptr));
+  nb::object view =
+      checked(PyArray_New(&PyArray_Type, 1, &length, NPY_UINT8, nullptr,
+                          table.memory.arena_data().read_only() + blob, 0, 0, nullptr));
   if (PyArray_SetBaseObject(as_array(view), owner.inc_ref().ptr())) throw nb::python_error();
   return view;
 }
@@ -158,10 +178,11 @@ nb::object pin_owner(nb::pointer_and_handle<Pinned> pinned, size_t index) {
     Hold& hold;
     size_t index;
   };
-  return nb::capsule(new Pin{nb::borrow(pinned.h), pinned.p->hold, index}, [](void* pointer) noexcept {
-    const std::unique_ptr<Pin> pin(static_cast<Pin*>(pointer));
-    pin->hold.release(pin->index);
-  });
+  return nb::capsule(new Pin{nb::borrow(pinned.h), pinned.p->hold, index},
+                     [](void* pointer) noexcept {
+                       const std::unique_ptr<Pin> pin(static_cast<Pin*>(pointer));
+                       pin->hold.release(pin->index);
+                     });
 }
 
 nb::list borrow(nb::pointer_and_handle<Pinned> self, const Layout& layout, bool with_blobs) {
@@ -173,7 +194,9 @@ nb::list borrow(nb::pointer_and_handle<Pinned> self, const Layout& layout, bool 
   for (size_t i = 0; i < self.p->count(); ++i) {
     const u32 row = self.p->slots()[i];
     const nb::object owner = pin_owner(self, i);
-    nb::object data = layout.build([&](size_t leaf) { return layout.array(leaf, {}, ring.address(row) + layout.leaves[leaf].offset, owner); });
+    nb::object data = layout.build([&](size_t leaf) {
+      return layout.array(leaf, {}, ring.address(row) + layout.leaves[leaf].offset, owner);
+    });
     if (with_blobs) data = nb::make_tuple(data, blob_view(table, row, owner));
     samples.append(retype_tuple(replay_sample_type, nb::make_tuple(self.p->info.of_item(i), data)));
   }
@@ -185,7 +208,8 @@ nb::object window_rows(const Pinned& self, u32 length) {
   std::vector<u64> starts(self.count());
   for (size_t i = 0; i < self.count(); ++i) {
     starts[i] = i * length;
-    if (memory.runs[self.slots()[i]].length > length) fail(Fault::value, "an item is longer than the window");
+    if (memory.runs[self.slots()[i]].length > length)
+      fail(Fault::value, "an item is longer than the window");
   }
   nb::object rows = new_array<u32>(self.count(), length);
   std::fill_n(elements<u32>(rows), self.count() * length, 0);
@@ -196,7 +220,8 @@ nb::object window_rows(const Pinned& self, u32 length) {
 nb::object episode_rows(const Pinned& self) {
   const Memory& memory = self.sequenced();
   std::vector<u64> starts(self.count() + 1);
-  for (size_t i = 0; i < self.count(); ++i) starts[i + 1] = starts[i] + memory.runs[self.slots()[i]].length;
+  for (size_t i = 0; i < self.count(); ++i)
+    starts[i + 1] = starts[i] + memory.runs[self.slots()[i]].length;
   const nb::object rows = new_array<u32>(starts.back());
   list_rows(memory, self.slots(), self.count(), starts.data(), elements<u32>(rows));
   return nb::make_tuple(rows, to_array(starts));
@@ -204,10 +229,12 @@ nb::object episode_rows(const Pinned& self) {
 
 nb::object transition_rows(const Pinned& self, u32 frame_stack, bool zero_padding) {
   const size_t count = self.count();
-  const nb::object observation = new_array<u32>(count, frame_stack), next = new_array<u32>(count, frame_stack),
-                   action = new_array<u32>(count), reward = new_array<float>(count), discount = new_array<float>(count);
+  const nb::object observation = new_array<u32>(count, frame_stack),
+                   next = new_array<u32>(count, frame_stack), action = new_array<u32>(count),
+                   reward = new_array<float>(count), discount = new_array<float>(count);
   list_transitions(self.sequenced(), self.slots(), count, frame_stack, zero_padding,
-                   {elements<u32>(observation), elements<u32>(next), elements<u32>(action), elements<float>(reward), elements<float>(discount)});
+                   {elements<u32>(observation), elements<u32>(next), elements<u32>(action),
+                    elements<float>(reward), elements<float>(discount)});
   return nb::make_tuple(observation, next, action, reward, discount);
 }
 
@@ -221,8 +248,9 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
   const auto any = nb::arg().none();
   const auto some = nb::arg();
   table.def("sample", sample_fixed, some, some, any, any, any)
-      .def("draw", draw, some, any, any, nb::arg("piecewise") = false, nb::arg("fitting_only") = true, nb::arg("borrowing") = false)
-      .def("look_up", look_up, some, any)
+      .def("draw", draw, some, any, any, nb::arg("piecewise") = false,
+           nb::arg("fitting_only") = true, nb::arg("borrowing") = false)
+      .def("look_up", look_up, some, any, nb::arg("fitting_only") = true)
       .def("keys", list_keys, any)
       .def("gather", gather_rows, some, some, any)
       .def("blobs", [](Table& self, nb::handle rows, nb::handle owner) {
@@ -231,13 +259,15 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
         return views;
       });
 
+  module.def("batch_size", parse_count, any);
   nb::class_<Pinned>(module, "Pinned")
       .def("__len__", &Pinned::count)
       .def("info", [](const Pinned& self) { return self.info.of_batch(self.count()); })
       .def("forms",
            [](const Pinned& self) {
              std::vector<u8> forms;
-             for (const u32 slot : self.hold.slots()) forms.push_back(static_cast<u8>(self.table->memory.items[slot].form));
+             for (const u32 slot : self.hold.slots())
+               forms.push_back(static_cast<u8>(self.table->memory.items[slot].form));
              return to_array(forms);
            })
       .def("rows", [](const Pinned& self) { return to_array(self.hold.slots()); })

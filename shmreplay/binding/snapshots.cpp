@@ -23,7 +23,8 @@ void for_each_field(Fields& fields, Visit visit) {
 }
 
 struct BoundSnapshot {
-  BoundSnapshot(SharedTable shared, Caller& caller) : table(std::move(shared)), snapshot(*table, caller) {}
+  BoundSnapshot(SharedTable shared, Caller& caller)
+      : table(std::move(shared)), snapshot(*table, caller) {}
   ~BoundSnapshot() { snapshot.release_before(snapshot.rows.size()); }
   const SharedTable table;
   Snapshot snapshot;
@@ -41,47 +42,56 @@ void bind_snapshots(nb::module_& module) {
   const auto any = nb::arg().none();
   const auto some = nb::arg();
   nb::class_<BoundSnapshot>(module, "Snapshot")
-      .def("__init__",
-           [](BoundSnapshot* self, SharedTable table, nb::handle timeout) {
-             table->enter();
-             PythonCaller caller(timeout);
-             new (self) BoundSnapshot(table, caller);
-           },
-           some, any)
-      .def("counters", [](const BoundSnapshot& self) { return counters_to_dict(self.snapshot.counters); })
+      .def(
+          "__init__",
+          [](BoundSnapshot* self, SharedTable table, nb::handle timeout) {
+            table->enter();
+            PythonCaller caller(timeout);
+            new (self) BoundSnapshot(table, caller);
+          },
+          some, any)
+      .def("counters",
+           [](const BoundSnapshot& self) { return counters_to_dict(self.snapshot.counters); })
       .def("finished", [](const BoundSnapshot& self) { return self.snapshot.finished; })
       .def("fields",
            [](const BoundSnapshot& self) {
              nb::dict arrays;
-             for_each_field(self.snapshot.fields, [&](const char* name, const auto& values) { arrays[name] = to_array(values); });
+             for_each_field(self.snapshot.fields, [&](const char* name, const auto& values) {
+               arrays[name] = to_array(values);
+             });
              return arrays;
            })
       .def("rows", [](const BoundSnapshot& self) { return to_array(self.snapshot.rows); })
-      .def("release_before", [](BoundSnapshot& self, size_t row_index) { self.snapshot.release_before(row_index); });
+      .def("release_before",
+           [](BoundSnapshot& self, size_t row_index) { self.snapshot.release_before(row_index); });
 
   nb::class_<BoundLoader>(module, "Loader")
       .def(nb::init<SharedTable>())
-      .def("add_rows",
-           [](BoundLoader& self, const Layout& layout, nb::handle values, npy_intp count, nb::handle blobs, nb::handle timeout) {
-             const ParsedPayload payload(*self.table, layout, values, Lead::of(count), blobs);
-             self.table->enter();
-             PythonCaller caller(timeout);
-             self.loader.add_rows(caller, payload.get());
-           },
-           some, some, some, any, any)
-      .def("commit",
-           [](BoundLoader& self, HandleRandom& random, nb::dict arrays, nb::dict saved_counters, nb::handle timeout) {
-             ItemFields fields;
-             for_each_field(fields, [&](const char* name, auto& values) {
-               values = to_vector<typename std::decay_t<decltype(values)>::value_type>(arrays[name]);
-             });
-             const Counters counters = counters_from_dict(saved_counters);
-             self.table->enter();
-             Random& numbers = random.get();
-             PythonCaller caller(timeout);
-             self.loader.commit(caller, numbers, fields, counters);
-           },
-           some, some, some, any);
+      .def(
+          "add_rows",
+          [](BoundLoader& self, const Layout& layout, nb::handle values, npy_intp count,
+             nb::handle blobs, nb::handle timeout) {
+            const ParsedPayload payload(*self.table, layout, values, Lead::of(count), blobs);
+            self.table->enter();
+            PythonCaller caller(timeout);
+            self.loader.add_rows(caller, payload.get());
+          },
+          some, some, some, any, any)
+      .def(
+          "commit",
+          [](BoundLoader& self, HandleRandom& random, nb::dict arrays, nb::dict saved_counters,
+             nb::handle timeout) {
+            ItemFields fields;
+            for_each_field(fields, [&](const char* name, auto& values) {
+              values = to_vector<typename std::decay_t<decltype(values)>::value_type>(arrays[name]);
+            });
+            const Counters counters = counters_from_dict(saved_counters);
+            self.table->enter();
+            Random& numbers = random.get();
+            PythonCaller caller(timeout);
+            self.loader.commit(caller, numbers, fields, counters);
+          },
+          some, some, some, any);
 }
 
 }  // namespace shmreplay

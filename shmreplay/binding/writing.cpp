@@ -32,21 +32,26 @@ i64 insert_one(Table& table, HandleRandom& random, const NewItems& items, nb::ha
   return key;
 }
 
-i64 insert_fixed(Table& table, HandleRandom& random, const Layout& layout, nb::handle item, nb::handle priority, nb::handle timeout) {
+i64 insert_fixed(Table& table, HandleRandom& random, const Layout& layout, nb::handle item,
+                 nb::handle priority, nb::handle timeout) {
   const ParsedPayload payload(table, layout, item, {}, nb::none());
   const ParsedPriorities priorities(priority, 1);
   return insert_one(table, random, {payload.get(), priorities.get(), Form::fitting, {}}, timeout);
 }
 
-i64 insert_any(Table& table, HandleRandom& random, const Layout& layout, nb::handle item, nb::handle blobs, nb::handle priority,
-               nb::handle timeout, u8 form, std::vector<EpisodeToken*> episodes) {
+i64 insert_any(Table& table, HandleRandom& random, const Layout& layout, nb::handle item,
+               nb::handle blobs, nb::handle priority, nb::handle timeout, u8 form,
+               std::vector<EpisodeToken*> episodes) {
   const ParsedPayload payload(table, layout, item, {}, blobs);
   const ParsedPriorities priorities(priority, 1);
-  return insert_one(table, random, {payload.get(), priorities.get(), static_cast<Form>(form), std::move(episodes)}, timeout);
+  return insert_one(table, random,
+                    {payload.get(), priorities.get(), static_cast<Form>(form), std::move(episodes)},
+                    timeout);
 }
 
-nb::object extend(Table& table, HandleRandom& random, const Layout& layout, nb::handle items, nb::handle lead, nb::handle blobs,
-                  nb::handle given_priorities, nb::handle timeout) {
+nb::object extend(Table& table, HandleRandom& random, const Layout& layout, nb::handle items,
+                  nb::handle lead, nb::handle blobs, nb::handle given_priorities,
+                  nb::handle timeout) {
   const ParsedPayload payload(table, layout, items, Lead::parse(lead), blobs);
   const ParsedPriorities priorities(given_priorities, payload.get().count);
   const NewItems new_items{payload.get(), priorities.get(), Form::fitting, {}};
@@ -59,11 +64,14 @@ nb::object extend(Table& table, HandleRandom& random, const Layout& layout, nb::
         table.enter();
         insert(table, caller, numbers, new_items, elements<i64>(keys), inserted);
       },
-      [&] { return inserted == new_items.payload.count ? keys : to_array(elements<i64>(keys), inserted); });
+      [&] {
+        return inserted == new_items.payload.count ? keys : to_array(elements<i64>(keys), inserted);
+      });
 }
 
 struct BoundReservation {
-  BoundReservation(SharedTable shared, Caller& caller) : table(std::move(shared)), reservation(*table, caller) {}
+  BoundReservation(SharedTable shared, Caller& caller)
+      : table(std::move(shared)), reservation(*table, caller) {}
   const SharedTable table;
   Reservation reservation;
 };
@@ -76,24 +84,30 @@ struct BoundStream {
   Stream stream;
 };
 
-nb::object write_steps(BoundStream& self, HandleRandom& random, const Layout& layout, nb::handle values, nb::handle lead,
-                       nb::handle blobs, nb::handle given_events, nb::handle given_sources, nb::handle given_rewards,
+nb::object write_steps(BoundStream& self, HandleRandom& random, const Layout& layout,
+                       nb::handle values, nb::handle lead, nb::handle blobs,
+                       nb::handle given_events, nb::handle given_sources, nb::handle given_rewards,
                        nb::handle priority, nb::handle timeout) {
   const size_t environments = self.stream.environments();
   const ParsedPayload payload(*self.table, layout, values, Lead::parse(lead), blobs);
   const ParsedPriorities priorities(priority, environments);
-  const std::vector<u8> events = PyLong_Check(given_events.ptr())
-                                     ? std::vector<u8>(payload.get().count, nb::cast<u8>(given_events))
-                                     : to_vector<u8>(given_events);
-  const std::vector<i64> sources = given_sources.is_none() ? std::vector<i64>{} : to_vector<i64>(given_sources);
+  const std::vector<u8> events =
+      PyLong_Check(given_events.ptr())
+          ? std::vector<u8>(payload.get().count, nb::cast<u8>(given_events))
+          : to_vector<u8>(given_events);
+  const std::vector<i64> sources =
+      given_sources.is_none() ? std::vector<i64>{} : to_vector<i64>(given_sources);
   std::vector<double> rewards(environments);
   if (!given_rewards.is_none()) {
-    rewards = PyFloat_Check(given_rewards.ptr()) ? std::vector{nb::cast<double>(given_rewards)} : to_vector<double>(given_rewards);
+    rewards = PyFloat_Check(given_rewards.ptr()) ? std::vector{nb::cast<double>(given_rewards)}
+                                                 : to_vector<double>(given_rewards);
   }
-  if (events.size() % environments || rewards.size() != environments || (!sources.empty() && sources.size() != events.size())) {
+  if (events.size() % environments || rewards.size() != environments ||
+      (!sources.empty() && sources.size() != events.size())) {
     fail(Fault::value, "events, sources and rewards must cover every environment");
   }
-  const StreamWrite write{events.data(),  events.size() / environments, payload.get(), sources.empty() ? nullptr : sources.data(),
+  const StreamWrite write{events.data(),  events.size() / environments,
+                          payload.get(),  sources.empty() ? nullptr : sources.data(),
                           rewards.data(), priorities.get()};
   std::vector<i64> keys;
   Random& numbers = random.get();
@@ -107,7 +121,8 @@ nb::object write_steps(BoundStream& self, HandleRandom& random, const Layout& la
 }
 
 // Deletes come first. With neither applied unless both are valid.
-nb::object mutate(Table& table, nb::handle deleted_keys, nb::handle updated_keys, nb::handle new_priorities, nb::handle timeout) {
+nb::object mutate(Table& table, nb::handle deleted_keys, nb::handle updated_keys,
+                  nb::handle new_priorities, nb::handle timeout) {
   std::vector<i64> deleted, updated;
   std::vector<double> priorities;
   if (!deleted_keys.is_none()) deleted = parse_keys(deleted_keys);
@@ -115,8 +130,9 @@ nb::object mutate(Table& table, nb::handle deleted_keys, nb::handle updated_keys
     updated = parse_keys(updated_keys);
     priorities = parse_priorities(new_priorities);
     if (!PyArray_SAMESHAPE(as_array(updated_keys), as_array(new_priorities))) {
-      fail(Fault::value, "keys and priorities must have the same shape, not ", nb::str(updated_keys.attr("shape")).c_str(),
-           " and ", nb::str(new_priorities.attr("shape")).c_str());
+      fail(Fault::value, "keys and priorities must have the same shape, not ",
+           nb::str(updated_keys.attr("shape")).c_str(), " and ",
+           nb::str(new_priorities.attr("shape")).c_str());
     }
     table.index.selectors.check_priorities(priorities.data(), priorities.size());
   }
@@ -143,30 +159,34 @@ void bind_writing(nb::module_& module, nb::class_<Table>& table) {
       .def("mutate", mutate, any, any, any, any);
 
   nb::class_<BoundReservation>(module, "Reservation")
-      .def("__init__",
-           [](BoundReservation* self, SharedTable shared, nb::handle priority, nb::handle timeout) {
-             const ParsedPriorities priorities(priority, 1);
-             if (const double* const value = priorities.get().values) shared->index.selectors.check_priorities(value, 1);
-             shared->enter();
-             PythonCaller caller(timeout);
-             new (self) BoundReservation(shared, caller);
-           },
-           some, any, any)
+      .def(
+          "__init__",
+          [](BoundReservation* self, SharedTable shared, nb::handle priority, nb::handle timeout) {
+            ParsedPriorities(priority, 1).check(*shared, 1);
+            shared->enter();
+            PythonCaller caller(timeout);
+            new (self) BoundReservation(shared, caller);
+          },
+          some, any, any)
       .def("views",
            [](nb::pointer_and_handle<BoundReservation> self, const Layout& layout) {
              layout.check_fits(*self.p->table);
              char* const row = self.p->reservation.row();
-             return layout.build([&](size_t leaf) { return layout.array(leaf, {}, row + layout.leaves[leaf].offset, self.h, true); });
+             return layout.build([&](size_t leaf) {
+               return layout.array(leaf, {}, row + layout.leaves[leaf].offset, self.h, true);
+             });
            })
-      .def("commit",
-           [](BoundReservation& self, HandleRandom& random, nb::handle priority, nb::handle timeout) {
-             const ParsedPriorities priorities(priority, 1);
-             Random& numbers = random.get();
-             self.table->check_server();
-             PythonCaller caller(timeout);
-             return self.reservation.commit(caller, numbers, priorities.get());
-           },
-           some, any, any)
+      .def(
+          "commit",
+          [](BoundReservation& self, HandleRandom& random, nb::handle priority,
+             nb::handle timeout) {
+            const ParsedPriorities priorities(priority, 1);
+            Random& numbers = random.get();
+            self.table->check_server();
+            PythonCaller caller(timeout);
+            return self.reservation.commit(caller, numbers, priorities.get());
+          },
+          some, any, any)
       .def("abandon", [](BoundReservation& self, nb::handle timeout) {
         PythonCaller caller(timeout);
         self.reservation.abandon(caller);
@@ -174,12 +194,16 @@ void bind_writing(nb::module_& module, nb::class_<Table>& table) {
 
   nb::class_<BoundStream>(module, "Stream")
       .def("__init__",
-           [](BoundStream* self, SharedTable shared, size_t environments, u32 kind, u32 length, u32 stride, bool pad,
-              u32 frame_stack, double discount) {
-             if (!shared->memory.config.sequenced || !environments) fail(Fault::value, "no such stream");
+           [](BoundStream* self, SharedTable shared, size_t environments, u32 kind, u32 length,
+              u32 stride, bool pad, u32 frame_stack, double discount) {
+             if (!shared->memory.config.sequenced || !environments)
+               fail(Fault::value, "no such stream");
              shared->enter();
              PythonCaller caller;
-             new (self) BoundStream(shared, caller, {static_cast<ItemKind>(kind), length, stride, pad, frame_stack, discount}, environments);
+             new (self) BoundStream(
+                 shared, caller,
+                 {static_cast<ItemKind>(kind), length, stride, pad, frame_stack, discount},
+                 environments);
            })
       .def("write", write_steps, some, some, any, some, any, some, any, any, any, any)
       .def("close", [](BoundStream& self) { self.stream.close(); });

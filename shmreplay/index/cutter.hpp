@@ -23,7 +23,8 @@ enum Event : u8 {
   kStep = 1,
   kEnd = 2,       // alone, or after the step
   kTerminal = 4,  // with kEnd: nothing follows to bootstrap from
-  kStart = 8,     // a first observation. With kStep: whichever of the two the episode's state calls for
+  kStart =
+      8,  // a first observation. With kStep: whichever of the two the episode's state calls for
 };
 
 // The tail is the steps that later items will need. A sink keeps it:
@@ -39,14 +40,19 @@ class Cutter {
   u32 tail() const { return tail_; }
 
   // Whether this is the reset step of a next-step autoreset, whose other values mean nothing.
-  bool restarts_on(u8 event) const { return event & kStart && event & kStep && phase_ == Phase::ended; }
+  bool restarts_on(u8 event) const {
+    return event & kStart && event & kStep && phase_ == Phase::ended;
+  }
 
   // The call is out of order, or null.
   const char* objection(const ItemShape& shape, u8 event) const {
     if (shape.kind != ItemKind::transitions || restarts_on(event)) return nullptr;
-    if (event & kStep && phase_ == Phase::unstarted) return "has no first observation; call start() before step()";
-    if (event & kStep && phase_ == Phase::ended) return "has ended its episode; call start() before step()";
-    if (event == kStart && phase_ == Phase::open) return "is in the middle of an episode; call end_episode() before start()";
+    if (event & kStep && phase_ == Phase::unstarted)
+      return "has no first observation; call start() before step()";
+    if (event & kStep && phase_ == Phase::ended)
+      return "has ended its episode; call start() before step()";
+    if (event == kStart && phase_ == Phase::open)
+      return "is in the middle of an episode; call end_episode() before start()";
     return nullptr;
   }
 

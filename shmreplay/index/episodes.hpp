@@ -16,7 +16,10 @@ struct EpisodeToken {
 class Episodes {
  public:
   explicit Episodes(Memory& memory)
-      : header_(memory.header), records_(memory.episodes), order_(memory.order), items_(memory.items),
+      : header_(memory.header),
+        records_(memory.episodes),
+        order_(memory.order),
+        items_(memory.items),
         free_(memory.header, memory.episodes) {}
 
   // For a slot that is not yet live. Takes up to two spare records.
@@ -46,7 +49,9 @@ class Episodes {
 
   void count_removal(u32 slot) {
     u64 ended = !order_[slot].episode;
-    for_each(slot, [&](u32 record) { ended += records_[record].id && --records_[record].live_items == 0; });
+    for_each(slot, [&](u32 record) {
+      ended += records_[record].id && --records_[record].live_items == 0;
+    });
     header_.counters.episodes -= ended;
     header_.counters.deleted_episodes += ended;
   }
@@ -60,7 +65,8 @@ class Episodes {
   }
 
   void rebuild() {
-    for (u32 record = 1; record <= free_.used(); ++record) records_[record].slots = records_[record].live_items = 0;
+    for (u32 record = 1; record <= free_.used(); ++record)
+      records_[record].slots = records_[record].live_items = 0;
     for (u32 slot = 1; free_.used() && slot <= header_.used[kSlots]; ++slot) {
       for_each(slot, [&](u32 record) {
         ++records_[record].slots;

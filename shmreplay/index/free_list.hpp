@@ -4,8 +4,9 @@
 
 namespace shmreplay {
 
-// The unused entries of a pool, linked through a field of their own. Derived; needs the table's lock.
-template <Pool kPool, class Record, u32 Record::*kLink>
+// The unused entries of a pool, linked through a field of their own. Derived; needs the table's
+// lock.
+template <Pool kPool, class Record, u32 Record::* kLink>
 class FreeList {
  public:
   FreeList(Header& header, Record* records) : header_(header), records_(records) {}

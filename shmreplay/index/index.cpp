@@ -30,7 +30,9 @@ size_t Index::room_for(size_t wanted) {
 
 void Index::require_slots(size_t count) {
   // What readers have finished with is better than new memory.
-  if (derived_.lingering && (derived_.free_count[kSlots] < count || memory.runs || !rows.arena.empty())) sweep(0);
+  if (derived_.lingering &&
+      (derived_.free_count[kSlots] < count || memory.runs || !rows.arena.empty()))
+    sweep(0);
   if (derived_.free_count[kSlots] >= count) return;
   memory.require_spare(kSlots, count);
   if (memory.runs) return;
@@ -133,14 +135,16 @@ bool Index::sweep(u32 client) {
   return swept;
 }
 
-void Index::publish(const u32* slots, size_t count, Priorities priorities, Random& random, i64* keys) {
+void Index::publish(const u32* slots, size_t count, Priorities priorities, Random& random,
+                    i64* keys) {
   const u32 born = age_clock();
   for (size_t i = 0; i < count; free_doomed()) {
     const Transaction transaction(header);
     for (const size_t end = std::min(count, i + kChunk); i < end; ++i) {
       const u32 slot = slots[i];
       items_[slot].key = keys[i] = counters_.next_key++;
-      items_[slot].priority = priorities.values ? priorities.values[i * priorities.stride] : selectors.default_priority();
+      items_[slot].priority = priorities.values ? priorities.values[i * priorities.stride]
+                                                : selectors.default_priority();
       order_[slot].born = born;
       if (memory.stamps) memory.stamps[slot] = ++header.stamps_issued;
       admit(slot, random);
@@ -198,7 +202,8 @@ void Index::carry_out_replacement(Random& random) {
   Replacement& replacement = header.replacement;
   for (; replacement.phase == Replacement::Phase::clearing; free_doomed()) {
     const Transaction transaction(header);
-    for (u32 i = 0; i < kChunk && counters_.oldest; ++i, ++counters_.deleted) remove(counters_.oldest);
+    for (u32 i = 0; i < kChunk && counters_.oldest; ++i, ++counters_.deleted)
+      remove(counters_.oldest);
     if (counters_.oldest) continue;
     const u32 reserved = counters_.reserved;
     counters_ = replacement.counters;

@@ -23,7 +23,9 @@ struct Priorities {
   const double* values = nullptr;
   size_t stride = 0;
 
-  Priorities from(size_t first) const { return {values ? values + first * stride : nullptr, stride}; }
+  Priorities from(size_t first) const {
+    return {values ? values + first * stride : nullptr, stride};
+  }
 };
 
 // The life of a table's items. Every call needs the table's lock, and none waits or copies data.
@@ -31,6 +33,12 @@ struct Priorities {
 class Index {
  public:
   explicit Index(Memory& memory);
+
+  // Throws unless the selectors can take the priorities of that many items. Needs no lock.
+  void check(Priorities priorities, size_t count) const {
+    if (priorities.values)
+      selectors.check_priorities(priorities.values, priorities.stride ? count : 1);
+  }
 
   // How many slots take() could give without breaking a limit; at least 1.
   size_t room_for(size_t wanted);
@@ -45,9 +53,11 @@ class Index {
   void publish(const u32* slots, size_t count, Priorities priorities, Random& random, i64* keys);
 
   // Samples and pins a batch that the limiter admits.
-  void draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold, u32 client);
+  void draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold,
+            u32 client);
   // Pins the live ones among these keys, which is not a sample.
-  void look_up(const i64* keys, size_t count, const Infos& infos, Hold& hold, u32 client);
+  void look_up(const i64* keys, size_t count, bool fitting_only, const Infos& infos, Hold& hold,
+               u32 client);
 
   // Each returns how many of the keys were live.
   size_t update(const i64* keys, const double* priorities, size_t count);
@@ -65,7 +75,9 @@ class Index {
   // Checks every invariant. Returns the faults found.
   std::vector<std::string> audit();
 
-  u32 age_clock() const { return static_cast<u32>((coarse_now() - header.created_at) / (kSecond / 10)); }
+  u32 age_clock() const {
+    return static_cast<u32>((coarse_now() - header.created_at) / (kSecond / 10));
+  }
 
   Memory& memory;
   Header& header;
@@ -90,8 +102,10 @@ class Index {
   // Outside a transaction, since it opens its own.
   void free_doomed();
   void carry_out_replacement(Random& random);
-  void draw_independently(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold, u32 client);
-  void draw_one_by_one(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold, u32 client);
+  void draw_independently(size_t count, bool fitting_only, Random& random, const Infos& infos,
+                          Hold& hold, u32 client);
+  void draw_one_by_one(size_t count, bool fitting_only, Random& random, const Infos& infos,
+                       Hold& hold, u32 client);
   std::string audit_items();
   std::string audit_order();
 

@@ -5,7 +5,8 @@ namespace {
 
 constexpr u64 kBytesAtOnce = 2 << 20;
 
-// Takes slots for items from `first` on, with their blobs and episodes, or throws having taken none.
+// Takes slots for items from `first` on, with their blobs and episodes, or throws having taken
+// none.
 void stage(Table& table, const NewItems& items, size_t first, size_t count, u32* slots) {
   Index& index = table.index;
   index.require_slots(count);
@@ -28,7 +29,8 @@ void stage(Table& table, const NewItems& items, size_t first, size_t count, u32*
 size_t group_size(const Table& table, const Payload& payload, size_t first) {
   const size_t most = std::min<size_t>(kChunk, payload.count - first);
   if (most == 1) return 1;
-  if (!payload.blobs) return std::clamp<size_t>(kBytesAtOnce / (table.header.row_bytes + 1), 1, most);
+  if (!payload.blobs)
+    return std::clamp<size_t>(kBytesAtOnce / (table.header.row_bytes + 1), 1, most);
   // Staged blobs take room that the evictions they cause have not yet made.
   const u64 limit = std::min(kBytesAtOnce, table.memory.config.max_bytes / 64);
   size_t count = 1;
@@ -61,12 +63,11 @@ void Payload::write(Table& table, const u32* rows, size_t first, size_t row_coun
   crash_point();
 }
 
-void insert(Table& table, Caller& caller, Random& random, const NewItems& items, i64* keys, size_t& inserted) {
+void insert(Table& table, Caller& caller, Random& random, const NewItems& items, i64* keys,
+            size_t& inserted) {
   Index& index = table.index;
   const Payload& payload = items.payload;
-  if (items.priorities.values) {
-    index.selectors.check_priorities(items.priorities.values, items.priorities.stride ? payload.count : 1);
-  }
+  index.check(items.priorities, payload.count);
   Hold hold(index.leases, Purpose::writing);
   for (u32 round = 1; inserted < payload.count; ++round) {
     u32 slots[kChunk];
@@ -79,7 +80,8 @@ void insert(Table& table, Caller& caller, Random& random, const NewItems& items,
     const size_t wanted = group_size(table, payload, inserted);
     table.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
       table.refuse_if_finished();
-      count = index.limiter.admitted(kInserting, table.header.counters, ahead, index.room_for(wanted));
+      count =
+          index.limiter.admitted(kInserting, table.header.counters, ahead, index.room_for(wanted));
       if (count == 0) return 1;
       bytes = payload.bytes(table, inserted, count);
       if (bytes > kCopyUnderLockBytes) {
@@ -110,7 +112,8 @@ void insert(Table& table, Caller& caller, Random& random, const NewItems& items,
   }
 }
 
-Reservation::Reservation(Table& table, Caller& caller) : table_(table), hold_(table.index.leases, Purpose::writing) {
+Reservation::Reservation(Table& table, Caller& caller)
+    : table_(table), hold_(table.index.leases, Purpose::writing) {
   hold_.prepare(1);
   table.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
     table.refuse_if_finished();
@@ -128,7 +131,7 @@ Reservation::Reservation(Table& table, Caller& caller) : table_(table), hold_(ta
 i64 Reservation::commit(Caller& caller, Random& random, Priorities priority) {
   if (!hold_.is_ours()) fail(Fault::order, "a reservation belongs to the process that made it");
   if (!open_) fail(Fault::order, "the reservation has ended");
-  if (priority.values) table_.index.selectors.check_priorities(priority.values, 1);
+  table_.index.check(priority, 1);
   return table_.with_lock(caller, [&] {
     table_.refuse_if_finished();
     table_.index.key_map.require_new_keys(1);

@@ -31,7 +31,8 @@ struct NewItems {
 };
 
 // Inserts them as fast as the limiter admits. `inserted` counts the keys given, also after a throw.
-void insert(Table& table, Caller& caller, Random& random, const NewItems& items, i64* keys, size_t& inserted);
+void insert(Table& table, Caller& caller, Random& random, const NewItems& items, i64* keys,
+            size_t& inserted);
 
 // One zeroed row, to fill in place. Destroying it without commit() refunds it.
 class Reservation {

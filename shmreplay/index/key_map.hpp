@@ -11,10 +11,15 @@ namespace shmreplay {
 class KeyMap {
  public:
   explicit KeyMap(Memory& memory)
-      : memory_(memory), buckets_(memory.buckets), items_(memory.items), mask_(memory.limits[kBuckets]) {}
+      : memory_(memory),
+        buckets_(memory.buckets),
+        items_(memory.items),
+        mask_(memory.limits[kBuckets]) {}
 
   // Throws Shortfall unless that many new keys have their buckets.
-  void require_new_keys(u64 count) { require_bucket(std::min(mask_, bucket(memory_.header.counters.next_key) + count)); }
+  void require_new_keys(u64 count) {
+    require_bucket(std::min(mask_, bucket(memory_.header.counters.next_key) + count));
+  }
   void require_any_keys() { require_bucket(mask_); }
 
   void add(u32 slot) {
@@ -46,7 +51,9 @@ class KeyMap {
 
  private:
   u64 bucket(i64 key) const { return static_cast<u64>(key) & mask_; }
-  u32 head(i64 key) const { return bucket(key) <= memory_.header.used[kBuckets] ? buckets_[bucket(key)] : 0; }
+  u32 head(i64 key) const {
+    return bucket(key) <= memory_.header.used[kBuckets] ? buckets_[bucket(key)] : 0;
+  }
 
   u32 follow(u32 slot, i64 key) const {
     while (slot && items_[slot].key != key) slot = items_[slot].chain;

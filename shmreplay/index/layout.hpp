@@ -24,7 +24,13 @@ constexpr u32 kMaxBatch = 1 << 24;
 constexpr u32 kChunk = 256;  // items to a transaction
 
 enum class SelectorKind : u32 {
-  uniform, prioritized, fifo, lifo, min_heap, max_heap, without_replacement
+  uniform,
+  prioritized,
+  fifo,
+  lifo,
+  min_heap,
+  max_heap,
+  without_replacement
 };
 
 struct SelectorConfig {

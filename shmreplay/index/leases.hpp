@@ -13,7 +13,8 @@ namespace shmreplay {
 // sweep, by anyone who holds the lock, does the rest.
 class Leases {
  public:
-  explicit Leases(Memory& memory) : memory_(memory), leases_(memory.leases), free_(memory.header, memory.leases) {}
+  explicit Leases(Memory& memory)
+      : memory_(memory), leases_(memory.leases), free_(memory.header, memory.leases) {}
 
   // Without the lock.
   void release(u32 lease, u64 mask) {

@@ -13,17 +13,23 @@ bool is_whole(double value) { return value == std::floor(value); }
 }  // namespace
 
 Limiter::Limiter(const Memory& memory)
-    : config_(memory.config.limiter), max_times_sampled_(memory.config.max_times_sampled), arrays_(memory) {
-  const bool whole = is_whole(config_.max_diff) && is_whole(config_.min_diff) && is_whole(config_.samples_per_insert);
-  largest_batch_ = std::max<u64>(1, as_count(config_.max_diff - config_.min_diff - config_.samples_per_insert + whole));
+    : config_(memory.config.limiter),
+      max_times_sampled_(memory.config.max_times_sampled),
+      arrays_(memory) {
+  const bool whole = is_whole(config_.max_diff) && is_whole(config_.min_diff) &&
+                     is_whole(config_.samples_per_insert);
+  largest_batch_ = std::max<u64>(
+      1, as_count(config_.max_diff - config_.min_diff - config_.samples_per_insert + whole));
   if (config_.min_size > memory.config.max_size) {
     largest_batch_ = 0;
   } else if (max_times_sampled_) {
-    largest_batch_ = std::min(largest_batch_, (memory.config.max_size - config_.min_size + 1) * max_times_sampled_);
+    largest_batch_ = std::min(largest_batch_,
+                              (memory.config.max_size - config_.min_size + 1) * max_times_sampled_);
   }
 }
 
-// The fewest draws that could take the table below its minimum size, counted until there are enough.
+// The fewest draws that could take the table below its minimum size, counted until there are
+// enough.
 u64 Limiter::certain_draws(const Counters& counters, u64 enough) const {
   if (counters.size < config_.min_size) return 0;
   u64 items = counters.size - config_.min_size + 1;
@@ -54,27 +60,32 @@ u64 Limiter::admitted(Side side, const Counters& counters, u64 ahead, u64 wanted
 
 u64 Limiter::largest_write(const Counters& counters) const {
   const double lowest = std::min(config_.min_diff, balance(counters, 0));
-  return std::max(config_.min_size, as_count((config_.max_diff - lowest) / config_.samples_per_insert));
+  return std::max(config_.min_size,
+                  as_count((config_.max_diff - lowest) / config_.samples_per_insert));
 }
 
 bool Limiter::deadlocks(const Counters& counters, u64 batch) const {
-  return counters.reserved == 0 && !can_insert(counters, 1) && !admits(kSampling, counters, batch) &&
-         admits(kSampling, counters, 1);
+  return counters.reserved == 0 && !can_insert(counters, 1) &&
+         !admits(kSampling, counters, batch) && admits(kSampling, counters, 1);
 }
 
 std::string Limiter::explain(Side side, const Counters& counters, u64 count) const {
   if (admits(side, counters, count)) return "older waiters have first claim";
   if (side == kInserting) {
-    const u64 samples = as_count(std::ceil(balance(counters, counters.reserved + count) - config_.max_diff));
+    const u64 samples =
+        as_count(std::ceil(balance(counters, counters.reserved + count) - config_.max_diff));
     const std::string missing = counted(samples, "more sample") + " needed";
-    return counters.reserved ? text(missing, " (", counted(counters.reserved, "insert"), " reserved)") : missing;
+    return counters.reserved
+               ? text(missing, " (", counted(counters.reserved, "insert"), " reserved)")
+               : missing;
   }
   const double credit = config_.min_diff + static_cast<double>(count) - balance(counters, 0);
   u64 items = as_count(std::ceil(credit / config_.samples_per_insert));
   u64 for_size = config_.min_size - std::min<u64>(config_.min_size, counters.size);
   if (max_times_sampled_) {
     const u64 draws = count - std::min(count, certain_draws(counters, count));
-    for_size = (for_size ? for_size - 1 : 0) + (draws + max_times_sampled_ - 1) / max_times_sampled_;
+    for_size =
+        (for_size ? for_size - 1 : 0) + (draws + max_times_sampled_ - 1) / max_times_sampled_;
   }
   return counted(std::max<u64>({items, for_size, 1}), "more item") + " needed";
 }

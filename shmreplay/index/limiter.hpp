@@ -22,7 +22,8 @@ class Limiter {
   // Whether that many inserts would go in; or that many samples would, whichever items they drew.
   bool admits(Side side, const Counters& counters, u64 count) const {
     if (side == kInserting) return can_insert(counters, count);
-    return can_sample(counters, count) && (max_times_sampled_ == 0 || draws_are_certain(counters, count));
+    return can_sample(counters, count) &&
+           (max_times_sampled_ == 0 || draws_are_certain(counters, count));
   }
   // How many of the wanted are admitted after the claims of those ahead.
   u64 admitted(Side side, const Counters& counters, u64 ahead, u64 wanted) const;
@@ -43,7 +44,8 @@ class Limiter {
  private:
   double balance(const Counters& counters, u64 more_inserts) const {
     return static_cast<double>(counters.inserted - counters.refunded + more_inserts) *
-               config_.samples_per_insert - static_cast<double>(counters.sampled);
+               config_.samples_per_insert -
+           static_cast<double>(counters.sampled);
   }
   bool draws_are_certain(const Counters& counters, u64 count) const;
   u64 certain_draws(const Counters& counters, u64 enough) const;

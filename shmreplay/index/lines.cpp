@@ -96,8 +96,9 @@ u32 Lines::bells_due(Side side) {
     ++places;
     claims += waiter.need;
     if (waiter.rung) continue;
-    waiter.rung = header_.finished || limiter_.admits(side, header_.counters, claims) ||
-                  (side == kSampling && places == 1 && limiter_.deadlocks(header_.counters, claims));
+    waiter.rung =
+        header_.finished || limiter_.admits(side, header_.counters, claims) ||
+        (side == kSampling && places == 1 && limiter_.deadlocks(header_.counters, claims));
     due |= u32{waiter.rung} << waiter.bell;
   }
   if (first_in_lobby && places < kPlaces && !first_in_lobby->rung) {

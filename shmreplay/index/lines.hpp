@@ -21,10 +21,14 @@ class Lines {
 
   Lines(Header& header, const Limiter& limiter, const std::vector<std::string>& bell_names);
 
-  bool anyone_waits() const { return header_.derived.waiting[kInserting] | header_.derived.waiting[kSampling]; }
+  bool anyone_waits() const {
+    return header_.derived.waiting[kInserting] | header_.derived.waiting[kSampling];
+  }
 
   // The sum of the claims that come first. Ticket 0 is a caller that has not waited.
-  u64 claims_ahead(Side side, u64 ticket) { return header_.derived.waiting[side] ? sum_claims(side, ticket) : 0; }
+  u64 claims_ahead(Side side, u64 ticket) {
+    return header_.derived.waiting[side] ? sum_claims(side, ticket) : 0;
+  }
   // Joins the line or renews a claim, and returns the bell to wait on.
   Bell& join(Side side, u64& ticket, u32 client, u64 need);
   void leave(Side side, u64 ticket);

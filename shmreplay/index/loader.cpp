@@ -34,14 +34,21 @@ void Loader::check(const ItemFields& fields) const {
   const size_t count = fields.key.size();
   const bool sequenced = table_.memory.config.sequenced;
   const u32 most = table_.memory.config.max_times_sampled;
-  const auto all_of_size = [](size_t size, const auto&... arrays) { return ((arrays.size() == size) && ...); };
-  bool valid = all_of_size(count, fields.priority, fields.times_sampled, fields.form, fields.drawn_in_epoch, fields.tie_rank) &&
-               all_of_size(sequenced ? count : 0, fields.start, fields.length, fields.anchor, fields.reward, fields.bootstrap_discount) &&
-               all_of_size(fields.episode.size(), fields.episode_item) && (sequenced || rows_.size() == count) &&
+  const auto all_of_size = [](size_t size, const auto&... arrays) {
+    return ((arrays.size() == size) && ...);
+  };
+  bool valid = all_of_size(count, fields.priority, fields.times_sampled, fields.form,
+                           fields.drawn_in_epoch, fields.tie_rank) &&
+               all_of_size(sequenced ? count : 0, fields.start, fields.length, fields.anchor,
+                           fields.reward, fields.bootstrap_discount) &&
+               all_of_size(fields.episode.size(), fields.episode_item) &&
+               (sequenced || rows_.size() == count) &&
                std::is_sorted(fields.episode_item.begin(), fields.episode_item.end());
   for (size_t i = 0; valid && i < count; ++i) {
-    valid = fields.key[i] >= 0 && fields.form[i] <= static_cast<u8>(Form::foreign) && (!most || fields.times_sampled[i] < most) &&
-            (!sequenced || (fields.anchor[i] < fields.length[i] && u64{fields.start[i]} + fields.length[i] <= rows_.size()));
+    valid = fields.key[i] >= 0 && fields.form[i] <= static_cast<u8>(Form::foreign) &&
+            (!most || fields.times_sampled[i] < most) &&
+            (!sequenced || (fields.anchor[i] < fields.length[i] &&
+                            u64{fields.start[i]} + fields.length[i] <= rows_.size()));
   }
   for (size_t i = 0; valid && i < fields.episode.size(); ++i) {
     valid = fields.episode_item[i] < count && fields.episode[i] < fields.episode.size();
@@ -50,7 +57,8 @@ void Loader::check(const ItemFields& fields) const {
   table_.index.selectors.check_priorities(fields.priority.data(), count);
 }
 
-void Loader::describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count, u8 epoch_mark) {
+void Loader::describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count,
+                            u8 epoch_mark) {
   Memory& memory = table_.memory;
   const u32 born = table_.index.age_clock();
   for (size_t i = first; i < first + count; ++i) {
@@ -94,7 +102,8 @@ void Loader::commit(Caller& caller, Random& random, const ItemFields& fields, Co
         index.take(State::held, chunk, taken);
         index.pin(hold_, table_.client(), taken, chunk);
       }
-      describe_items(fields, slots, first, chunk, by_epoch ? Selectors::mark_of(counters.epoch) : 0);
+      describe_items(fields, slots, first, chunk,
+                     by_epoch ? Selectors::mark_of(counters.epoch) : 0);
     });
   }
   std::vector<EpisodeToken> tokens(fields.episode.size());
@@ -111,7 +120,8 @@ void Loader::commit(Caller& caller, Random& random, const ItemFields& fields, Co
     if (count) index.key_map.require_any_keys();
     counters.size = counters.oldest = counters.newest = 0;
     counters.episodes = 0;
-    counters.next_key = draw_key_base(config, table_.memory.limits[kBuckets], table_.header.counters.next_key, random_bits);
+    counters.next_key = draw_key_base(config, table_.memory.limits[kBuckets],
+                                      table_.header.counters.next_key, random_bits);
     index.replace_contents(count ? slots[0] : 0, counters, random);
     hold_.release_all();
     index.sweep(table_.client());

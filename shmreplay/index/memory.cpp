@@ -25,7 +25,8 @@ class Carver {
   // An array with one element to 2^shift entries, allocated in groups of 2^group_bits elements.
   template <class Element>
   void array(Element*& place, Pool pool, u32 shift = 0, u32 group_bits = 0) {
-    arrays_.regions.push_back({pool, arrays_.bytes, shift + group_bits, sizeof(Element) << group_bits});
+    arrays_.regions.push_back(
+        {pool, arrays_.bytes, shift + group_bits, sizeof(Element) << group_bits});
     reserve(place, region_bytes(arrays_.regions.back(), arrays_.limits[pool]));
   }
 
@@ -53,8 +54,8 @@ Header& checked_header(const Segment& control) {
   if (header.magic != kMagic) fail(Fault::system, "the segment does not hold a shmreplay table");
   if (header.layout_version != kLayoutVersion || header.header_bytes != sizeof(Header)) {
     fail(Fault::order, "the table has layout version ", header.layout_version, " (",
-         header.header_bytes, " header bytes), but this shmreplay has version ", kLayoutVersion, " (",
-         sizeof(Header), "); run the same release of shmreplay in every process");
+         header.header_bytes, " header bytes), but this shmreplay has version ", kLayoutVersion,
+         " (", sizeof(Header), "); run the same release of shmreplay in every process");
   }
   if (header.pid_namespace != pid_namespace()) {
     fail(Fault::order, "the table was made in another PID namespace, where its lock cannot tell ",
@@ -120,7 +121,8 @@ Arrays::Arrays(const Config& config, char* base) : bytes(round_up(sizeof(Header)
 
 u64 Arrays::bytes_when_full() const {
   u64 total = sizeof(Header);
-  for (const Region& region : regions) total += region_bytes(region, entries_when_full[region.pool]);
+  for (const Region& region : regions)
+    total += region_bytes(region, entries_when_full[region.pool]);
   return total;
 }
 
@@ -163,7 +165,9 @@ i64 draw_key_base(const Config& config, u64 bucket_mask, i64 next_key, u64 rando
 }
 
 u64 Memory::ceiling(Pool pool) {
-  const auto left_after = [&](u64 taken) { return config.max_bytes - std::min(config.max_bytes, taken); };
+  const auto left_after = [&](u64 taken) {
+    return config.max_bytes - std::min(config.max_bytes, taken);
+  };
   if (pool == kArena) {
     return std::min(arena_data().size(), left_after(header.used[kRows] * header.row_bytes));
   }
@@ -182,7 +186,8 @@ std::vector<Memory::Extent> Memory::extents(Pool pool, u64 entry) {
   if (pool == kArena) found.push_back({arena_data(), 0, entry});
   if (pool == kRows) found.push_back({row_data(), 0, entry * header.row_bytes});
   for (const Region& region : regions) {
-    if (region.pool == pool) found.push_back({control(), region.offset, region_bytes(region, entry)});
+    if (region.pool == pool)
+      found.push_back({control(), region.offset, region_bytes(region, entry)});
   }
   return found;
 }
@@ -211,7 +216,8 @@ bool Memory::back(Pool pool, u64 entry) {
     const std::vector<Extent> before = extents(pool, backed), after = extents(pool, goal);
     for (size_t i = 0; i < after.size(); ++i) {
       const u64 offset = after[i].offset;
-      if (!after[i].segment.allocate(offset + before[i].bytes, offset + after[i].bytes)) return false;
+      if (!after[i].segment.allocate(offset + before[i].bytes, offset + after[i].bytes))
+        return false;
     }
     crash_point();
     while (backed < goal && !header.backed[pool].compare_exchange_weak(backed, goal)) {
@@ -221,7 +227,8 @@ bool Memory::back(Pool pool, u64 entry) {
 }
 
 bool Memory::back_generously(Pool pool, u64 entry) {
-  const u64 extra = std::clamp(entry / 128, entries_in(pool, kSmallestGrowth), entries_in(pool, kHugePage));
+  const u64 extra =
+      std::clamp(entry / 128, entries_in(pool, kSmallestGrowth), entries_in(pool, kHugePage));
   return back(pool, std::max(entry, std::min(entry + extra, ceiling(pool)))) || back(pool, entry);
 }
 
@@ -252,7 +259,8 @@ bool Memory::make_huge_pages() {
       const u64 goal = (extent.bytes + kHugePage / 2) / kHugePage * kHugePage;
       for (; done < goal && allowance > 0; --allowance) {
         const u64 page = extent.offset + done;
-        const bool whole = done + kHugePage <= extent.bytes || extent.segment.allocate(page, page + kHugePage);
+        const bool whole =
+            done + kHugePage <= extent.bytes || extent.segment.allocate(page, page + kHugePage);
         done = whole && !extent.segment.collapse(page) ? kNeverHuge : done + kHugePage;
       }
       if (done < goal) due += (goal - done) / kHugePage;

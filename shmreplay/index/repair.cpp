@@ -1,4 +1,5 @@
-// What follows the death of the lock's holder: roll back its transaction, then derive the rest anew.
+// What follows the death of the lock's holder: roll back its transaction, then derive the rest
+// anew.
 #include "index/index.hpp"
 #include "index/transaction.hpp"
 

@@ -93,7 +93,8 @@ void Rows::share(u32 slot, u32 first, u32 length) {
   for (u32 row = first; run.length < length;) {
     const Transaction transaction(memory_.header);
     const u32 shared = std::min(length - run.length, kRowsAtOnce);
-    for (u32 i = 0; i < shared; ++i, row = links_[row].next) log_.set(links_[row].runs, links_[row].runs + 1);
+    for (u32 i = 0; i < shared; ++i, row = links_[row].next)
+      log_.set(links_[row].runs, links_[row].runs + 1);
     log_.set(run.length, run.length + shared);
   }
 }
@@ -116,7 +117,8 @@ std::string Rows::audit() const {
       continue;
     }
     if (!in_use && runs_[slot].length) return "a free slot holds rows";
-    if (memory_.items[slot].state == State::live && !runs_[slot].length) return "an item has no rows";
+    if (memory_.items[slot].state == State::live && !runs_[slot].length)
+      return "an item has no rows";
     for (u32 i = 0, row = runs_[slot].first; i < runs_[slot].length; ++i, row = links_[row].next) {
       if (row == 0 || row > used) return "a run leaves the ring";
       ++covering[row];

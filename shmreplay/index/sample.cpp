@@ -9,18 +9,21 @@ namespace {
     fail(Fault::value, "table '", table.name, "' can never be sampled: its min_size_to_sample of ",
          config.limiter.min_size, " is above its max_size of ", config.max_size);
   }
-  fail(Fault::value, "a batch of ", count, " could wait for ever on table '", table.name, "': the largest batch that its ",
-       "rate limiter and size allow is ", table.index.limiter.largest_batch(),
+  fail(Fault::value, "a batch of ", count, " could wait for ever on table '", table.name,
+       "': the largest batch that its ", "rate limiter and size allow is ",
+       table.index.limiter.largest_batch(),
        "; use batches(), which draws piece by piece, or widen the limiter");
 }
 
 }  // namespace
 
-void sample(Table& table, Caller& caller, Random& random, const Request& request, const Infos& infos, Hold& hold) {
+void sample(Table& table, Caller& caller, Random& random, const Request& request,
+            const Infos& infos, Hold& hold) {
   const Limiter& limiter = table.index.limiter;
   const Counters& counters = table.header.counters;
   const bool too_large = request.count > limiter.largest_batch();
-  if (too_large && (!request.piecewise || limiter.largest_batch() == 0)) refuse_batch(table, request.count);
+  if (too_large && (!request.piecewise || limiter.largest_batch() == 0))
+    refuse_batch(table, request.count);
   hold.prepare(request.count);
   table.when_admitted(caller, kSampling, [&](u64 ahead) -> u64 {
     const bool finished = table.header.finished;
@@ -31,13 +34,14 @@ void sample(Table& table, Caller& caller, Random& random, const Request& request
       if (!hopeless) return count;
       const u64 available = limiter.admitted(kSampling, counters, ahead, count);
       if (finished && !(request.piecewise && available)) {
-        fail(Fault::finished, "table '", table.name, "' is finished, with ", counted(available, "sample"),
-             " left for a batch of ", count);
+        fail(Fault::finished, "table '", table.name, "' is finished, with ",
+             counted(available, "sample"), " left for a batch of ", count);
       }
       if (!request.piecewise) {
         fail(Fault::value, "a batch of ", count, " would wait for ever on table '", table.name,
              "': inserts wait for samples, and under max_times_sampled the largest batch now is ",
-             limiter.admitted(kSampling, counters, 0, count), "; use batches(), which draws piece by piece");
+             limiter.admitted(kSampling, counters, 0, count),
+             "; use batches(), which draws piece by piece");
       }
       if ((count = available) == 0) return 1;
     }
@@ -66,8 +70,8 @@ void list_rows(const Memory& memory, const u32* slots, size_t count, const u64* 
   }
 }
 
-void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 frame_stack, bool zero_padding,
-                      const TransitionRows& into) {
+void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 frame_stack,
+                      bool zero_padding, const TransitionRows& into) {
   std::vector<u64> starts(count + 1);
   for (size_t i = 0; i < count; ++i) starts[i + 1] = starts[i] + memory.runs[slots[i]].length;
   std::vector<u32> all_rows(starts[count]);
@@ -78,7 +82,9 @@ void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 
     // A stack reaches back past the run only where the run starts its episode.
     const auto stack = [&](u32 newest, u32* frames) {
       for (u32 age = 0; age < frame_stack; ++age) {
-        frames[frame_stack - 1 - age] = age <= newest ? rows[newest - age] : zero_padding ? 0 : rows[0];
+        frames[frame_stack - 1 - age] = age <= newest  ? rows[newest - age]
+                                        : zero_padding ? 0
+                                                       : rows[0];
       }
     };
     stack(run.anchor, into.observation + i * frame_stack);

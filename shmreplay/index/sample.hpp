@@ -12,7 +12,8 @@ struct Request {
 };
 
 // Draws into an empty hold, which then tells how many items there are.
-void sample(Table& table, Caller& caller, Random& random, const Request& request, const Infos& infos, Hold& hold);
+void sample(Table& table, Caller& caller, Random& random, const Request& request,
+            const Infos& infos, Hold& hold);
 
 // These read pinned items of a sequenced table, and need no lock.
 
@@ -28,7 +29,7 @@ struct TransitionRows {
   float* bootstrap_discount;
 };
 
-void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 frame_stack, bool zero_padding,
-                      const TransitionRows& into);
+void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 frame_stack,
+                      bool zero_padding, const TransitionRows& into);
 
 }  // namespace shmreplay

@@ -7,8 +7,10 @@ namespace shmreplay {
 Selectors::Selectors(Memory& memory)
     : memory_(memory),
       derived_(memory.header.derived),
-      trees_{{memory.weights[0], memory.header.stale[0], memory.header.used[kSlots], config(kSampler).exponent},
-             {memory.weights[1], memory.header.stale[1], memory.header.used[kSlots], config(kRemover).exponent}},
+      trees_{{memory.weights[0], memory.header.stale[0], memory.header.used[kSlots],
+              config(kSampler).exponent},
+             {memory.weights[1], memory.header.stale[1], memory.header.used[kSlots],
+              config(kRemover).exponent}},
       tournaments_{{memory.champions[0], memory, config(kSampler).kind == SelectorKind::max_heap},
                    {memory.champions[1], memory, config(kRemover).kind == SelectorKind::max_heap}},
       highest_(memory) {}
@@ -83,7 +85,8 @@ void Selectors::remove(u32 slot) {
   if (memory_.members) {
     if (memory_.member_places[slot] < derived_.undrawn) move_to_drawn(slot);
     const u32 last = --derived_.members;
-    if (memory_.member_places[slot] != last) place_member(memory_.members[last], memory_.member_places[slot]);
+    if (memory_.member_places[slot] != last)
+      place_member(memory_.members[last], memory_.member_places[slot]);
   }
   for (const Role role : {kSampler, kRemover}) {
     if (trees_[role].exists()) trees_[role].set_weight(slot, 0);

@@ -47,7 +47,8 @@ void Snapshot::take(Caller& caller, Copy& copy) {
   }
 }
 
-Snapshot::Snapshot(Table& table, Caller& caller) : table_(table), hold_(table.index.leases, Purpose::saving) {
+Snapshot::Snapshot(Table& table, Caller& caller)
+    : table_(table), hold_(table.index.leases, Purpose::saving) {
   caller.let_threads_run();
   Copy copy;
   take(caller, copy);
@@ -80,7 +81,8 @@ Snapshot::Snapshot(Table& table, Caller& caller) : table_(table), hold_(table.in
   std::vector<u32> places(copy.items.size());
   for (u32 place = 0; place < hold_.slots().size(); ++place) places[hold_.slots()[place]] = place;
   for (u32 i = 0; i < slots.size(); ++i) {
-    releases_.emplace_back(table.memory.runs ? fields.start[i] + fields.length[i] : i + 1, places[slots[i]]);
+    releases_.emplace_back(table.memory.runs ? fields.start[i] + fields.length[i] : i + 1,
+                           places[slots[i]]);
   }
   if (table.memory.runs) std::sort(releases_.begin(), releases_.end());
 }

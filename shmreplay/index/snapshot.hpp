@@ -1,4 +1,5 @@
-// A table's contents in a form that does not depend on its layout: taking them out, and putting them in.
+// A table's contents in a form that does not depend on its layout: taking them out, and putting
+// them in.
 #pragma once
 
 #include "index/insert.hpp"
@@ -57,7 +58,8 @@ class Loader {
 
  private:
   void check(const ItemFields& fields) const;
-  void describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count, u8 epoch_mark);
+  void describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count,
+                      u8 epoch_mark);
 
   Table& table_;
   Hold hold_;  // in a sequenced table, first a slot that holds all the steps

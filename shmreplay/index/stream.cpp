@@ -23,14 +23,19 @@ struct Stream::Plan {
 class Stream::Builder {
  public:
   Builder(Stream& stream, size_t number, u32 staging, const u32*& next_item)
-      : stream_(stream), index_(stream.table_.index), environment_(stream.environments_[number]),
-        tail_(stream.tails_.slots()[number]), staging_(staging), next_item_(next_item) {}
+      : stream_(stream),
+        index_(stream.table_.index),
+        environment_(stream.environments_[number]),
+        tail_(stream.tails_.slots()[number]),
+        staging_(staging),
+        next_item_(next_item) {}
 
   double reward = 0;
 
   void push() {
     const bool first = index_.memory.runs[tail_].length == 0;
-    if (stream_.shape_.kind == ItemKind::transitions && !first) environment_.rewards.push_back(reward);
+    if (stream_.shape_.kind == ItemKind::transitions && !first)
+      environment_.rewards.push_back(reward);
     index_.rows.move_front_row(staging_, tail_, environment_.last_row);
   }
 
@@ -56,7 +61,9 @@ class Stream::Builder {
   }
 
   // An episode item has taken the whole tail along.
-  void drop(u32 count) { index_.rows.drop_front(tail_, std::min(count, index_.memory.runs[tail_].length)); }
+  void drop(u32 count) {
+    index_.rows.drop_front(tail_, std::min(count, index_.memory.runs[tail_].length));
+  }
   void close() { environment_.episode = {}; }
 
  private:
@@ -68,7 +75,10 @@ class Stream::Builder {
 };
 
 Stream::Stream(Table& table, Caller& caller, const ItemShape& shape, size_t environments)
-    : table_(table), shape_(shape), environments_(environments), tails_(table.index.leases, Purpose::streaming) {
+    : table_(table),
+      shape_(shape),
+      environments_(environments),
+      tails_(table.index.leases, Purpose::streaming) {
   for (Environment& environment : environments_) {
     if (shape.kind == ItemKind::transitions) environment.rewards.reserve(shape.length);
   }
@@ -89,7 +99,8 @@ Stream::Plan Stream::make_plan(const StreamWrite& write) const {
     Cutter cutter = environments_[number].cutter;
     for (size_t at = number; at < write.moments * environments(); at += environments()) {
       if (const char* const objection = cutter.objection(shape_, write.events[at])) {
-        fail(Fault::order, environments() == 1 ? "the stream" : text("environment ", number), ' ', objection);
+        fail(Fault::order, environments() == 1 ? "the stream" : text("environment ", number), ' ',
+             objection);
       }
       plan.source = write.sources ? static_cast<size_t>(write.sources[at]) : at;
       if (write.events[at] & (kStep | kStart) && plan.source >= write.payload.count) {
@@ -97,13 +108,15 @@ Stream::Plan Stream::make_plan(const StreamWrite& write) const {
       }
       cutter.advance(shape_, write.events[at], plan);
     }
-    if (write.priorities.values) plan.priorities.resize(plan.items, *write.priorities.from(number).values);
+    if (write.priorities.values)
+      plan.priorities.resize(plan.items, *write.priorities.from(number).values);
   }
   return plan;
 }
 
 // Takes the items' slots and, last, one that holds all the new rows.
-void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, Hold& hold, std::vector<u32>& rows) {
+void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, Hold& hold,
+                   std::vector<u32>& rows) {
   Index& index = table_.index;
   std::vector<u32> slots(plan.items + 1);
   index.require_slots(slots.size());
@@ -114,7 +127,8 @@ void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, 
   u32 last_row = 0;
   index.rows.extend(slots.back(), last_row, rows.size(), rows.data());
   try {
-    for (size_t i = 0; i < rows.size(); ++i) write.payload.allocate_blobs(table_, &rows[i], plan.sources[i], 1);
+    for (size_t i = 0; i < rows.size(); ++i)
+      write.payload.allocate_blobs(table_, &rows[i], plan.sources[i], 1);
   } catch (const Shortfall&) {
     index.discard(slots.data(), slots.size());
     throw;
@@ -133,16 +147,18 @@ void Stream::build_items(const StreamWrite& write, const std::vector<u32>& slots
   }
 }
 
-void Stream::write(Caller& caller, Random& random, const StreamWrite& write, std::vector<i64>& keys) {
-  if (!tails_.is_ours()) fail(Fault::order, "a stream belongs to the process that made it; open a new one here");
-  if (writing_.exchange(true)) fail(Fault::order, "the stream is in use by another call; give each thread its own");
-  const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> guard(&writing_, [](auto* flag) { *flag = false; });
+void Stream::write(Caller& caller, Random& random, const StreamWrite& write,
+                   std::vector<i64>& keys) {
+  if (!tails_.is_ours())
+    fail(Fault::order, "a stream belongs to the process that made it; open a new one here");
+  if (writing_.exchange(true))
+    fail(Fault::order, "the stream is in use by another call; give each thread its own");
+  const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> guard(
+      &writing_, [](auto* flag) { *flag = false; });
   if (tails_.slots().empty()) fail(Fault::order, "the stream is closed");
   Index& index = table_.index;
   const Counters& counters = table_.header.counters;
-  if (write.priorities.values) {
-    index.selectors.check_priorities(write.priorities.values, write.priorities.stride ? environments() : 1);
-  }
+  index.check(write.priorities, environments());
   const Plan plan = make_plan(write);
   const Priorities priorities{plan.priorities.empty() ? nullptr : plan.priorities.data(), 1};
   std::vector<u32> rows(plan.sources.size());
@@ -157,14 +173,16 @@ void Stream::write(Caller& caller, Random& random, const StreamWrite& write, std
     admitted = plan.items ? index.limiter.admitted(kInserting, counters, ahead, plan.items) : 0;
     if (admitted >= at_least) return stage(plan, write, admitted, hold, rows), 0;
     if (at_least > index.limiter.largest_write(counters)) {
-      fail(Fault::value, "this write completes ", plan.items, " items, and the rate limiter of table '", table_.name,
-           "' admits at most ", index.limiter.largest_write(counters), " at once. With a timeout a write goes in ",
+      fail(Fault::value, "this write completes ", plan.items,
+           " items, and the rate limiter of table '", table_.name, "' admits at most ",
+           index.limiter.largest_write(counters), " at once. With a timeout a write goes in ",
            "whole or not at all: pass timeout=None, write fewer steps, or widen the limiter");
     }
     return at_least;
   });
 
-  if (write.payload.bytes(table_, 0, write.payload.count) >= kLongCopyBytes) caller.let_threads_run();
+  if (write.payload.bytes(table_, 0, write.payload.count) >= kLongCopyBytes)
+    caller.let_threads_run();
   for (size_t i = 0, run; i < rows.size(); i += run) {
     for (run = 1; i + run < rows.size() && plan.sources[i + run] == plan.sources[i] + run;) ++run;
     write.payload.write(table_, &rows[i], plan.sources[i], run);
@@ -173,7 +191,8 @@ void Stream::write(Caller& caller, Random& random, const StreamWrite& write, std
   const auto publish = [&](size_t count) {
     const size_t first = keys.size();
     keys.resize(first + count);
-    index.publish(hold.slots().data() + first, count, priorities.from(first), random, keys.data() + first);
+    index.publish(hold.slots().data() + first, count, priorities.from(first), random,
+                  keys.data() + first);
     if (keys.size() < plan.items) return;
     hold.release_all();
     index.sweep(table_.client());
@@ -188,7 +207,8 @@ void Stream::write(Caller& caller, Random& random, const StreamWrite& write, std
   while (keys.size() < plan.items) {
     table_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
       table_.refuse_if_finished();
-      const size_t count = index.limiter.admitted(kInserting, counters, ahead, plan.items - keys.size());
+      const size_t count =
+          index.limiter.admitted(kInserting, counters, ahead, plan.items - keys.size());
       if (count == 0) return 1;
       index.key_map.require_new_keys(count);
       return publish(count), 0;
@@ -198,7 +218,8 @@ void Stream::write(Caller& caller, Random& random, const StreamWrite& write, std
 
 void Stream::close() {
   if (!tails_.is_ours()) return;
-  if (writing_) fail(Fault::order, "the stream is in use by another call; give each thread its own");
+  if (writing_)
+    fail(Fault::order, "the stream is in use by another call; give each thread its own");
   tails_.release_all();
   table_.tidy();
 }

@@ -10,7 +10,7 @@ struct StreamWrite {
   const u8* events;
   size_t moments;
   Payload payload;
-  const i64* sources = nullptr;    // each event's row of the payload; by default its own number
+  const i64* sources = nullptr;     // each event's row of the payload; by default its own number
   const double* rewards = nullptr;  // by environment
   Priorities priorities;            // by environment
 };
@@ -21,8 +21,8 @@ class Stream {
   Stream(Table& table, Caller& caller, const ItemShape& shape, size_t environments);
 
   // Appends the keys of the completed items, by environment and then oldest first.
-  // With a timeout, it waits until they can all go in, so that a timeout stores nothing. Without, it
-  // stores the steps once the first can, and the others follow as the limiter admits them.
+  // With a timeout, it waits until they can all go in, so that a timeout stores nothing. Without,
+  // it stores the steps once the first can, and the others follow as the limiter admits them.
   void write(Caller& caller, Random& random, const StreamWrite& write, std::vector<i64>& keys);
   // Lets go of the steps that no item covers.
   void close();
@@ -40,7 +40,8 @@ class Stream {
   class Builder;
 
   Plan make_plan(const StreamWrite& write) const;
-  void stage(const Plan& plan, const StreamWrite& write, size_t reserved, Hold& hold, std::vector<u32>& rows);
+  void stage(const Plan& plan, const StreamWrite& write, size_t reserved, Hold& hold,
+             std::vector<u32>& rows);
   void build_items(const StreamWrite& write, const std::vector<u32>& slots);
 
   Table& table_;

@@ -7,7 +7,8 @@ namespace shmreplay {
 namespace {
 
 double sum_of_group(const double* child) {
-  return ((child[0] + child[4]) + (child[2] + child[6])) + ((child[1] + child[5]) + (child[3] + child[7]));
+  return ((child[0] + child[4]) + (child[2] + child[6])) +
+         ((child[1] + child[5]) + (child[3] + child[7]));
 }
 
 // The child whose share of the group holds the target, which becomes relative to that child.
@@ -20,7 +21,8 @@ u32 choose_child(const double* child, double& target) {
   }
   // Rounding can carry the target past the group's end; it then belongs to the last with a weight.
   if (chosen == 8) {
-    do --chosen; while (chosen > 0 && child[chosen] == 0);
+    do --chosen;
+    while (chosen > 0 && child[chosen] == 0);
   }
   target -= before[chosen];
   return chosen;
@@ -112,7 +114,8 @@ bool SumTree::audit(const Item* items) {
   }
   for (u32 level = 0; level + 1 < levels_.count; ++level) {
     for (u64 group = 0; group <= slots_used_ >> 3 * (level + 1); ++group) {
-      if (levels_.level[level + 1][group] != sum_of_group(levels_.level[level] + 8 * group)) return false;
+      if (levels_.level[level + 1][group] != sum_of_group(levels_.level[level] + 8 * group))
+        return false;
     }
   }
   return true;

@@ -14,7 +14,8 @@ constexpr i64 kShortestLockWait = kSecond;
 
 }  // namespace
 
-Table::Table(std::string table_name, int control_fd, int rows_fd, int arena_fd, const std::vector<std::string>& bell_names)
+Table::Table(std::string table_name, int control_fd, int rows_fd, int arena_fd,
+             const std::vector<std::string>& bell_names)
     : name(std::move(table_name)),
       memory(control_fd, rows_fd, arena_fd),
       header(memory.header),
@@ -35,19 +36,22 @@ void Table::enrol() {
     }
     unlock_byte(life_line_->fd(), client);
   }
-  fail(Fault::order, "table '", name, "' has ", kMaxClients, " attached processes, which is the limit");
+  fail(Fault::order, "table '", name, "' has ", kMaxClients,
+       " attached processes, which is the limit");
 }
 
 bool Table::client_lives(u32 client) { return byte_is_locked(memory.control().fd(), client); }
 
 bool Table::server_runs() {
-  return header.incarnation == incarnation_ && byte_is_locked(memory.control().fd(), kCoordinatorByte);
+  return header.incarnation == incarnation_ &&
+         byte_is_locked(memory.control().fd(), kCoordinatorByte);
 }
 
 void Table::probe_server() {
   if (!server_runs()) {
     next_probe_ = 0;
-    fail(Fault::stopped, "the server of table '", name, header.incarnation ? "' has died" : "' has stopped");
+    fail(Fault::stopped, "the server of table '", name,
+         header.incarnation ? "' has died" : "' has stopped");
   }
   next_probe_ = coarse_now() + kProbeInterval;
 }
@@ -55,11 +59,13 @@ void Table::probe_server() {
 void Table::serve(Caller& caller) {
   enrol();
   header.incarnation = incarnation_ = system_random_bits() | 1;
-  if (!try_lock_byte(life_line_->fd(), kCoordinatorByte)) fail(Fault::order, "table '", name, "' has a coordinator");
+  if (!try_lock_byte(life_line_->fd(), kCoordinatorByte))
+    fail(Fault::order, "table '", name, "' has a coordinator");
   const u64 random_bits = system_random_bits();
   with_lock(caller, [&] {
     Counters& counters = header.counters;
-    counters.next_key = draw_key_base(memory.config, memory.limits[kBuckets], counters.next_key, random_bits);
+    counters.next_key =
+        draw_key_base(memory.config, memory.limits[kBuckets], counters.next_key, random_bits);
   });
 }
 
@@ -69,7 +75,9 @@ void Table::reap() {
     if (header.client_pids[client] && !client_lives(client)) dead.push_back(client);
   }
   // Pins that the living have released are left to them, which keeps seeded runs repeatable.
-  if (dead.empty() && !header.lock.holder_died() && !(header.counters.reserved && index.leases.any_to_sweep())) return;
+  if (dead.empty() && !header.lock.holder_died() &&
+      !(header.counters.reserved && index.leases.any_to_sweep()))
+    return;
   if_lock_is_free([&] {
     for (const u32 client : dead) {
       // Holding its byte proves that the number has not gone to a newcomer meanwhile.
@@ -92,7 +100,8 @@ RobustLock::Taken Table::wait_for_lock(Caller& caller) {
     const bool patient = caller.time_left() > 0 || now() - began < kShortestLockWait;
     if (!patient) {
       fail(Fault::deadline, "timed out waiting for the lock of table '", name, "', which process ",
-           header.lock.holder(), " holds; if that process is stopped (Ctrl-Z, a debugger), resume or kill it");
+           header.lock.holder(),
+           " holds; if that process is stopped (Ctrl-Z, a debugger), resume or kill it");
     }
     caller.let_threads_run();
     taken = header.lock.take_within(kLockSlice);
@@ -132,8 +141,8 @@ void Table::unlock() {
 Bell& Table::join_line(Caller& caller, Side side, u64& ticket, u64 need) {
   if (caller.time_left() == 0) {
     fail(Fault::deadline, "timed out after ", caller.timeout_seconds(), " s waiting to ",
-         side == kInserting ? "insert into" : "sample from", " table '", name, "': ",
-         index.limiter.explain(side, header.counters, need));
+         side == kInserting ? "insert into" : "sample from", " table '", name,
+         "': ", index.limiter.explain(side, header.counters, need));
   }
   return lines.join(side, ticket, client_, need);
 }
@@ -146,16 +155,21 @@ void Table::sleep(Caller& caller, Bell& bell) {
 }
 
 void Table::refuse_if_finished() const {
-  if (header.finished) fail(Fault::finished, "table '", name, "' is finished and takes no more inserts; reset() reopens it");
+  if (header.finished)
+    fail(Fault::finished, "table '", name,
+         "' is finished and takes no more inserts; reset() reopens it");
 }
 
 std::string Table::describe_pins() const {
   std::map<std::pair<i32, Purpose>, u64> pins;
-  index.leases.survey([&](u32 owner, Purpose purpose, u64 count) { pins[{header.client_pids[owner], purpose}] += count; });
+  index.leases.survey([&](u32 owner, Purpose purpose, u64 count) {
+    pins[{header.client_pids[owner], purpose}] += count;
+  });
   std::string description;
   for (const auto& [holder, count] : pins) {
-    description += text(description.empty() ? "; release what is pinned: process " : ", process ", holder.first,
-                        " pins ", counted(count, "item"), " (", kPurposeNames[static_cast<u32>(holder.second)], ")");
+    description += text(description.empty() ? "; release what is pinned: process " : ", process ",
+                        holder.first, " pins ", counted(count, "item"), " (",
+                        kPurposeNames[static_cast<u32>(holder.second)], ")");
   }
   return description;
 }
@@ -174,28 +188,35 @@ void Table::make_room(Caller& caller, const Shortfall& shortfall, int& refusals)
   }
   const std::string table = text("table '", name, "' ");
   if (entry <= ceiling) {
-    fail(Fault::out_of_space, table, "needs ", memory.bytes_to_back(pool, entry), " more bytes, and its file system has ",
-         memory.segment_of(pool).free_bytes(), " bytes free; enlarge it (docker run --shm-size), run `shmreplay clean`, ",
+    fail(Fault::out_of_space, table, "needs ", memory.bytes_to_back(pool, entry),
+         " more bytes, and its file system has ", memory.segment_of(pool).free_bytes(),
+         " bytes free; enlarge it (docker run --shm-size), run `shmreplay clean`, ",
          "lower max_size or use storage.Memmap", describe_pins());
   }
   if (pool == kArena || (pool == kRows && entry <= memory.limits[kRows])) {
     const u64 unit = pool == kRows ? header.row_bytes : 1;
     const u64 used = std::min(ceiling, pool == kRows ? header.used[kRows] : header.arena.top);
-    fail(Fault::out_of_space, table, "needs ", (entry - used) * unit, " more bytes, and has ", (ceiling - used) * unit,
-         " bytes free below its max_bytes of ", memory.config.max_bytes, "; raise max_bytes or lower max_size", describe_pins());
+    fail(Fault::out_of_space, table, "needs ", (entry - used) * unit, " more bytes, and has ",
+         (ceiling - used) * unit, " bytes free below its max_bytes of ", memory.config.max_bytes,
+         "; raise max_bytes or lower max_size", describe_pins());
   }
   fail(Fault::out_of_space, table, "has used all ", ceiling, " of its ",
-       pool == kLeases ? "leases" : pool == kRows ? "rows" : "slots", describe_pins());
+       pool == kLeases ? "leases"
+       : pool == kRows ? "rows"
+                       : "slots",
+       describe_pins());
 }
 
 void Table::publish_signature(Caller& caller, const std::string& signature, u64 row_bytes) {
   if (signature.size() > kMaxSignatureBytes) {
-    fail(Fault::value, "the signature takes ", signature.size(), " bytes to describe; the limit is ", kMaxSignatureBytes);
+    fail(Fault::value, "the signature takes ", signature.size(),
+         " bytes to describe; the limit is ", kMaxSignatureBytes);
   }
   const u64 offset = static_cast<u64>(memory.signature - memory.control().data());
   if (!memory.control().allocate(offset, offset + signature.size())) {
-    fail(Fault::out_of_space, "table '", name, "' needs ", signature.size(), " bytes for its signature, and /dev/shm has ",
-         memory.control().free_bytes(), " bytes free; enlarge it (docker run --shm-size) or run `shmreplay clean`");
+    fail(Fault::out_of_space, "table '", name, "' needs ", signature.size(),
+         " bytes for its signature, and /dev/shm has ", memory.control().free_bytes(),
+         " bytes free; enlarge it (docker run --shm-size) or run `shmreplay clean`");
   }
   const Locked locked(*this, caller);
   if (header.signature_bytes) return;

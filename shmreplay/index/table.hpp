@@ -12,7 +12,8 @@ namespace shmreplay {
 // the lock. Threads share it.
 class Table {
  public:
-  Table(std::string table_name, int control_fd, int rows_fd, int arena_fd, const std::vector<std::string>& bell_names);
+  Table(std::string table_name, int control_fd, int rows_fd, int arena_fd,
+        const std::vector<std::string>& bell_names);
 
   // Holds the lock for a scope, repairing first if need be, and wakes waiters afterwards.
   class Locked {
@@ -39,12 +40,15 @@ class Table {
   u32 client() const { return client_; }
 
   void check_server() {
-    if (header.incarnation.load(std::memory_order_relaxed) != incarnation_ || coarse_now() >= next_probe_) probe_server();
+    if (header.incarnation.load(std::memory_order_relaxed) != incarnation_ ||
+        coarse_now() >= next_probe_)
+      probe_server();
   }
   bool server_runs();
   bool client_lives(u32 client);
 
-  // Runs work() under the lock. After a Shortfall, gets the memory without the lock and runs it again.
+  // Runs work() under the lock. After a Shortfall, gets the memory without the lock and runs it
+  // again.
   template <class Work>
   auto with_lock(Caller& caller, Work work) {
     for (int refusals = 0;;) {
@@ -57,24 +61,26 @@ class Table {
     }
   }
 
-  // Runs attempt(claims of older waiters) under the lock until it returns 0. Any other result is the
-  // number of inserts or samples to wait for.
+  // Runs attempt(claims of older waiters) under the lock until it returns 0. Any other result is
+  // the number of inserts or samples to wait for.
   template <class Attempt>
   void when_admitted(Caller& caller, Side side, Attempt attempt) {
     u64 ticket = 0;
     try {
       while (Bell* const bell = with_lock(caller, [&]() -> Bell* {
-        u64 need = attempt(lines.claims_ahead(side, ticket));
-        // An abandoned reservation may be all that is in the way.
-        if (need && header.counters.reserved && index.sweep(0)) need = attempt(lines.claims_ahead(side, ticket));
-        if (need) return &join_line(caller, side, ticket, need);
-        if (ticket) lines.leave(side, ticket);
-        return nullptr;
-      })) {
+               u64 need = attempt(lines.claims_ahead(side, ticket));
+               // An abandoned reservation may be all that is in the way.
+               if (need && header.counters.reserved && index.sweep(0))
+                 need = attempt(lines.claims_ahead(side, ticket));
+               if (need) return &join_line(caller, side, ticket, need);
+               if (ticket) lines.leave(side, ticket);
+               return nullptr;
+             })) {
         sleep(caller, *bell);
       }
     } catch (...) {
-      if (ticket) if_lock_is_free([&] { lines.leave(side, ticket); });  // otherwise the claim lapses
+      if (ticket)
+        if_lock_is_free([&] { lines.leave(side, ticket); });  // otherwise the claim lapses
       throw;
     }
   }

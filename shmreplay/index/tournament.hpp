@@ -9,7 +9,10 @@ namespace shmreplay {
 class Tournament {
  public:
   Tournament(const Levels<Champion>& levels, const Arrays& arrays, bool highest_wins)
-      : levels_(levels), items_(arrays.items), stamps_(arrays.stamps), sign_(highest_wins ? -1 : 1) {}
+      : levels_(levels),
+        items_(arrays.items),
+        stamps_(arrays.stamps),
+        sign_(highest_wins ? -1 : 1) {}
 
   bool exists() const { return levels_.count != 0; }
   u32 winner() const { return best_of(levels_.level[levels_.count - 1]).slot; }
@@ -61,7 +64,8 @@ class Tournament {
     if (level) return best_of(levels_.level[level - 1] + u64{8} * node);
     Champion entrants[8] = {};
     for (u32 i = 0, slot = 8 * node; i < 8; ++i, ++slot) {
-      if (items_[slot].state == State::live) entrants[i] = {sign_ * items_[slot].priority, stamps_[slot], slot};
+      if (items_[slot].state == State::live)
+        entrants[i] = {sign_ * items_[slot].priority, stamps_[slot], slot};
     }
     return best_of(entrants);
   }

@@ -40,7 +40,8 @@ class Transaction {
  private:
   static void advance(Header& header) {
     order_stores();
-    header.transaction.store(header.transaction.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    header.transaction.store(header.transaction.load(std::memory_order_relaxed) + 1,
+                             std::memory_order_release);
     std::atomic_thread_fence(std::memory_order_release);
     order_stores();
   }

@@ -4,7 +4,8 @@ namespace shmreplay {
 
 u32 Arena::size_class(u64 size) {
   const u32 power = 63 - static_cast<u32>(__builtin_clzll(size));
-  return power << kStepBits | static_cast<u32>(size >> (power - kStepBits) & ((1 << kStepBits) - 1));
+  return power << kStepBits |
+         static_cast<u32>(size >> (power - kStepBits) & ((1 << kStepBits) - 1));
 }
 
 u64 Arena::find(u64 size) const {

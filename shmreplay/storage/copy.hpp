@@ -1,4 +1,5 @@
-// The copy loops between callers' arrays, one to a leaf, and rows, which hold their leaves together.
+// The copy loops between callers' arrays, one to a leaf, and rows, which hold their leaves
+// together.
 #pragma once
 
 #include <vector>

@@ -41,8 +41,8 @@ Segment::~Segment() {
 }
 
 char* Segment::map(int protection) const {
-  void* room =
-      mmap(nullptr, size_ + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* room = mmap(nullptr, size_ + kHugePage, PROT_NONE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (room == MAP_FAILED) {
     fail(Fault::system, "cannot reserve ", size_, " bytes of address space (", std::strerror(errno),
          "); raise `ulimit -v`, or give the table's storage a lower max_bytes");

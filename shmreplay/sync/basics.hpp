@@ -42,8 +42,10 @@ constexpr u64 round_up(u64 value, u64 unit) { return (value + unit - 1) / unit *
 enum class Fault { value, order, deadline, signature, finished, stopped, out_of_space, system };
 
 struct Error : std::runtime_error {
-  Error(Fault kind, const std::string& message) : std::runtime_error(message), fault(kind) {}
+  Error(Fault kind, const std::string& message, int number = 0)
+      : std::runtime_error(message), fault(kind), error_number(number) {}
   Fault fault;
+  int error_number;  // of a system call
 };
 
 template <class... Parts>
@@ -60,7 +62,7 @@ template <class... Parts>
 }
 
 [[noreturn]] inline void fail_call(const char* call, int error_number) {
-  fail(Fault::system, call, " failed: ", std::strerror(error_number));
+  throw Error(Fault::system, text(call, " failed: ", std::strerror(error_number)), error_number);
 }
 
 // "1 item", "7,318 items".

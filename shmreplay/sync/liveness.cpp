@@ -19,14 +19,14 @@ std::mutex life_lines_mutex;
 // Never destroyed: a daemon thread may close its table while the process exits.
 std::set<int>& open_life_lines = *new std::set<int>;
 
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { life_lines_mutex.lock(); }, [] { life_lines_mutex.unlock(); },
-    [] {
-      ++fork_generation;
-      for (const int fd : open_life_lines) close(fd);
-      open_life_lines.clear();
-      life_lines_mutex.unlock();
-    });
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { life_lines_mutex.lock(); }, [] { life_lines_mutex.unlock(); },
+                   [] {
+                     ++fork_generation;
+                     for (const int fd : open_life_lines) close(fd);
+                     open_life_lines.clear();
+                     life_lines_mutex.unlock();
+                   });
 
 struct flock one_byte(short type, u64 byte) {
   struct flock range = {};

@@ -1,0 +1,68 @@
+#include "binding/structure.hpp"
+
+namespace shmreplay {
+namespace {
+
+nb::object flatten(const Structure& structure, nb::handle nest) {
+  nb::object leaves = checked(PyList_New(static_cast<Py_ssize_t>(structure.leaf_count())));
+  const bool fits = structure.walk(nest.ptr(), [&](size_t leaf, PyObject* value) {
+    PySequence_Fast_ITEMS(leaves.ptr())[leaf] = Py_NewRef(value);
+  });
+  return fits ? leaves : nb::none();
+}
+
+nb::object unflatten(const Structure& structure, const nb::list& leaves) {
+  if (leaves.size() != structure.leaf_count()) fail(Fault::value, "wrong number of leaves");
+  return structure.build([&](size_t leaf) { return nb::object(leaves[leaf]); });
+}
+
+}  // namespace
+
+Structure::Structure(nb::handle numbers) : root_(parse(numbers)) {
+  std::sort(seen_.begin(), seen_.end());
+  for (size_t leaf = 0; leaf < seen_.size(); ++leaf) {
+    if (seen_[leaf] != leaf) fail(Fault::value, "leaves must be numbered from 0, each once");
+  }
+}
+
+Structure::Node Structure::parse(nb::handle numbers) {
+  Node node{};
+  if (numbers.is_none()) {
+    node.kind = Node::Kind::none;
+  } else if (nb::isinstance<nb::dict>(numbers)) {
+    node.kind = Node::Kind::dict;
+    for (const auto [key, child] : nb::borrow<nb::dict>(numbers)) {
+      node.keys.push_back(nb::borrow(key));
+      node.children.push_back(parse(child));
+    }
+  } else if (PyList_Check(numbers.ptr()) || PyTuple_Check(numbers.ptr())) {
+    node.kind = PyList_Check(numbers.ptr()) ? Node::Kind::list : Node::Kind::tuple;
+    if (node.kind == Node::Kind::tuple && !PyTuple_CheckExact(numbers.ptr())) {
+      node.tuple_type = nb::borrow(numbers.type());
+    }
+    for (const nb::handle child : numbers) node.children.push_back(parse(child));
+  } else {
+    node.kind = Node::Kind::leaf;
+    node.leaf = seen_.emplace_back(nb::cast<size_t>(numbers));
+  }
+  return node;
+}
+
+// Another process has its own class for the signature's namedtuple.
+bool Structure::has_same_fields(const Node& node, PyObject* nest) {
+  if (!node.tuple_type || !PyTuple_Check(nest)) return false;
+  const nb::handle type = nb::handle(nest).type();
+  if (!nb::getattr(type, "_fields", nb::none()).equal(node.tuple_type.attr("_fields")))
+    return false;
+  node.alike_type = nb::borrow(type);
+  return true;
+}
+
+void bind_structures(nb::module_& module) {
+  nb::class_<Structure>(module, "Structure")
+      .def(nb::init<nb::handle>(), nb::arg().none())
+      .def("flatten", flatten, nb::arg().none())
+      .def("unflatten", unflatten);
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,91 @@
+#pragma once
+
+#include "binding/python.hpp"
+
+namespace shmreplay {
+
+// The shape of a nest: it takes nests apart and puts them together.
+class Structure {
+ public:
+  // From a nest whose leaves are the numbers from 0, each once.
+  explicit Structure(nb::handle numbers);
+
+  size_t leaf_count() const { return seen_.size(); }
+
+  // Calls found(leaf number, value). False if the nest is not plainly of this structure.
+  template <class Found>
+  bool walk(PyObject* nest, Found found) const {
+    return walk(root_, nest, found);
+  }
+
+  // The nest of make(leaf number).
+  template <class Make>
+  nb::object build(Make make) const {
+    return build(root_, make);
+  }
+
+ private:
+  struct Node {
+    enum class Kind { leaf, none, dict, list, tuple } kind;
+    size_t leaf = 0;
+    std::vector<Node> children;
+    std::vector<nb::object> keys;
+    nb::object tuple_type;          // of a namedtuple
+    mutable nb::object alike_type;  // the last other namedtuple seen to have the same fields
+  };
+
+  Node parse(nb::handle numbers);
+  static bool has_same_fields(const Node& node, PyObject* nest);
+
+  template <class Found>
+  static bool walk(const Node& node, PyObject* nest, Found& found) {
+    const auto size = static_cast<Py_ssize_t>(node.children.size());
+    if (node.kind == Node::Kind::leaf) return found(node.leaf, nest), true;
+    if (node.kind == Node::Kind::none) return nest == Py_None;
+    if (node.kind == Node::Kind::dict) {
+      if (!PyDict_CheckExact(nest) && !PyODict_CheckExact(nest)) return false;
+      if (PyDict_GET_SIZE(nest) != size) return false;
+      for (size_t i = 0; i < node.children.size(); ++i) {
+        PyObject* const child = PyDict_GetItem(nest, node.keys[i].ptr());
+        if (!child || !walk(node.children[i], child, found)) return false;
+      }
+      return true;
+    }
+    const auto* const type = reinterpret_cast<PyObject*>(Py_TYPE(nest));
+    const bool sequence = PyTuple_CheckExact(nest) || PyList_CheckExact(nest) ||
+                          type == node.tuple_type.ptr() || type == node.alike_type.ptr() ||
+                          has_same_fields(node, nest);
+    if (!sequence || PySequence_Fast_GET_SIZE(nest) != size) return false;
+    for (size_t i = 0; i < node.children.size(); ++i) {
+      if (!walk(node.children[i], PySequence_Fast_ITEMS(nest)[i], found)) return false;
+    }
+    return true;
+  }
+
+  template <class Make>
+  static nb::object build(const Node& node, Make& make) {
+    const auto size = static_cast<Py_ssize_t>(node.children.size());
+    if (node.kind == Node::Kind::leaf) return make(node.leaf);
+    if (node.kind == Node::Kind::none) return nb::none();
+    if (node.kind == Node::Kind::dict) {
+      nb::object dict = checked(PyDict_New());
+      for (size_t i = 0; i < node.children.size(); ++i) {
+        if (PyDict_SetItem(dict.ptr(), node.keys[i].ptr(), build(node.children[i], make).ptr())) {
+          throw nb::python_error();
+        }
+      }
+      return dict;
+    }
+    nb::object sequence =
+        checked(node.kind == Node::Kind::list ? PyList_New(size) : PyTuple_New(size));
+    for (size_t i = 0; i < node.children.size(); ++i) {
+      PySequence_Fast_ITEMS(sequence.ptr())[i] = build(node.children[i], make).release().ptr();
+    }
+    return node.tuple_type ? retype_tuple(node.tuple_type, sequence) : sequence;
+  }
+
+  std::vector<size_t> seen_;
+  Node root_;
+};
+
+}  // namespace shmreplay
