@@ -1,0 +1,253 @@
+"""The compiled core. Every `timeout` is in seconds, or None."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from shmreplay.replay_sample import ReplaySample, SampleInfo
+
+_Array = NDArray[Any]
+_Timeout = float | None
+_Lead = tuple[int | None, ...]
+# For each row, the bytes and C-contiguous arrays that make up its blob.
+_Blobs = Sequence[Sequence[Any]] | None
+
+LAYOUT_VERSION: int
+BELLS: int
+MAX_BATCH: int
+
+def try_lock_byte(fd: int, byte: int, /) -> bool: ...
+def byte_is_locked(fd: int, byte: int, /) -> bool: ...
+def batch_size(value: Any, /) -> int:
+    """The value, checked."""
+
+class LifeLine:
+    """A descriptor to hold file locks through, which a forked child does not share."""
+
+    def __init__(self, fd: int, /) -> None: ...
+    def fd(self) -> int: ...
+
+class Structure:
+    def __init__(self, numbers: Any, /) -> None:
+        """From a nest whose leaves are the numbers from 0, each once."""
+    def flatten(self, nest: Any, /) -> list[Any] | None:
+        """None unless the nest is plainly of this structure."""
+    def unflatten(self, leaves: list[Any], /) -> Any: ...
+
+class Layout:
+    def __init__(
+        self,
+        numbers: Any,
+        leaves: list[Any],
+        flatten: Callable[[Any], list[Any]],
+        coerce: Callable[[int, Any, _Lead], _Array],
+        /,
+    ) -> None:
+        """Each leaf is (dtype, shape, offset in the row). The functions take the uncommon cases."""
+
+class Random:
+    def __init__(self, seed: int, /) -> None: ...
+
+class Episode:
+    """A writer's name for one episode in one table."""
+
+class Config:
+    def __init__(
+        self,
+        max_size: int,
+        max_times_sampled: int,
+        sampler: tuple[int, float],
+        remover: tuple[int, float],
+        limiter: tuple[float, int, float, float, bool],
+        sequenced: bool,
+        slot_limit: int,
+        row_limit: int,
+        full_rows: int,
+        max_bytes: int,
+        key_floor: int,
+        key_span: int,
+    ) -> None: ...
+    def control_bytes(self) -> int: ...
+    def full_index_bytes(self) -> int: ...
+    def format(self, control_fd: int, /) -> None: ...
+
+class Table:
+    def __init__(
+        self, name: str, control: int, rows: int, arena: int, bells: list[str], /
+    ) -> None: ...
+
+    # These take no lock.
+    def enter(self) -> None: ...
+    def server_runs(self) -> bool: ...
+    def check_server(self) -> None: ...
+    def refuse_if_finished(self) -> None: ...
+    def check_priorities(self, priorities: Any, count: int, /) -> None: ...
+    def signature(self) -> str:
+        """Empty until it is published."""
+    def size(self) -> int: ...
+    def counters(self) -> dict[str, int]: ...
+    def finished(self) -> bool: ...
+    def can_insert(self, count: int, /) -> bool: ...
+    def can_sample(self, count: int, /) -> bool: ...
+    def missing_for_sample(self, count: int, /) -> str: ...
+    def largest_batch(self) -> int: ...
+    def waiters(self) -> list[tuple[int, str, int, str]]:
+        """Each is (pid, "insert" or "sample", how many, what is missing)."""
+    def clients(self) -> list[tuple[int, bool, dict[str, int]]]:
+        """Each is (pid, whether it lives, its pins by purpose)."""
+    def usage(self) -> dict[str, int]: ...
+    def survey(self, most: int, /) -> tuple[_Array, _Array, _Array]:
+        """The keys, priorities and ages in seconds of about `most` items."""
+    def lock_holder(self) -> int: ...
+    def gather(self, layout: Layout, rows: _Array, out: Any, /) -> Any:
+        """Copies pinned rows; row 0 is zeros. None if `out` cannot be used as it is."""
+    def blobs(self, rows: _Array, owner: object, /) -> list[_Array | None]:
+        """Read-only views of the blobs of pinned rows, which keep `owner` alive."""
+
+    # Writing.
+    def publish_signature(self, text: str, row_bytes: int, timeout: _Timeout, /) -> None: ...
+    def insert(
+        self, random: Random, layout: Layout, item: Any, priority: Any, timeout: _Timeout, /
+    ) -> int: ...
+    def insert_any(
+        self,
+        random: Random,
+        layout: Layout,
+        item: Any,
+        blobs: _Blobs,
+        priority: Any,
+        timeout: _Timeout,
+        form: int,
+        episodes: Sequence[Episode],
+        /,
+    ) -> int:
+        """Form 0 fits the signature; 1 fits, and has a time axis of 1 in Reverb's calls; 2 does
+        not, and describes itself in its blob."""
+    def extend(
+        self,
+        random: Random,
+        layout: Layout,
+        items: Any,
+        lead: _Lead,
+        blobs: _Blobs,
+        priorities: Any,
+        timeout: _Timeout,
+        /,
+    ) -> _Array: ...
+    def mutate(
+        self,
+        deletes: _Array | None,
+        keys: _Array | None,
+        priorities: _Array | None,
+        timeout: _Timeout,
+        /,
+    ) -> int: ...
+    def finish(self, timeout: _Timeout, /) -> None: ...
+    def reset(self, timeout: _Timeout, /) -> None: ...
+
+    # Reading.
+    def sample(
+        self, random: Random, layout: Layout, count: int, out: Any, timeout: _Timeout, /
+    ) -> ReplaySample | None:
+        """None, having drawn nothing, if `out` cannot be used as it is."""
+    def draw(
+        self,
+        random: Random,
+        count: int,
+        timeout: _Timeout,
+        /,
+        piecewise: bool = False,
+        fitting_only: bool = True,
+        borrowing: bool = False,
+    ) -> Pinned: ...
+    def look_up(self, keys: _Array, timeout: _Timeout, /, fitting_only: bool = True) -> Pinned: ...
+    def keys(self, timeout: _Timeout, /) -> _Array: ...
+    def total_weight(self, timeout: _Timeout, /) -> float: ...
+    def audit(self, timeout: _Timeout, /) -> list[str]:
+        """Checks every invariant, and returns the faults."""
+
+    # The coordinator's part.
+    def serve(self, timeout: _Timeout, /) -> None: ...
+    def preallocate(self) -> None: ...
+    def reap(self) -> None: ...
+    def allocate_ahead(self) -> bool:
+        """True while there is more to do."""
+    def stop(self) -> None:
+        """Shuts out every attachment but this one."""
+
+class Pinned:
+    """Items whose rows stay as they are for as long as this, or a view that it gave, exists."""
+
+    def __len__(self) -> int: ...
+    def info(self) -> SampleInfo: ...
+    def forms(self) -> _Array: ...
+    def rows(self) -> _Array: ...
+    def window_rows(self, length: int, /) -> _Array: ...
+    def episode_rows(self) -> tuple[_Array, _Array]: ...
+    def transition_rows(
+        self, frame_stack: int, zero_padding: bool, /
+    ) -> tuple[_Array, _Array, _Array, _Array, _Array]:
+        """The rows of observations, next observations and actions; rewards; discounts."""
+    def borrow(self, layout: Layout, with_blobs: bool, /) -> list[ReplaySample]: ...
+
+class Reservation:
+    def __init__(self, table: Table, priority: Any, timeout: _Timeout, /) -> None: ...
+    def views(self, layout: Layout, /) -> Any: ...
+    def commit(self, random: Random, priority: Any, timeout: _Timeout, /) -> int: ...
+    def abandon(self, timeout: _Timeout, /) -> None: ...
+
+class Stream:
+    def __init__(
+        self,
+        table: Table,
+        environments: int,
+        kind: int,
+        length: int,
+        stride: int,
+        pad: bool,
+        frame_stack: int,
+        discount: float,
+        /,
+    ) -> None: ...
+    def write(
+        self,
+        random: Random,
+        layout: Layout,
+        values: Any,
+        lead: _Lead,
+        blobs: _Blobs,
+        events: int | _Array,
+        sources: _Array | None,
+        rewards: Any,
+        priority: Any,
+        timeout: _Timeout,
+        /,
+    ) -> _Array: ...
+    def close(self) -> None: ...
+
+class Snapshot:
+    """The table at one instant. Its rows stay pinned until they are released."""
+
+    def __init__(self, table: Table, timeout: _Timeout, /) -> None: ...
+    def counters(self) -> dict[str, int]: ...
+    def finished(self) -> bool: ...
+    def fields(self) -> dict[str, _Array]: ...
+    def rows(self) -> _Array: ...
+    def release_before(self, row_index: int, /) -> None: ...
+
+class Loader:
+    """Builds new contents beside the old, and swaps them in at `commit`."""
+
+    def __init__(self, table: Table, /) -> None: ...
+    def add_rows(
+        self, layout: Layout, values: Any, count: int, blobs: _Blobs, timeout: _Timeout, /
+    ) -> None: ...
+    def commit(
+        self,
+        random: Random,
+        fields: dict[str, _Array],
+        counters: dict[str, int],
+        timeout: _Timeout,
+        /,
+    ) -> None: ...

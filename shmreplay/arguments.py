@@ -1,0 +1,51 @@
+"""Checks of the plain arguments that users pass."""
+
+import math
+import numbers
+import operator
+import time
+from typing import Any
+
+LARGEST_COUNT = 2**31 - 1
+
+
+def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least:,} to {most:,}, not {number:,}")
+    return number
+
+
+def real_number(name: str, value: Any, *, finite: bool = True) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if math.isnan(value) or (finite and math.isinf(value)):
+        raise ValueError(f"{name} must be a {'finite ' * finite}number, not {value}")
+    return float(value)
+
+
+def seconds(timeout: Any) -> float | None:
+    """A timeout, with None for one that never ends."""
+    if timeout is None:
+        return None
+    if real_number("timeout", timeout, finite=False) < 0:
+        raise ValueError(f"timeout must be at least 0 seconds, or None to wait; got {timeout}")
+    return None if timeout > 1e9 else float(timeout)
+
+
+class Deadline:
+    """One timeout, shared among several waits."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = seconds(timeout)
+        self._began = time.monotonic()
+
+    def left(self) -> float | None:
+        if self.timeout is None:
+            return None
+        return max(0.0, self.timeout - (time.monotonic() - self._began))
+
+    def passed(self) -> bool:
+        return self.left() == 0

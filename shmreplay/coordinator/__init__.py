@@ -1,0 +1,1 @@
+"""The process that owns a server's tables, and the registry through which others find it."""

@@ -1,0 +1,3 @@
+from shmreplay.coordinator.process import main
+
+main()

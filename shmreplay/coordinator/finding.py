@@ -1,0 +1,164 @@
+"""From the names that users give to live servers and their tables."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from shmreplay.arguments import Deadline
+from shmreplay.coordinator import registry
+from shmreplay.coordinator.registry import Record
+from shmreplay.errors import ServerStoppedError, TableNotFoundError
+from shmreplay.index.attachment import Attachment
+from shmreplay.storage.segments import SHARED_MEMORY
+
+SERVER_VARIABLE = "SHMREPLAY_SERVER"
+COORDINATOR_MODULE = "shmreplay.coordinator"
+
+_POLL = 0.02
+_attachments: weakref.WeakValueDictionary[str, Attachment] = weakref.WeakValueDictionary()
+_log = logging.getLogger("shmreplay")
+
+Found = TypeVar("Found")
+
+
+def live_server(name: str) -> Record | None:
+    record = registry.read(registry.server_id(name))
+    return record if record and record.is_live() else None
+
+
+def live_servers() -> list[Record]:
+    return [record for record in registry.scan() if record.is_live()]
+
+
+def open_table(server: Record, table: str) -> Attachment:
+    """This process's attachment to the table. Raises ServerStoppedError unless the server runs."""
+    stems = {config.name: (config, stem) for config, stem in server.table_stems()}
+    if table not in stems:
+        raise TableNotFoundError(
+            f"server {server.name!r} has no table {table!r}; it has {server.table_names()}"
+        )
+    config, stem = stems[table]
+    attachment = _attachments.get(stem)
+    if attachment is None or not attachment.core.server_runs():
+        try:
+            if server.state != "ready":
+                raise ServerStoppedError(f"server {server.name!r} is {server.state}")
+            attachment = _attachments[stem] = Attachment(config, stem)
+        except FileNotFoundError as error:
+            raise ServerStoppedError(
+                f"server {server.name!r} has stopped, or its segments were removed: {error}"
+            ) from None
+    attachment.core.check_server()
+    return attachment
+
+
+def find_table(name: str, timeout: float | None) -> tuple[Record, Attachment]:
+    """For "TABLE" or "SERVER/TABLE"."""
+    if not isinstance(name, str):
+        raise TypeError(f"a table is found by its name, not by a {type(name).__name__}")
+
+    def attempt() -> tuple[Record, Attachment] | None:
+        with contextlib.suppress(ServerStoppedError):
+            if found := _resolve(name):
+                return found[0], open_table(*found)
+        return None
+
+    return wait_for(attempt, timeout, f"table {name!r}")
+
+
+def wait_for(attempt: Callable[[], Found | None], timeout: float | None, wanted: str) -> Found:
+    deadline = Deadline(timeout)
+    while (found := attempt()) is None:
+        if deadline.passed():
+            raise TableNotFoundError(f"found no {wanted}; {describe_servers()}")
+        time.sleep(_POLL)
+    return found
+
+
+def _resolve(name: str) -> tuple[Record, str] | None:
+    server_name, slash, table = name.partition("/")
+    server = live_server(server_name) if slash else None
+    if server and table in server.table_names():
+        return server, table
+    if chosen := os.environ.get(SERVER_VARIABLE):
+        server = live_server(chosen)
+    else:
+        server = _nearest([found for found in live_servers() if name in found.table_names()], name)
+    return (server, name) if server and name in server.table_names() else None
+
+
+def _nearest(servers: list[Record], table: str) -> Record | None:
+    servers = [server for server in servers if server.state in ("starting", "ready")]
+    for pid in _lineage() if servers else ():
+        if own := [server for server in servers if server.owner_pid == pid]:
+            return _only(own, table)
+    unnamed = [server for server in servers if not server.named]
+    if not unnamed:
+        return None
+    server = _only(unnamed, table)
+    _log.info(
+        "table %r is taken from server %r of process %d", table, server.name, server.owner_pid
+    )
+    return server
+
+
+def _only(servers: list[Record], table: str) -> Record:
+    if len(servers) > 1:
+        choices = ", ".join(repr(f"{server.name}/{table}") for server in servers)
+        raise TableNotFoundError(
+            f"several servers have a table {table!r}; name one of {choices}, or set "
+            f"${SERVER_VARIABLE}"
+        )
+    return servers[0]
+
+
+def _lineage() -> Iterator[int]:
+    yield os.getpid()
+    yield os.getppid()
+    import psutil  # takes longer than an attach should, so only when it is needed
+
+    with contextlib.suppress(psutil.Error):
+        yield from (parent.pid for parent in psutil.Process().parents())
+
+
+def describe_servers() -> str:
+    """What exists, and why something may be out of reach."""
+    notes: list[str] = []
+    tables = []
+    for server in registry.scan(notes):
+        if server.is_live():
+            tables += [repr(f"{server.name}/{table}") for table in server.table_names()]
+        elif server.can_resume():
+            notes.append(f"server {server.name!r} has died, and resume=True would bring it back")
+    notes.insert(0, f"live tables are {', '.join(tables)}" if tables else "no server is running")
+    if chosen := os.environ.get(SERVER_VARIABLE):
+        notes.append(f"${SERVER_VARIABLE} confines bare names to server {chosen!r}")
+    notes += [
+        f"server {name!r} (process {pid}) runs, but its names were removed from {SHARED_MEMORY}, "
+        "as systemd does at logout; attached processes carry on, and RemoveIPC=no in logind.conf "
+        "or `loginctl enable-linger` prevents it"
+        for pid, name in nameless_servers()
+    ]
+    return "; ".join(notes)
+
+
+def nameless_servers() -> list[tuple[int, str]]:
+    """The process ids and names of coordinators whose segments were unlinked under them."""
+    import psutil
+
+    found = []
+    prefix = f"{SHARED_MEMORY}/{registry.user_prefix()}"
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        if command[-2:-1] == [COORDINATOR_MODULE]:
+            with contextlib.suppress(psutil.Error):
+                paths = [mapping.path for mapping in process.memory_maps()]
+                if any(path.startswith(prefix) and not os.path.exists(path) for path in paths):
+                    found.append((process.pid, command[-1]))
+    return found

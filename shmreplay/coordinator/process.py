@@ -1,0 +1,108 @@
+"""The life of a coordinator."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import signal
+import sys
+import time
+from typing import Any
+
+from shmreplay.coordinator import registry, startup
+from shmreplay.coordinator.launch import describe_error
+from shmreplay.coordinator.registry import Record, State
+from shmreplay.index.attachment import Attachment
+
+_TICK = 0.05
+# When a whole job is killed, the signals arrive one by one. A named server waits this long after
+# its owner's death, so that its own signal finds the tables still there to be resumed.
+_GRACE = 0.5
+
+
+class Coordinator:
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._request = request
+        self._told_to_stop = False
+        self._record: Record | None = None
+        """Set once the segments that it names are this process's to remove."""
+        self._tables: list[Attachment] = []
+        signal.signal(signal.SIGTERM, self._on_stop_signal)
+        signal.signal(signal.SIGINT, self._on_stop_signal)
+        registry.sweep()
+        self._custody = startup.take_name(request["name"])
+
+    def _on_stop_signal(self, *_: object) -> None:
+        self._told_to_stop = True
+
+    def start(self) -> dict[str, Any]:
+        """Makes or adopts the tables, and returns the answer for the owner."""
+        survivor = registry.read(registry.server_id(self._request["name"]))
+        if survivor and not survivor.can_resume():
+            self._custody.remove_segments(survivor)
+            survivor = None
+        record = startup.plan(self._request, survivor)
+        if not survivor:
+            self._record = record
+        startup.write_first_record(self._custody, record)
+        self._custody.come_alive()
+        startup.check_port(record)
+        self._tables = (startup.serve_tables if survivor else startup.create_tables)(record)
+        restored_from = "memory" if survivor else None
+        self._custody.write(record := dataclasses.replace(record, state="ready"))
+        self._record = record
+        return {"port": record.port, "restored_from": restored_from}
+
+    def serve(self) -> None:
+        """Until it is told to stop, or its owner ends."""
+        busy = False
+        while not self._told_to_stop:
+            # A forked child can keep the pipe open, and an exec keeps the parent's id.
+            closed = select.select([sys.stdin], [], [], 0 if busy else _TICK)[0]
+            if closed or os.getppid() != self._request["owner_pid"]:
+                break
+            for table in self._tables:
+                table.core.reap()
+            busy = any([table.core.allocate_ahead() for table in self._tables])  # noqa: C419
+        self._enter("ending")
+        for table in self._tables:
+            table.core.stop()
+        if self._request["named"] and not self._told_to_stop:
+            time.sleep(_GRACE)
+
+    def _enter(self, state: State) -> None:
+        assert self._record
+        with contextlib.suppress(OSError):  # a full /dev/shm must not keep a server from ending
+            self._custody.write(dataclasses.replace(self._record, state=state))
+
+    def clean_up(self) -> None:
+        if self._record:
+            self._custody.remove_segments(self._record)
+        if self._record or not registry.read(registry.server_id(self._request["name"])):
+            self._custody.unregister()
+
+
+def _answer(message: dict[str, Any]) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+
+
+def main() -> None:
+    # The owner's thread may have had signals blocked, and a child inherits that.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if not (line := sys.stdin.readline()).endswith("\n"):
+        return
+    coordinator = None
+    try:
+        coordinator = Coordinator(json.loads(line))
+        _answer(coordinator.start())
+    except Exception as error:
+        _answer(describe_error(error))
+    else:
+        # After a fault of the coordinator's own, as after its death, the tables stay.
+        coordinator.serve()
+    if coordinator:
+        coordinator.clean_up()

@@ -1,0 +1,134 @@
+"""A table's segments: making them, mapping them into this process, and removing them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from shmreplay import _core
+from shmreplay.arguments import Deadline
+from shmreplay.errors import DeadlineExceededError, SignatureError
+from shmreplay.index.config import TableConfig, check_room
+from shmreplay.index.formats import Format, make_format
+from shmreplay.storage import segments
+from shmreplay.storage.nests import Nest
+from shmreplay.storage.row_format import RowFormat
+from shmreplay.storage.schema import Schema
+from shmreplay.storage.values import Lead
+from shmreplay.sync import bells
+
+_SIGNATURE_POLL = 0.02
+
+
+class Attachment:
+    """One process's hold on a table. Its handles, clients and threads share it."""
+
+    def __init__(self, config: TableConfig, stem: str) -> None:
+        self.config = config
+        self.stem = stem
+        with contextlib.ExitStack() as opened:
+            descriptors = []
+            for name, directory in _segments(config, stem):
+                descriptors.append(segments.open_existing(name, directory))
+                opened.callback(os.close, descriptors[-1])
+            control, rows, arena = descriptors
+            self.core = _core.Table(config.name, control, rows, arena, bells.names(stem))
+        self._format: Format | None = None
+        self.declared_signature: Nest = None
+        """The signature as it was written, in the process that wrote it."""
+
+    @property
+    def format(self) -> Format | None:
+        """None until the first insert has fixed a signature that is inferred."""
+        if self._format is None and (text := self.core.signature()):
+            description = json.loads(text)
+            schema = None if description is None else Schema.from_json(description)
+            self._format = make_format(schema, self.config.items)
+        return self._format
+
+    @property
+    def schema(self) -> Schema | None:
+        """Of an item or, in a sequence table, a step. None if there is none, or none yet."""
+        known = None if self.config.signature is None else self.format
+        return known.row.schema if known else None
+
+    @property
+    def signature(self) -> Nest:
+        if self.declared_signature is not None:
+            return self.declared_signature
+        return self.schema and self.schema.signature
+
+    def fix_signature(self, schema: Schema | None, timeout: float | None = None) -> Format:
+        """Sets the signature unless another process was first, and returns the table's format."""
+        row_bytes = make_format(schema, self.config.items).row.row_bytes
+        text = json.dumps(schema and schema.to_json(), separators=(",", ":"))
+        self.core.enter()
+        self.core.publish_signature(text, row_bytes, timeout)
+        assert self.format is not None
+        return self.format
+
+    def infer_signature(
+        self, example: Nest, lead: Lead, priorities: Any, timeout: float | None
+    ) -> Format:
+        """For a first write. One that would be refused fixes nothing."""
+        schema = Schema.infer(example, len(lead))
+        if not schema.specs:
+            raise SignatureError("an item with no leaves cannot fix a table's signature")
+        row = RowFormat(schema)
+        lead = row.payload(example, lead).lead
+        values = schema.flatten(example)
+        for leaf in row.fixed:
+            lead = schema.coerce(leaf, values[leaf], lead).shape[: len(lead)]
+        self.core.check_priorities(priorities, lead[0] or 0 if lead else 1)
+        check_room([(self.config, row.row_bytes)])
+        return self.fix_signature(schema, timeout)
+
+    def await_format(self, deadline: Deadline) -> Format:
+        while self.format is None:
+            self.core.check_server()
+            self.core.refuse_if_finished()
+            if deadline.passed():
+                raise DeadlineExceededError(
+                    f"timed out waiting for the first insert into table {self.config.name!r}: "
+                    f"{self.core.missing_for_sample(1)}"
+                )
+            time.sleep(_SIGNATURE_POLL)
+        return self.format
+
+
+def create_table(config: TableConfig, stem: str, row_bytes: int) -> None:
+    layout = config.to_core(row_bytes)
+    data_bytes = config.byte_limit(row_bytes)
+    with contextlib.ExitStack() as opened:
+        descriptors = []
+        sizes = (layout.control_bytes(), data_bytes, data_bytes)
+        for (name, directory), size in zip(_segments(config, stem), sizes, strict=True):
+            descriptors.append(segments.create(name, size, directory))
+            opened.callback(os.close, descriptors[-1])
+        layout.format(descriptors[0])
+    bells.create(stem)
+
+
+def remove_table(config: TableConfig, stem: str) -> None:
+    bells.remove(stem)
+    for name, directory in _segments(config, stem):
+        segments.remove(name, directory)
+
+
+def allocated_bytes(config: TableConfig, stem: str) -> int:
+    """What the table's segments take now. Needs no live server."""
+    total = 0
+    for name, directory in _segments(config, stem):
+        with contextlib.suppress(FileNotFoundError):
+            total += os.stat(os.path.join(directory or segments.SHARED_MEMORY, name)).st_blocks
+    return 512 * total
+
+
+def _segments(config: TableConfig, stem: str) -> Iterator[tuple[str, str | None]]:
+    yield f"{stem}.control", None
+    yield f"{stem}.rows", config.directory
+    yield f"{stem}.arena", config.directory

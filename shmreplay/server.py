@@ -1,0 +1,149 @@
+"""The owner of a set of tables."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import secrets
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from shmreplay.arguments import whole_number
+from shmreplay.coordinator import finding
+from shmreplay.coordinator.launch import CoordinatorProcess
+from shmreplay.errors import ServerStoppedError, TableNotFoundError
+from shmreplay.handle import TableHandle
+from shmreplay.index.attachment import Attachment
+from shmreplay.table import Table, checked_name
+
+MOST_TABLES = 256
+
+
+class Server:
+    """Starts a coordinator process that holds the tables.
+
+    The server ends, and frees everything, on `stop()` or when this process ends in any way. `port`
+    is a number by which a `Client` finds it; no socket is bound. With `resume`, it takes over the
+    tables of a server of the same name whose coordinator was killed.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        port: int | None = None,
+        checkpointer: Any = None,
+        *,
+        name: str | None = None,
+        resume: bool = False,
+    ) -> None:
+        self._tables = _checked_tables(tables)
+        if name is None:
+            name = os.environ.get(finding.SERVER_VARIABLE) or None
+        if name is not None and "/" in checked_name("a server", name):
+            raise ValueError(f"the name of a server cannot contain '/', as {name!r} does")
+        if resume and name is None:
+            raise ValueError(
+                f"resume=True needs a name: pass name= or set ${finding.SERVER_VARIABLE}"
+            )
+        self._name = name or f"unnamed-{secrets.token_hex(6)}"
+        self._owner_pid = os.getpid()
+        self._stopping = threading.RLock()
+        self._attachments: dict[str, Attachment] = {}
+        self._coordinator = CoordinatorProcess(
+            {
+                "name": self._name,
+                "named": name is not None,
+                "port": None if port is None else whole_number("port", port, 0, 65_535),
+                "resume": bool(resume),
+                "tables": [table._config.to_json() for table in self._tables],
+            }
+        )
+        atexit.register(self.stop)
+        try:
+            self._attach_tables()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _attach_tables(self) -> None:
+        if (record := finding.live_server(self._name)) is None:
+            raise ServerStoppedError(f"server {self._name!r} ended as soon as it had started")
+        for table in self._tables:
+            self._attachments[table.name] = finding.open_table(record, table.name)
+            table._bind(self._attachments[table.name])
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def port(self) -> int:
+        return int(self._coordinator.answer["port"])
+
+    @property
+    def pid(self) -> int:
+        """The coordinator's process id."""
+        return self._coordinator.pid
+
+    @property
+    def restored_from(self) -> str | None:
+        """Where the first items came from: "memory", a checkpoint's path, or None."""
+        source: str | None = self._coordinator.answer["restored_from"]
+        return source
+
+    def attach(self, table: str, *, seed: int | None = None) -> TableHandle:
+        attachments = self._attachments
+        if not attachments:
+            raise ServerStoppedError(f"server {self._name!r} has stopped")
+        if table not in attachments:
+            raise TableNotFoundError(
+                f"server {self._name!r} has no table {table!r}; it has {list(attachments)}"
+            )
+        attachments[table].core.check_server()
+        return TableHandle(self._name, table, attachments[table], seed)
+
+    def stop(self) -> None:
+        """Returns when all is freed. Can be repeated. In a forked child it does nothing."""
+        if os.getpid() != self._owner_pid:
+            return
+        with self._stopping:
+            self._coordinator.stop()
+            attachments, self._attachments = self._attachments, {}
+            for table in self._tables:
+                if table.name in attachments:
+                    table._unbind(attachments[table.name])
+            atexit.unregister(self.stop)
+
+    def wait(self) -> None:
+        """Blocks until the server has ended."""
+        self._coordinator.wait()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Server stays in the process that made it; pass server.attach(table)")
+
+    def __repr__(self) -> str:
+        tables = [table.name for table in self._tables]
+        return f"Server({tables}, port={self.port}, name={self._name!r})"
+
+
+def _checked_tables(tables: Any) -> list[Table]:
+    if isinstance(tables, Table):
+        raise TypeError("tables is a list; pass [table]")
+    tables = list(tables or ())
+    if not 0 < len(tables) <= MOST_TABLES:
+        raise ValueError(f"a server holds from 1 to {MOST_TABLES} tables, not {len(tables)}")
+    names = set()
+    for table in tables:
+        if not isinstance(table, Table):
+            raise TypeError(f"tables must hold Table objects, not {table!r}")
+        if table.name in names:
+            raise ValueError(f"two tables are named {table.name!r}; give each its own name")
+        names.add(table.name)
+    return tables  # type: ignore[no-any-return]

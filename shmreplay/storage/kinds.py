@@ -1,0 +1,50 @@
+"""The two kinds of storage."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from shmreplay.arguments import whole_number
+
+# Three mappings of this size must fit the address space, for each table.
+MOST_BYTES = 2**44
+
+
+def _checked_limit(max_bytes: int | None) -> int | None:
+    return None if max_bytes is None else whole_number("max_bytes", max_bytes, 1, MOST_BYTES)
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """Item data in POSIX shared memory, which is allocated as the table fills.
+
+    `max_bytes` limits the item data. `preallocate` takes what a full table needs at the start.
+    """
+
+    max_bytes: int | None = None
+    preallocate: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_bytes", _checked_limit(self.max_bytes))
+        object.__setattr__(self, "preallocate", bool(self.preallocate))
+
+
+@dataclass(frozen=True, init=False)
+class Memmap:
+    """Item data in files under `directory`, for tables larger than memory.
+
+    The files go when the server ends; checkpoints are what outlives it.
+    """
+
+    directory: str
+    max_bytes: int | None
+
+    def __init__(self, directory: str | os.PathLike[str], max_bytes: int | None = None) -> None:
+        object.__setattr__(self, "directory", absolute_path(directory))
+        object.__setattr__(self, "max_bytes", _checked_limit(max_bytes))
+
+
+def absolute_path(path: str | os.PathLike[str]) -> str:
+    """A path that means the same to the coordinator, which has another working directory."""
+    return os.path.abspath(os.path.expanduser(os.fsdecode(path)))

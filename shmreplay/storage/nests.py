@@ -1,0 +1,158 @@
+"""Nests: dicts, tuples, lists and namedtuples of leaves. None is an empty nest.
+
+Leaves are numbered as Reverb numbers them: dicts by sorted key, and sequences by position.
+Attaching goes through here, and cannot afford the time that importing optree takes.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from shmreplay.errors import SignatureError
+
+Nest = Any
+Path = tuple[str | int, ...]
+
+MOST_DEPTH = 32
+MOST_LEAVES = 65_536
+
+# A process gets its own classes back, and stand-ins for those that it has never shown us.
+_namedtuples: dict[tuple[str, tuple[str, ...]], Any] = {}
+
+
+def is_namedtuple(nest: Nest) -> bool:
+    return isinstance(nest, tuple) and hasattr(nest, "_fields")
+
+
+def name_of(path: Path) -> str:
+    """What a message calls this part of an item."""
+    return "field " + repr(".".join(map(str, path))) if path else "the item"
+
+
+def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    return sorted(mapping.keys(), key=lambda key: (isinstance(key, str), key))
+
+
+def transform(
+    nest: Nest, change: Callable[[Path, Any], Any], unwrap: Callable[[Any], Any] = lambda node: node
+) -> Nest:
+    """A nest of plain containers, with `change(path, leaf)` called for the leaves in their order.
+
+    `unwrap` may turn a node of some other type into a container.
+    """
+    nodes = 0
+
+    def visit(node: Nest, path: Path) -> Nest:
+        nonlocal nodes
+        nodes += 1
+        if len(path) > MOST_DEPTH or nodes > MOST_LEAVES:
+            raise SignatureError(
+                f"a nest may be {MOST_DEPTH} levels deep and have {MOST_LEAVES:,} parts, and this "
+                f"one is over the limit at {name_of(path[:4])}; store long lists as arrays"
+            )
+        node = unwrap(node)
+        if node is None:
+            return None
+        if isinstance(node, Mapping):
+            keys = [_plain_key(key, path) for key in node.keys()]  # noqa: SIM118 (TensorDict)
+            plain = dict.fromkeys(keys)
+            for key in sorted_keys(plain):
+                plain[key] = visit(node[key], (*path, key))
+            return plain
+        if is_namedtuple(node):
+            _namedtuples[type(node).__name__, node._fields] = type(node)
+            fields = zip(node._fields, node, strict=True)
+            return tuple.__new__(type(node), [visit(child, (*path, key)) for key, child in fields])
+        if isinstance(node, tuple | list):
+            children = [visit(child, (*path, place)) for place, child in enumerate(node)]
+            return children if isinstance(node, list) else tuple(children)
+        return change(path, node)
+
+    return visit(nest, ())
+
+
+def _plain_key(key: Any, path: Path) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)
+    if hasattr(key, "__index__"):
+        return int(key)
+    raise SignatureError(f"{name_of(path)} has the key {key!r}; keys must be strings or integers")
+
+
+def match(structure: Nest, nest: Nest, path: Path = ()) -> Iterator[Any]:
+    """The parts of `nest` that lie at the leaves of `structure`. Names what differs."""
+    if structure is None:
+        if nest is not None:
+            raise SignatureError(f"{name_of(path)} must be None, not {type(nest).__name__}")
+    elif isinstance(structure, dict):
+        yield from _match_fields(structure, sorted_keys(structure), nest, path)
+    elif is_namedtuple(structure) and (is_namedtuple(nest) or isinstance(nest, Mapping)):
+        yield from _match_fields(structure._asdict(), structure._fields, nest, path)
+    elif isinstance(structure, tuple | list):
+        if not isinstance(nest, tuple | list) or len(nest) != len(structure):
+            found = f"of {len(nest)}" if isinstance(nest, tuple | list) else type(nest).__name__
+            raise SignatureError(
+                f"{name_of(path)} must be a {type(structure).__name__} of {len(structure)}, "
+                f"not {found}"
+            )
+        names = getattr(structure, "_fields", range(len(structure)))
+        for name, child, value in zip(names, structure, nest, strict=True):
+            yield from match(child, value, (*path, name))
+    else:
+        yield nest
+
+
+def _match_fields(fields: dict[Any, Nest], order: Any, nest: Nest, path: Path) -> Iterator[Any]:
+    given = nest._asdict() if is_namedtuple(nest) else nest
+    if not isinstance(given, Mapping):
+        raise SignatureError(
+            f"{name_of(path)} must have the fields {list(fields)}, and is a {type(nest).__name__}"
+        )
+    keys = dict.fromkeys(given.keys())
+    faults = [f"{name_of((*path, key))} is missing" for key in fields if key not in keys]
+    faults += [
+        f"{name_of((*path, key))} is not in the signature" for key in keys if key not in fields
+    ]
+    if faults:
+        raise SignatureError("; ".join(faults[:8]))
+    for key in order:
+        yield from match(fields[key], given[key], (*path, key))
+
+
+def to_json(structure: Nest) -> Any:
+    """For a plain nest whose leaves are numbers."""
+    if isinstance(structure, dict):
+        return {"dict": [[key, to_json(child)] for key, child in structure.items()]}
+    if not isinstance(structure, tuple | list):
+        return structure
+    children = [to_json(child) for child in structure]
+    if is_namedtuple(structure):
+        fields = list(structure._fields)  # type: ignore[union-attr]
+        return {"tuple": children, "name": type(structure).__name__, "fields": fields}
+    return {"list" if isinstance(structure, list) else "tuple": children}
+
+
+def from_json(description: Any) -> Nest:
+    if not isinstance(description, dict):
+        return description
+    if "dict" in description:
+        return {key: from_json(child) for key, child in description["dict"]}
+    if "list" in description:
+        return [from_json(child) for child in description["list"]]
+    children = tuple(from_json(child) for child in description["tuple"])
+    if "name" not in description:
+        return children
+    return _rebuild_namedtuple(description["name"], tuple(description["fields"]), children)
+
+
+def _rebuild_namedtuple(name: str, fields: tuple[str, ...], children: tuple[Any, ...]) -> Nest:
+    if (name, fields) not in _namedtuples:
+        make_class: Any = collections.namedtuple
+        stand_in = make_class("StandIn", fields, rename=True)
+        stand_in.__name__ = stand_in.__qualname__ = name
+        # No module holds the class, so pickle could not find it by name.
+        stand_in.__reduce__ = lambda self: (_rebuild_namedtuple, (name, fields, tuple(self)))
+        _namedtuples[name, fields] = stand_in
+    return tuple.__new__(_namedtuples[name, fields], children)

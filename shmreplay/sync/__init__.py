@@ -1,0 +1,1 @@
+"""The robust lock, semaphores and proof of life."""

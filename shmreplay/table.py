@@ -1,0 +1,239 @@
+"""The definition of a table."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from shmreplay import rate_limiters, selectors
+from shmreplay.arguments import LARGEST_COUNT, whole_number
+from shmreplay.errors import ServerStoppedError
+from shmreplay.index.attachment import Attachment
+from shmreplay.index.config import TableConfig
+from shmreplay.index.formats import make_format
+from shmreplay.items import Items, Transitions
+from shmreplay.rate_limiters import RateLimiter
+from shmreplay.selectors import Selector
+from shmreplay.storage import Memmap, SharedMemory
+from shmreplay.storage.schema import Schema
+from shmreplay.table_info import TableInfo, info_of, make_info
+
+LONGEST_NAME = 1024
+
+Kind = TypeVar("Kind")
+
+
+class Table:
+    """What a `Server` is to hold under one name.
+
+    `signature` is a nest of specs, "infer" to let the first insert fix it, or None to let every
+    item differ. With `items`, it describes one step of a sequence.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sampler: Selector,
+        remover: Selector,
+        max_size: int,
+        rate_limiter: RateLimiter,
+        max_times_sampled: int = 0,
+        extensions: Sequence[Any] = (),
+        signature: Any = None,
+        *,
+        storage: SharedMemory | Memmap | None = None,
+        items: Items | None = None,
+    ) -> None:
+        self._arguments: dict[str, Any] = {
+            "name": name,
+            "sampler": sampler,
+            "remover": remover,
+            "max_size": max_size,
+            "rate_limiter": rate_limiter,
+            "max_times_sampled": max_times_sampled,
+            "signature": signature,
+            "storage": storage,
+            "items": items,
+        }
+        if extensions:
+            raise ValueError("extensions must be empty: they are plug-ins of Reverb's own server")
+        if isinstance(max_size, int) and max_size > LARGEST_COUNT:
+            raise _TooLargeError(f"max_size must be at most {LARGEST_COUNT:,}, not {max_size:,}")
+        storage = SharedMemory() if storage is None else storage
+        if not isinstance(storage, SharedMemory | Memmap):
+            raise TypeError(f"storage must be storage.SharedMemory or Memmap, not {storage!r}")
+        if items is not None:
+            _require("items", items, Items, "Windows(8)")  # type: ignore[type-abstract]
+        limiter = _require("rate_limiter", rate_limiter, RateLimiter, "rate_limiters.MinSize(1)")
+        times = whole_number("max_times_sampled", max_times_sampled, -LARGEST_COUNT)
+        self._config = TableConfig(
+            name=checked_name("a table", name),
+            sampler=_require("sampler", sampler, Selector, "selectors.Uniform()")._config(),
+            remover=_require("remover", remover, Selector, "selectors.Fifo()")._config(),
+            max_size=whole_number("max_size", max_size, 1),
+            max_times_sampled=max(0, times),
+            limiter=limiter._config,
+            signature=_describe(signature, items),
+            items=items._config() if items else None,
+            directory=storage.directory if isinstance(storage, Memmap) else None,
+            max_bytes=storage.max_bytes,
+            preallocate=isinstance(storage, SharedMemory) and storage.preallocate,
+        )
+        self._signature = signature if isinstance(self._config.signature, dict) else None
+        self._attachment: Attachment | None = None
+        self._last_info: TableInfo | None = None
+        if limiter._config.min_size_to_sample > max_size:
+            logging.getLogger("shmreplay").warning(
+                "table %r can never be sampled: min_size_to_sample is above max_size", name
+            )
+
+    @classmethod
+    def queue(
+        cls,
+        name: str,
+        max_size: int,
+        extensions: Sequence[Any] = (),
+        signature: Any = None,
+        *,
+        storage: SharedMemory | Memmap | None = None,
+        items: Items | None = None,
+    ) -> Table:
+        """First in, first out; each item is sampled once, and inserts wait while it is full."""
+        fifo, limiter = selectors.Fifo(), rate_limiters.Queue(whole_number("max_size", max_size, 1))
+        return cls(
+            name,
+            fifo,
+            fifo,
+            max_size,
+            limiter,
+            1,
+            extensions,
+            signature,
+            storage=storage,
+            items=items,
+        )
+
+    @classmethod
+    def stack(
+        cls,
+        name: str,
+        max_size: int,
+        extensions: Sequence[Any] = (),
+        signature: Any = None,
+        *,
+        storage: SharedMemory | Memmap | None = None,
+        items: Items | None = None,
+    ) -> Table:
+        """As `queue`, but last in, first out."""
+        queue = cls.queue(name, max_size, extensions, signature, storage=storage, items=items)
+        lifo = selectors.Lifo()
+        return queue.replace(sampler=lifo, remover=lifo, rate_limiter=rate_limiters.Stack(max_size))
+
+    def replace(
+        self,
+        name: str | None = None,
+        sampler: Selector | None = None,
+        remover: Selector | None = None,
+        max_size: int | None = None,
+        rate_limiter: RateLimiter | None = None,
+        max_times_sampled: int | None = None,
+        extensions: Sequence[Any] | None = None,
+        signature: Any = None,
+        *,
+        storage: SharedMemory | Memmap | None = None,
+        items: Items | None = None,
+    ) -> Table:
+        """A new, empty table. What is left as None is taken from this one."""
+        given = {key: value for key, value in locals().items() if value is not None}
+        del given["self"]
+        return type(self)(**(self._arguments | given))
+
+    @property
+    def name(self) -> str:
+        return self._config.name
+
+    @property
+    def info(self) -> TableInfo:
+        """Before a server starts, that of an empty table; after it has stopped, the last."""
+        if attachment := self._attachment:
+            return info_of(attachment)
+        return self._last_info or make_info(self._config, self._signature, {})
+
+    def can_sample(self, num_samples: int) -> bool:
+        """Whether the rate limiter would let that many samples go ahead now."""
+        count = whole_number("num_samples", num_samples, 1)
+        attachment = self._running()
+        return attachment is not None and attachment.core.can_sample(count)
+
+    def can_insert(self, num_inserts: int) -> bool:
+        """Whether the rate limiter would let that many inserts go ahead now."""
+        count = whole_number("num_inserts", num_inserts, 1)
+        if attachment := self._running():
+            return attachment.core.can_insert(count)
+        limiter = self._config.limiter
+        free = count <= limiter.min_size_to_sample
+        return free or count * limiter.samples_per_insert <= limiter.max_diff
+
+    def _running(self) -> Attachment | None:
+        if attachment := self._attachment:
+            attachment.core.check_server()
+        elif self._last_info:
+            raise ServerStoppedError(f"the server of table {self.name!r} has stopped")
+        return attachment
+
+    def _bind(self, attachment: Attachment) -> None:
+        attachment.declared_signature = self._signature
+        self._attachment = attachment
+
+    def _unbind(self, attachment: Attachment) -> None:
+        if self._attachment is attachment:
+            self._last_info, self._attachment = info_of(attachment), None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is the definition alone."""
+        return vars(self) | {"_attachment": None, "_last_info": None}
+
+    def __repr__(self) -> str:
+        arguments = (
+            f"{key}={value!r}" for key, value in self._arguments.items() if value is not None
+        )
+        return f"Table({', '.join(arguments)})"
+
+
+class _TooLargeError(ValueError, TypeError):
+    """A bad value, for which Reverb raises TypeError."""
+
+
+def checked_name(of_what: str, name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the name of {of_what} must be a string, not {name!r}")
+    if not 0 < len(name) <= LONGEST_NAME:
+        raise ValueError(f"the name of {of_what} must have from 1 to {LONGEST_NAME} characters")
+    if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in name):
+        raise ValueError(f"the name of {of_what} must be text without NUL, not {name!r}")
+    return name
+
+
+def _require(name: str, value: Any, kind: type[Kind], example: str) -> Kind:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be an object such as {example}, not {value!r}")
+    return value
+
+
+def _describe(signature: Any, items: Items | None) -> Any:
+    if isinstance(signature, str):
+        if signature != "infer":
+            raise ValueError(f"the only signature that is a string is 'infer', not {signature!r}")
+        if isinstance(items, Transitions):
+            raise ValueError("a Transitions table cannot infer its signature; declare it")
+        return signature
+    schema = Schema(signature)
+    if not schema.specs:
+        if items is not None:
+            raise ValueError("with items=, a table needs the signature of one step")
+        return None
+    make_format(
+        schema, items._config() if items else None
+    )  # refuses here what every process would refuse
+    return schema.to_json()

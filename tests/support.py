@@ -1,0 +1,73 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+from shmreplay import Spec, Table, rate_limiters, selectors
+
+ROOT = Path(__file__).parent.parent
+NUMBER = Spec((), "int64")
+
+
+def make_table(name="replay", signature=NUMBER, max_size=100, **changes):
+    """Uniform, first in first out, and sampled from one item on, but for the changes."""
+    arguments = {
+        "sampler": selectors.Uniform(),
+        "remover": selectors.Fifo(),
+        "rate_limiter": rate_limiters.MinSize(1),
+    }
+    return Table(name, max_size=max_size, signature=signature, **(arguments | changes))
+
+
+def audit(handle):
+    """The invariants that the table breaks."""
+    return handle._attached().core.audit(30)
+
+
+def usage(handle):
+    """The table's bytes and rows in use, after released pins have been applied."""
+    assert audit(handle) == []
+    return handle._attached().core.usage()
+
+
+def wait_until(condition, timeout=30):
+    """Returns the condition's first true value. The timeout only turns a hang into a failure."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def python_command(code, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+
+
+def run_python(code, *arguments, prefix=(), **options):
+    """Runs the code in a new interpreter, which must succeed."""
+    command = [*prefix, *python_command(code, *arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def with_own_mounts(**sizes_by_folder):
+    """A command prefix that mounts a new tmpfs, seen by that command alone, on each folder.
+
+    `with_own_mounts(**{"/dev/shm": "8m"})`. Skips the test where the kernel does not allow it.
+    """
+    mounts = "".join(
+        f"mount -t tmpfs -o size={size} tmpfs '{folder}' && "
+        for folder, size in sizes_by_folder.items()
+    )
+    namespaces = "-m" if os.geteuid() == 0 else "-rm"
+    prefix = ["unshare", namespaces, "sh", "-c", mounts + 'exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("mount namespaces are not allowed here")
+    return prefix
