@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmreplay.arguments import whole_number
+from shmreplay.client import Client
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.launch import CoordinatorProcess
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
@@ -102,6 +103,13 @@ class Server:
             )
         attachments[table].core.check_server()
         return TableHandle(self._name, table, attachments[table], seed)
+
+    def localhost_client(self) -> Client:
+        return Client(f"localhost:{self.port}")
+
+    def in_process_client(self) -> Client:
+        """The same as `localhost_client`: every client works on the tables' memory directly."""
+        return self.localhost_client()
 
     def stop(self) -> None:
         """Returns when all is freed. Can be repeated. In a forked child it does nothing."""

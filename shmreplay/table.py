@@ -235,5 +235,5 @@ def _describe(signature: Any, items: Items | None) -> Any:
         return None
     make_format(
         schema, items._config() if items else None
-    )  # refuses here what every process would refuse
+    )  # for its checks
     return schema.to_json()

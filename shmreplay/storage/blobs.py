@@ -1,8 +1,9 @@
 """How leaves of variable size are written into one blob of the arena, and read back.
 
 A blob is a run of pieces, each of which starts at a multiple of 16 bytes. The first holds, as
-int64, the size of every varying dimension of every leaf. Then comes each leaf: numbers as one piece,
-in C order; text, bytes and objects as the int64 length of each element, and then all the elements.
+int64, the size of every varying dimension of every leaf. Then comes each leaf: numbers as one
+piece, in C order; text, bytes and objects as the int64 length of each element, and then all the
+elements.
 """
 
 from __future__ import annotations
