@@ -1,0 +1,289 @@
+"""What a table must do, in the plainest Python, and a pairing that holds a real table to it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count
+
+import pytest
+from support import audit
+
+from shmreplay import DeadlineExceededError, TableFinishedError, selectors
+
+SELECTORS = {
+    "uniform": selectors.Uniform(),
+    "prioritized": selectors.Prioritized(0.5),
+    "fifo": selectors.Fifo(),
+    "lifo": selectors.Lifo(),
+    "min_heap": selectors.MinHeap(),
+    "max_heap": selectors.MaxHeap(),
+    "without_replacement": selectors.WithoutReplacement(),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    samples_per_insert: float
+    min_size: int
+    min_diff: float = -math.inf
+    max_diff: float = math.inf
+    refunds_deletes: bool = False
+
+
+@dataclass
+class Item:
+    value: int
+    priority: float
+    touched_at: int
+    times_sampled: int = 0
+    drawn_in_epoch: bool = False
+
+
+class Model:
+    def __init__(self, sampler, remover, max_size, limits, max_times_sampled):
+        self.sampler, self.remover, self.max_size = sampler, remover, max_size
+        self.limits, self.max_times_sampled = limits, max_times_sampled
+        self.clock = count()
+        self.reserved = 0
+        self.reset()
+
+    def reset(self):
+        self.items = {}  # by key, oldest first
+        self.counts = Counter()
+        self.finished = False
+
+    def chances(self, kind, *, sampling):
+        """The keys that the selector may choose, each with the probability that it reports."""
+        items = self.items
+        if kind in ("fifo", "lifo"):
+            return {next(iter(items) if kind == "fifo" else reversed(items)): 1.0}
+        if kind in ("min_heap", "max_heap"):
+            sign = 1 if kind == "min_heap" else -1
+            return {min(items, key=lambda k: (sign * items[k].priority, items[k].touched_at)): 1.0}
+        if kind == "prioritized":
+            weights = {key: item.priority**0.5 for key, item in items.items() if item.priority}
+            if total := sum(weights.values()):
+                return {key: weight / total for key, weight in weights.items()}
+        by_epoch = sampling and kind == "without_replacement"
+        return {k: 1 / len(items) for k in items if not (by_epoch and items[k].drawn_in_epoch)}
+
+    def balance(self, more_inserts=0):
+        inserts = self.counts["inserted"] - self.counts["refunded"] + more_inserts
+        return inserts * self.limits.samples_per_insert - self.counts["sampled"]
+
+    def can_insert(self, n):
+        n += self.reserved
+        below_minimum = len(self.items) + n <= self.limits.min_size
+        return below_minimum or self.balance(n) <= self.limits.max_diff
+
+    def can_sample(self, n):
+        filled = len(self.items) >= self.limits.min_size
+        return filled and self.balance() - n >= self.limits.min_diff
+
+    def completes(self, n):
+        """Whether n samples would go ahead, even if they used up the most worn items first."""
+        if not (self.can_sample(n) and self.max_times_sampled):
+            return self.can_sample(n)
+        left = sorted(self.max_times_sampled - item.times_sampled for item in self.items.values())
+        return sum(left[: len(left) - self.limits.min_size + 1]) >= n
+
+    def largest_batch(self):
+        limits = self.limits
+        bounds = (limits.max_diff, limits.min_diff, limits.samples_per_insert)
+        largest = bounds[0] - bounds[1] - bounds[2] + all(bound % 1 == 0 for bound in bounds)
+        if self.max_times_sampled:
+            return min(largest, (self.max_size - limits.min_size + 1) * self.max_times_sampled)
+        return largest
+
+    def insert_error(self):
+        if self.finished:
+            return TableFinishedError
+        return None if self.can_insert(1) else DeadlineExceededError
+
+    def sample_error(self, n):
+        if n > self.largest_batch():
+            return ValueError
+        if self.completes(n):
+            return None
+        if self.finished:
+            return TableFinishedError
+        deadlocked = self.completes(1) and not self.can_insert(1) and not self.reserved
+        return ValueError if deadlocked else DeadlineExceededError
+
+    def insert(self, key, value, priority, survivors):
+        """`survivors` tells which way a random remover went."""
+        if priority is None:
+            priority = max((i.priority for i in self.items.values() if i.priority > 0), default=1.0)
+        self.items[key] = Item(value, priority, next(self.clock))
+        self.counts["inserted"] += 1
+        if len(self.items) > self.max_size:
+            victims = self.chances(self.remover, sampling=False).keys() - survivors
+            assert victims, "the remover made a choice that was not open to it"
+            self.remove(min(victims), "evicted")
+
+    def sample(self, key):
+        """The info and the value of a draw that fell on this key."""
+        chances = self.chances(self.sampler, sampling=True)
+        assert key in chances, "the sampler made a choice that was not open to it"
+        item, size = self.items[key], len(self.items)
+        self.counts.update(sampled=1, unique=int(item.times_sampled == 0))
+        item.times_sampled += 1
+        item.drawn_in_epoch = self.sampler == "without_replacement"
+        if item.times_sampled == self.max_times_sampled:
+            self.remove(key, "consumed")
+        self.end_epoch_if_done()
+        return chances[key], (key, size, item.priority, item.times_sampled, item.value)
+
+    def update(self, key, priority):
+        if item := self.items.get(key):
+            item.priority, item.touched_at = priority, next(self.clock)
+        return item is not None
+
+    def delete(self, key):
+        if item := self.items.get(key):
+            if self.limits.refunds_deletes and item.times_sampled == 0 and self.balance() >= 1:
+                self.counts["refunded"] += 1
+            self.remove(key, "deleted")
+        return item is not None
+
+    def remove(self, key, reason):
+        del self.items[key]
+        self.counts[reason] += 1
+        self.end_epoch_if_done()
+
+    def end_epoch_if_done(self):
+        if self.items and all(item.drawn_in_epoch for item in self.items.values()):
+            self.counts["epoch"] += 1
+            for item in self.items.values():
+                item.drawn_in_epoch = False
+
+
+class Pairing:
+    """Makes each call on a table of int64 and on its model, and asserts that they agree."""
+
+    def __init__(self, table, handle, model):
+        self.table, self.handle, self.model = table, handle, model
+        self.values = count()
+        self.all_keys = []
+        self.reservations = []
+        self.borrowed = []
+        handle.reset()
+
+    def pick(self, ages):
+        """Keys by how long ago they were inserted, dead ones included."""
+        keys = self.all_keys
+        return [keys[-1 - age % len(keys)] for age in ages] if keys else []
+
+    def note_inserts(self, keys, values, priorities):
+        assert set(self.all_keys).isdisjoint(keys)
+        self.all_keys += keys
+        survivors = set(self.handle.keys().tolist())
+        for key, value, priority in zip(keys, values, priorities, strict=False):
+            self.model.insert(key, value, priority, survivors)
+
+    def insert(self, priority):
+        value = next(self.values)
+        if error := self.model.insert_error():
+            with pytest.raises(error):
+                self.handle.insert(value, priority, timeout=0)
+        else:
+            self.note_inserts([self.handle.insert(value, priority, timeout=0)], [value], [priority])
+
+    def extend(self, priorities):
+        values = [next(self.values) for _ in priorities]
+        model, failure = self.model, None
+        try:
+            keys = self.handle.extend(values, priorities, timeout=0).tolist()
+        except (DeadlineExceededError, TableFinishedError) as error:
+            keys, failure = error.keys.tolist(), type(error)
+        assert (len(keys) == len(values)) == (failure is None)
+        assert not keys or (model.can_insert(len(keys)) and not model.finished)
+        self.note_inserts(keys, values, priorities)
+        assert failure in (None, model.insert_error())
+
+    def reserve(self, priority):
+        reservation = self.handle.reserve(priority, timeout=0)
+        if error := self.model.insert_error():
+            with pytest.raises(error):
+                reservation.__enter__()
+        else:
+            reservation.__enter__()[...] = value = next(self.values)
+            self.reservations.append((reservation, value, priority))
+            self.model.reserved += 1
+
+    def end_reservation(self, commit):
+        if not self.reservations:
+            return
+        reservation, value, priority = self.reservations.pop(0)
+        self.model.reserved -= 1
+        if not commit:
+            reservation.__exit__(KeyError, KeyError(), None)
+        elif self.model.finished:
+            with pytest.raises(TableFinishedError):
+                reservation.__exit__(None, None, None)
+        else:
+            reservation.__exit__(None, None, None)
+            self.note_inserts([reservation.key], [value], [priority])
+
+    def sample(self, n, borrow=False):
+        draw = self.handle.borrow if borrow else self.handle.sample
+        if error := self.model.sample_error(n):
+            with pytest.raises(error):
+                draw(n, timeout=0)
+            return
+        result = draw(n, timeout=0)
+        if borrow:
+            rows = [(*info, int(view)) for info, view in result]
+            self.borrowed = [*self.borrowed[-3:], (result[0].data, int(result[0].data))]
+        else:
+            rows = list(zip(*(a.tolist() for a in (*result.info, result.data)), strict=True))
+        assert len(rows) == n
+        for key, probability, *rest in rows:
+            chance, expected = self.model.sample(key)
+            assert (key, *rest) == expected
+            assert math.isclose(probability, chance, rel_tol=1e-9)
+
+    def update(self, ages, priorities):
+        keys = self.pick(ages)
+        live = sum(map(self.model.update, keys, priorities))
+        assert self.handle.update_priorities(keys, priorities[: len(keys)]) == live
+
+    def delete(self, ages):
+        keys = self.pick(ages)
+        assert self.handle.delete(keys) == sum(map(self.model.delete, keys))
+
+    def finish(self):
+        self.handle.finish()
+        self.model.finished = True
+
+    def reset(self):
+        self.handle.reset()
+        self.model.reset()
+
+    def compare(self):
+        model, info = self.model, self.handle.info
+        keys = self.handle.keys()
+        assert keys.tolist() == list(model.items)
+        found = self.handle.get(keys)
+        columns = (found.data, found.info.priority, found.info.times_sampled)
+        assert list(zip(*(column.tolist() for column in columns), strict=True)) == [
+            (item.value, item.priority, item.times_sampled) for item in model.items.values()
+        ]
+        for name in ("inserted", "sampled", "consumed", "evicted", "deleted"):
+            assert getattr(info, f"num_{name}") == model.counts[name]
+        assert (info.current_size, info.num_unique_samples, info.epoch, info.finished) == (
+            len(model.items),
+            model.counts["unique"],
+            model.counts["epoch"],
+            model.finished,
+        )
+        gone = info.num_consumed + info.num_evicted + info.num_deleted
+        assert info.num_inserted == len(self.handle) + gone
+        assert self.table.can_insert(2) == model.can_insert(2)
+        assert self.table.can_sample(2) == model.can_sample(2)
+        assert all(view == value for view, value in self.borrowed)
+        assert audit(self.handle) == []
+
+    def close(self):
+        while self.reservations:
+            self.end_reservation(commit=False)

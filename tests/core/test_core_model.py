@@ -1,0 +1,151 @@
+"""Every sampler, remover and rate limiter does what the model in table_model.py does."""
+
+import itertools
+import random
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from support import NUMBER
+from table_model import SELECTORS, Limits, Model, Pairing
+
+from shmreplay import Table, rate_limiters
+from shmreplay.storage import Memmap, SharedMemory
+
+# Each limiter, beside the numbers that it must stand for.
+LIMITERS = {
+    "min_size": (rate_limiters.MinSize(2), Limits(1, 2)),
+    "ratio": (rate_limiters.SampleToInsertRatio(1.5, 2, 4), Limits(1.5, 2, -1, 7)),
+    "queue": (rate_limiters.Queue(4), Limits(1, 1, 0, 4, refunds_deletes=True)),
+    "stack": (rate_limiters.Stack(6), Limits(1, 1, 0, 6, refunds_deletes=True)),
+    "bare": (rate_limiters.RateLimiter(0.5, 3, -2, 3), Limits(0.5, 3, -2, 3)),
+}
+
+priorities = st.sampled_from([1.0, 0.0, 0.25, 4.0, 9.0])  # few, so that there are ties
+ages = st.integers(0, 7)
+
+
+def define(sampler, remover, max_size, limiter, limits, max_times_sampled, storage):
+    table = Table(
+        f"{sampler}-{remover}",
+        SELECTORS[sampler],
+        SELECTORS[remover],
+        max_size,
+        limiter,
+        max_times_sampled,
+        signature=NUMBER,
+        storage=storage,
+    )
+    return table, (sampler, remover, max_size, limits, max_times_sampled)
+
+
+def pair_up(server, definitions):
+    return [
+        Pairing(table, server.attach(table.name, seed=0), Model(*arguments))
+        for table, arguments in definitions
+    ]
+
+
+class Tables(RuleBasedStateMachine):
+    """Makes each call on all its tables, so that no pair of selectors is left to chance."""
+
+    def __init__(self, pairings):
+        super().__init__()
+        self.pairings = pairings
+
+    def each(self, call, *arguments):
+        for pairing in self.pairings:
+            try:
+                call(pairing, *arguments)
+            except (AssertionError, pytest.fail.Exception) as error:
+                raise AssertionError(f"table {pairing.table.name} and its model differ") from error
+
+    @rule(priority=st.none() | priorities)
+    def insert(self, priority):
+        self.each(Pairing.insert, priority)
+
+    @rule(values=st.lists(priorities, min_size=2, max_size=7))
+    def extend(self, values):
+        self.each(Pairing.extend, values)
+
+    @rule(priority=st.none() | priorities)
+    def reserve(self, priority):
+        self.each(Pairing.reserve, priority)
+
+    @rule(commit=st.booleans())
+    def end_reservation(self, commit):
+        self.each(Pairing.end_reservation, commit)
+
+    @rule(count=st.integers(1, 7))
+    def sample(self, count):
+        self.each(Pairing.sample, count)
+
+    @rule(count=st.integers(1, 2))
+    def borrow(self, count):
+        self.each(Pairing.sample, count, True)
+
+    @rule(updates=st.lists(st.tuples(ages, priorities), min_size=1, max_size=4))
+    def update(self, updates):
+        self.each(Pairing.update, *zip(*updates, strict=True))
+
+    @rule(chosen=st.lists(ages, min_size=1, max_size=2))
+    def delete(self, chosen):
+        self.each(Pairing.delete, chosen)
+
+    @rule(action=st.sampled_from([Pairing.reset, Pairing.finish]), last_batch=st.integers(1, 3))
+    def end_run(self, action, last_batch):
+        """Goes on to a new run, so that few steps are spent on a finished table."""
+        self.each(action)
+        self.each(Pairing.sample, last_batch)
+        self.each(Pairing.end_reservation, True)
+        self.each(Pairing.insert, None)
+        self.each(Pairing.compare)
+        self.each(Pairing.reset)
+        self.each(Pairing.extend, [4.0, 0.0, 1.0])
+
+    @invariant()
+    def agree(self):
+        self.each(Pairing.compare)
+
+    def teardown(self):
+        self.each(Pairing.close)
+
+
+@pytest.mark.parametrize("limiter", LIMITERS)
+def test_every_pair_of_selectors_follows_the_model(serve, tmp_path, limiter):
+    # Over the limiters, each pair meets every max_times_sampled and both storages.
+    shift = list(LIMITERS).index(limiter)
+    storages = (SharedMemory(), Memmap(tmp_path))
+    definitions = [
+        define(*pair, 4, *LIMITERS[limiter], (0, 1, 3)[number % 3], storages[number % 2])
+        for number, pair in enumerate(itertools.product(SELECTORS, repeat=2), shift)
+    ]
+    server = serve(*(table for table, _ in definitions))
+    run_state_machine_as_test(
+        lambda: Tables(pair_up(server, definitions)),
+        settings=settings(
+            max_examples=8, stateful_step_count=30, suppress_health_check=list(HealthCheck)
+        ),
+    )
+
+
+@pytest.mark.parametrize("max_times_sampled", [0, 2])
+def test_calls_of_hundreds_of_items_follow_the_model(serve, max_times_sampled):
+    """The core works 256 items at a time, and its trees have several levels at this size."""
+    kinds = list(SELECTORS)
+    definitions = [
+        define(sampler, remover, 300, *LIMITERS["min_size"], max_times_sampled, None)
+        for sampler, remover in zip(kinds, kinds[3:] + kinds[:3], strict=True)
+    ]
+    server = serve(*(table for table, _ in definitions))
+    rng = random.Random(max_times_sampled)
+    for pairing in pair_up(server, definitions):
+        for _ in range(2):
+            pairing.extend(rng.choices(range(20), k=350))
+            pairing.update(rng.choices(range(400), k=270), rng.choices(range(20), k=270))
+            pairing.sample(260)
+            pairing.compare()
+            pairing.delete(rng.choices(range(600), k=270))
+            pairing.insert(None)
+            pairing.compare()
