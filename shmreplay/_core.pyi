@@ -122,8 +122,8 @@ class Table:
         episodes: Sequence[Episode],
         /,
     ) -> int:
-        """Form 0 fits the signature; 1 fits, and has a time axis of 1 in Reverb's calls; 2 does
-        not, and describes itself in its blob."""
+        """Form 2 does not fit the signature, and describes itself in its blob. The others fit, and
+        tell Reverb's calls about time axes."""
     def extend(
         self,
         random: Random,
@@ -160,6 +160,7 @@ class Table:
         piecewise: bool = False,
         fitting_only: bool = True,
         borrowing: bool = False,
+        while_waiting: Callable[[], None] | None = None,
     ) -> Pinned: ...
     def look_up(self, keys: _Array, timeout: _Timeout, /, fitting_only: bool = True) -> Pinned: ...
     def keys(self, timeout: _Timeout, /) -> _Array: ...

@@ -88,6 +88,7 @@ i64 PythonCaller::parse_timeout(nb::handle timeout) {
 void PythonCaller::check_signals() {
   take_gil();
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (!while_waiting_.is_none()) while_waiting_();
 }
 
 // At interpreter exit, CPython before 3.14 ends a daemon thread here with pthread_exit, whose

@@ -104,8 +104,10 @@ class ParsedPriorities {
 // owns a Python object.
 class PythonCaller final : public Caller {
  public:
-  explicit PythonCaller(nb::handle timeout)
-      : Caller(timeout.is_none() ? kForever : parse_timeout(timeout)) {}
+  // Signals reach the main thread only. Another thread's wait ends when `while_waiting` raises.
+  explicit PythonCaller(nb::handle timeout, nb::handle while_waiting = Py_None)
+      : Caller(timeout.is_none() ? kForever : parse_timeout(timeout)),
+        while_waiting_(while_waiting) {}
   PythonCaller() : Caller(kForever) {}
   ~PythonCaller() { take_gil(); }
 
@@ -121,6 +123,7 @@ class PythonCaller final : public Caller {
   static i64 parse_timeout(nb::handle timeout);
   void restore_thread();
 
+  const nb::handle while_waiting_ = Py_None;
   PyThreadState* thread_ = nullptr;
 };
 

@@ -100,14 +100,14 @@ nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout
 }
 
 std::unique_ptr<Pinned> draw(SharedTable table, HandleRandom& random, nb::handle batch_size,
-                             nb::handle timeout, bool piecewise, bool fitting_only,
-                             bool borrowing) {
+                             nb::handle timeout, bool piecewise, bool fitting_only, bool borrowing,
+                             nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
   table->enter();
   auto pinned =
       std::make_unique<Pinned>(table, borrowing ? Purpose::borrowing : Purpose::reading, count);
   Random& numbers = random.get();
-  PythonCaller caller(timeout);
+  PythonCaller caller(timeout, while_waiting);
   sample(*table, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos,
          pinned->hold);
   return pinned;
@@ -249,7 +249,8 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
   const auto some = nb::arg();
   table.def("sample", sample_fixed, some, some, any, any, any)
       .def("draw", draw, some, any, any, nb::arg("piecewise") = false,
-           nb::arg("fitting_only") = true, nb::arg("borrowing") = false)
+           nb::arg("fitting_only") = true, nb::arg("borrowing") = false,
+           nb::arg("while_waiting").none() = nb::none())
       .def("look_up", look_up, some, any, nb::arg("fitting_only") = true)
       .def("keys", list_keys, any)
       .def("gather", gather_rows, some, some, any)

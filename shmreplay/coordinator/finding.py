@@ -97,18 +97,18 @@ def _nearest(servers: list[Record], table: str) -> Record | None:
     servers = [server for server in servers if server.state in ("starting", "ready")]
     for pid in _lineage() if servers else ():
         if own := [server for server in servers if server.owner_pid == pid]:
-            return _only(own, table)
+            return only_holder(own, table)
     unnamed = [server for server in servers if not server.named]
     if not unnamed:
         return None
-    server = _only(unnamed, table)
+    server = only_holder(unnamed, table)
     _log.info(
         "table %r is taken from server %r of process %d", table, server.name, server.owner_pid
     )
     return server
 
 
-def _only(servers: list[Record], table: str) -> Record:
+def only_holder(servers: list[Record], table: str) -> Record:
     if len(servers) > 1:
         choices = ", ".join(repr(f"{server.name}/{table}") for server in servers)
         raise TableNotFoundError(
@@ -153,12 +153,15 @@ def nameless_servers() -> list[tuple[int, str]]:
     import psutil
 
     found = []
-    prefix = f"{SHARED_MEMORY}/{registry.user_prefix()}"
+    # Another container's /dev/shm has the same path, and another device.
+    device = os.stat(SHARED_MEMORY).st_dev
+    here = f" {os.major(device):02x}:{os.minor(device):02x} ".encode()
+    ours = f" {SHARED_MEMORY}/{registry.user_prefix()}".encode()
     for process in psutil.process_iter(["cmdline"]):
         command = process.info["cmdline"] or []
         if command[-2:-1] == [COORDINATOR_MODULE]:
-            with contextlib.suppress(psutil.Error):
-                paths = [mapping.path for mapping in process.memory_maps()]
-                if any(path.startswith(prefix) and not os.path.exists(path) for path in paths):
+            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", "rb") as maps:
+                unlinked = (line for line in maps if line.endswith(b" (deleted)\n"))
+                if any(here in line and ours in line for line in unlinked):
                     found.append((process.pid, command[-1]))
     return found

@@ -208,6 +208,8 @@ void Index::carry_out_replacement(Random& random) {
     const u32 reserved = counters_.reserved;
     counters_ = replacement.counters;
     counters_.reserved = reserved;
+    // So that the counters add up for those who read them meanwhile.
+    counters_.inserted = counters_.consumed + counters_.evicted + counters_.deleted;
     header.finished = 0;
     log.set(replacement.phase, Replacement::Phase::filling);
   }
@@ -219,6 +221,7 @@ void Index::carry_out_replacement(Random& random) {
       log.set(order_[slot].newer, 0);
       order_stores();
       admit(slot, random);
+      ++counters_.inserted;
       slot = next;
     }
     log.set(replacement.next, slot);

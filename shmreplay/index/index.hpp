@@ -67,7 +67,8 @@ class Index {
   // if this process dies.
   void replace_contents(u32 first, const Counters& counters, Random& random);
 
-  // Applies the released pins of one client, or with 0 of all. True if there were any.
+  // Applies the released pins of this process, given its number, or with 0 of all. True if there
+  // were any.
   bool sweep(u32 client);
 
   // After the lock's holder died. Can be repeated.

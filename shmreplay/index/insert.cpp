@@ -15,9 +15,9 @@ void stage(Table& table, const NewItems& items, size_t first, size_t count, u32*
   try {
     items.payload.allocate_blobs(table, slots, first, count);
     table.memory.require_spare(kEpisodes, 2 * count * items.episodes.size());
-  } catch (const Shortfall&) {
+  } catch (const Shortfall& shortfall) {
     index.discard(slots, count);
-    throw;
+    throw items.payload.with_rest(shortfall, first, count);
   }
   for (size_t i = 0; i < count; ++i) {
     table.memory.items[slots[i]].form = items.form;
@@ -52,6 +52,12 @@ void Payload::allocate_blobs(Table& table, const u32* rows, size_t first, size_t
   for (size_t i = 0; blobs && i < row_count; ++i) {
     if (const u64 size = blobs[first + i].bytes()) table.index.rows.give_blob(rows[i], size);
   }
+}
+
+Shortfall Payload::with_rest(Shortfall shortfall, size_t first, size_t row_count) const {
+  for (size_t i = 0; shortfall.pool == kArena && i + 1 < row_count; ++i)
+    shortfall.more += blobs[first + i].bytes();
+  return shortfall;
 }
 
 void Payload::write(Table& table, const u32* rows, size_t first, size_t row_count) const {

@@ -19,6 +19,8 @@ struct Payload {
   u64 bytes(const Table& table, size_t first, size_t rows) const;
   // Under the lock. Throws Shortfall, and the rows then keep the blobs that they got.
   void allocate_blobs(Table& table, const u32* rows, size_t first, size_t row_count) const;
+  // Asks for the arena that all these rows need, so that the next attempt is the last.
+  Shortfall with_rest(Shortfall shortfall, size_t first, size_t row_count) const;
   // Into rows that only the caller can see.
   void write(Table& table, const u32* rows, size_t first, size_t row_count) const;
 };

@@ -76,6 +76,8 @@ enum class Form : u8 {
   fitting,
   one_step,  // fitting, and shown to Reverb's calls with a leading axis of 1
   foreign,   // describes itself, in its blob
+  steps,     // fitting, and the first axis of every leaf is time
+  mixed,     // fitting, and only some leaves have a time axis
 };
 
 // What a sample touches, within one cache line.
@@ -196,6 +198,10 @@ struct Header {
   std::atomic<u64> incarnation;         // of the coordinator; 0 once it has stopped
   std::atomic<u64> backed[kPoolCount];  // the highest entry whose memory is allocated
   std::atomic<u64> huge_pages_due;
+
+  // Bit n: a word of lease marks whose number is n modulo 64 may have one set. After a checkpoint
+  // there are many leases, and a sweep must not read the marks of all.
+  alignas(64) std::atomic<u64> words_to_sweep;
 
   alignas(64) RobustLock lock;
 

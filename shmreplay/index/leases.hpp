@@ -21,14 +21,7 @@ class Leases {
     leases_[lease].released.fetch_or(mask);
     crash_point();
     mark(lease);
-    own_to_sweep.store(true, std::memory_order_release);
-  }
-
-  bool any_to_sweep() const {
-    for (u32 word = 0; word <= free_.used() / 64; ++word) {
-      if (memory_.leases_to_sweep[word].load(std::memory_order_relaxed)) return true;
-    }
-    return false;
+    own_words_to_sweep.fetch_or(word_bit(lease));
   }
 
   // Calls visit(owner, purpose, pins) for each lease. Without the lock, the counts are approximate.
@@ -62,20 +55,17 @@ class Leases {
     return mask;
   }
 
-  // Calls unpin(slot) for each released pin of this owner, or with 0 of any. True if there was one.
+  // Calls unpin(slot) for each pin of this owner that this process has released, or with 0 for each
+  // released pin. True if there was one.
   template <class Unpin>
   bool sweep(u32 owner, Unpin unpin) {
+    std::atomic<u64>& words = owner ? own_words_to_sweep : memory_.header.words_to_sweep;
+    if (!words.load(std::memory_order_relaxed)) return false;
     bool swept = false;
-    for (u32 word = 0; word <= free_.used() / 64; ++word) {
-      std::atomic<u64>& marks = memory_.leases_to_sweep[word];
-      u64 chosen = 0;
-      for_each_bit(marks.load(std::memory_order_relaxed), [&](u32 bit) {
-        chosen |= u64{!owner || leases_[64 * word + bit].owner == owner} << bit;
-      });
-      if (!chosen) continue;
-      marks.fetch_and(~chosen);
-      for_each_bit(chosen, [&](u32 bit) { swept |= sweep_lease(64 * word + bit, unpin); });
-    }
+    for_each_bit(words.exchange(0), [&](u32 first) {
+      for (u32 word = first; word <= free_.used() / 64; word += 64)
+        swept |= sweep_word(word, owner, unpin);
+    });
     return swept;
   }
 
@@ -110,7 +100,8 @@ class Leases {
     return free_.audit(is_free);
   }
 
-  std::atomic<bool> own_to_sweep{false};  // in this process
+  // As Header::words_to_sweep, for the marks that this process has made.
+  std::atomic<u64> own_words_to_sweep{0};
 
  private:
   static bool is_free(const Lease& lease) { return lease.owner == 0; }
@@ -120,7 +111,28 @@ class Leases {
     for (; bits; bits &= bits - 1) visit(static_cast<u32>(__builtin_ctzll(bits)));
   }
 
-  void mark(u32 lease) { memory_.leases_to_sweep[lease / 64].fetch_or(u64{1} << lease % 64); }
+  static u64 word_bit(u32 lease) { return u64{1} << lease / 64 % 64; }
+
+  // The mark comes first: a sweeper clears the header's bit and then reads the marks.
+  void mark(u32 lease) {
+    memory_.leases_to_sweep[lease / 64].fetch_or(u64{1} << lease % 64);
+    std::atomic<u64>& words = memory_.header.words_to_sweep;
+    if (!(words & word_bit(lease))) words.fetch_or(word_bit(lease));
+  }
+
+  template <class Unpin>
+  bool sweep_word(u32 word, u32 owner, Unpin unpin) {
+    std::atomic<u64>& marks = memory_.leases_to_sweep[word];
+    u64 chosen = 0;
+    for_each_bit(marks, [&](u32 bit) {
+      chosen |= u64{!owner || leases_[64 * word + bit].owner == owner} << bit;
+    });
+    if (!chosen) return false;
+    marks.fetch_and(~chosen);
+    bool swept = false;
+    for_each_bit(chosen, [&](u32 bit) { swept |= sweep_lease(64 * word + bit, unpin); });
+    return swept;
+  }
 
   template <class Unpin>
   bool sweep_lease(u32 lease, Unpin unpin) {

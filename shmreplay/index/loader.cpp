@@ -45,7 +45,7 @@ void Loader::check(const ItemFields& fields) const {
                (sequenced || rows_.size() == count) &&
                std::is_sorted(fields.episode_item.begin(), fields.episode_item.end());
   for (size_t i = 0; valid && i < count; ++i) {
-    valid = fields.key[i] >= 0 && fields.form[i] <= static_cast<u8>(Form::foreign) &&
+    valid = fields.key[i] >= 0 && fields.form[i] <= static_cast<u8>(Form::mixed) &&
             (!most || fields.times_sampled[i] < most) &&
             (!sequenced || (fields.anchor[i] < fields.length[i] &&
                             u64{fields.start[i]} + fields.length[i] <= rows_.size()));

@@ -226,10 +226,11 @@ bool Memory::back(Pool pool, u64 entry) {
   return true;
 }
 
-bool Memory::back_generously(Pool pool, u64 entry) {
+bool Memory::back_generously(Pool pool, u64 entry, u64 more) {
   const u64 extra =
       std::clamp(entry / 128, entries_in(pool, kSmallestGrowth), entries_in(pool, kHugePage));
-  return back(pool, std::max(entry, std::min(entry + extra, ceiling(pool)))) || back(pool, entry);
+  return back(pool, std::max(entry, std::min(entry + more + extra, ceiling(pool)))) ||
+         back(pool, entry);
 }
 
 bool Memory::allocate_ahead() {

@@ -13,6 +13,7 @@ namespace shmreplay {
 struct Shortfall {
   Pool pool;
   u64 entry;
+  u64 more = 0;  // entries that the same call is likely to need next
 };
 
 // A tree kept as one array to a level, leaves first. The top level is a single group.
@@ -100,7 +101,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   // Without the lock. False if the file system is full.
   [[nodiscard]] bool back(Pool pool, u64 entry);
   // The same, with some to spare where there is room.
-  [[nodiscard]] bool back_generously(Pool pool, u64 entry);
+  [[nodiscard]] bool back_generously(Pool pool, u64 entry, u64 more);
   u64 bytes_to_back(Pool pool, u64 entry);
   Segment& segment_of(Pool pool);
 

@@ -89,7 +89,7 @@ void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 
     };
     stack(run.anchor, into.observation + i * frame_stack);
     stack(run.length - 1, into.next_observation + i * frame_stack);
-    into.action[i] = rows[run.anchor + 1];
+    into.action[i] = rows[std::min(run.anchor + 1, run.length - 1)];
     into.reward[i] = run.reward;
     into.bootstrap_discount[i] = run.bootstrap_discount;
   }

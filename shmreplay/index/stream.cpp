@@ -129,9 +129,9 @@ void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, 
   try {
     for (size_t i = 0; i < rows.size(); ++i)
       write.payload.allocate_blobs(table_, &rows[i], plan.sources[i], 1);
-  } catch (const Shortfall&) {
+  } catch (const Shortfall& shortfall) {
     index.discard(slots.data(), slots.size());
-    throw;
+    throw write.payload.with_rest(shortfall, 0, write.payload.count);
   }
   index.pin(hold, table_.client(), slots.data(), slots.size());
 }

@@ -47,12 +47,14 @@ bool Table::server_runs() {
          byte_is_locked(memory.control().fd(), kCoordinatorByte);
 }
 
+void Table::refuse_stopped() {
+  next_probe_ = 0;
+  fail(Fault::stopped, "the server of table '", name,
+       header.incarnation ? "' has died" : "' has stopped");
+}
+
 void Table::probe_server() {
-  if (!server_runs()) {
-    next_probe_ = 0;
-    fail(Fault::stopped, "the server of table '", name,
-         header.incarnation ? "' has died" : "' has stopped");
-  }
+  if (!server_runs()) refuse_stopped();
   next_probe_ = coarse_now() + kProbeInterval;
 }
 
@@ -69,26 +71,34 @@ void Table::serve(Caller& caller) {
   });
 }
 
-void Table::reap() {
+std::vector<u32> Table::dead_clients() {
   std::vector<u32> dead;
   for (u32 client = 1; client <= kMaxClients; ++client) {
     if (header.client_pids[client] && !client_lives(client)) dead.push_back(client);
   }
+  return dead;
+}
+
+void Table::reclaim(const std::vector<u32>& dead) {
+  for (const u32 client : dead) {
+    // Holding its byte proves that the number has not gone to a newcomer meanwhile.
+    if (!try_lock_byte(life_line_->fd(), client)) continue;
+    index.leases.release_all_of(client);
+    index.sweep(0);
+    lines.remove_client(client);
+    order_stores();
+    header.client_pids[client] = 0;
+    unlock_byte(life_line_->fd(), client);
+  }
+}
+
+void Table::reap() {
+  const std::vector<u32> dead = dead_clients();
   // Pins that the living have released are left to them, which keeps seeded runs repeatable.
-  if (dead.empty() && !header.lock.holder_died() &&
-      !(header.counters.reserved && index.leases.any_to_sweep()))
-    return;
+  const bool refund_due = header.counters.reserved && header.words_to_sweep;
+  if (dead.empty() && !header.lock.holder_died() && !refund_due) return;
   if_lock_is_free([&] {
-    for (const u32 client : dead) {
-      // Holding its byte proves that the number has not gone to a newcomer meanwhile.
-      if (!try_lock_byte(life_line_->fd(), client)) continue;
-      index.leases.release_all_of(client);
-      index.sweep(client);
-      lines.remove_client(client);
-      order_stores();
-      header.client_pids[client] = 0;
-      unlock_byte(life_line_->fd(), client);
-    }
+    reclaim(dead);
     if (header.counters.reserved) index.sweep(0);
   });
 }
@@ -123,10 +133,9 @@ void Table::begin(RobustLock::Taken taken) {
   // A write must not be acknowledged after the last checkpoint has been taken.
   if (header.incarnation.load(std::memory_order_relaxed) != incarnation_) {
     header.lock.release();
-    probe_server();
+    refuse_stopped();
   }
-  std::atomic<bool>& to_sweep = index.leases.own_to_sweep;
-  if (to_sweep.load(std::memory_order_relaxed) && to_sweep.exchange(false)) index.sweep(client_);
+  if (index.leases.own_words_to_sweep.load(std::memory_order_relaxed)) index.sweep(client_);
 }
 
 // Rings after the release, so that nobody wakes only to find the lock taken.
@@ -175,14 +184,15 @@ std::string Table::describe_pins() const {
 }
 
 void Table::make_room(Caller& caller, const Shortfall& shortfall, int& refusals) {
-  const auto [pool, entry] = shortfall;
+  const auto [pool, entry, more] = shortfall;
   caller.check_signals();
   caller.let_threads_run();
   const u64 ceiling = memory.ceiling(pool);
-  if (entry <= ceiling && memory.back_generously(pool, entry)) return;
+  if (entry <= ceiling && memory.back_generously(pool, entry, more)) return;
   if (++refusals < 3) {  // dead clients and released pins may hold what is missing
-    reap();
+    const std::vector<u32> dead = dead_clients();
     const Locked locked(*this, caller);
+    reclaim(dead);
     index.sweep(0);
     return;
   }

@@ -28,6 +28,9 @@ class Table {
     Locked& operator=(const Locked&) = delete;
 
    private:
+    friend Table;
+    explicit Locked(Table& table) : table_(table) {}  // for a lock that is already held
+
     Table& table_;
   };
 
@@ -92,8 +95,8 @@ class Table {
     if (taken == RobustLock::Taken::no) taken = header.lock.spin();
     if (taken == RobustLock::Taken::no) return false;
     if (taken == RobustLock::Taken::from_dead) repair();
+    const Locked locked(*this);
     work();
-    unlock();
     return true;
   }
 
@@ -123,6 +126,9 @@ class Table {
  private:
   void enrol();
   void probe_server();
+  [[noreturn]] void refuse_stopped();
+  std::vector<u32> dead_clients();
+  void reclaim(const std::vector<u32>& dead);  // under the lock
   RobustLock::Taken wait_for_lock(Caller& caller);
   void begin(RobustLock::Taken taken);
   void repair();
