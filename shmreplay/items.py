@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 
 from shmreplay.arguments import LARGEST_COUNT, real_number, whole_number
@@ -66,7 +66,7 @@ class Transitions(Items):
     discount: float = 0.99
     frame_stack: int | None = None
     _: KW_ONLY
-    stacked: Sequence[str | int] | str | None = None
+    stacked: Collection[str | int] | str | None = None
     frame_padding: str = "first"
 
     def _config(self) -> ItemsConfig:
@@ -80,11 +80,13 @@ class Transitions(Items):
         if frames is not None:
             frames = whole_number("frame_stack", frames, 1, _LONGEST_TRANSITION)
         stacked = [self.stacked] if isinstance(self.stacked, str) else self.stacked
+        if stacked is not None and not (isinstance(stacked, Collection) and len(stacked)):
+            raise ValueError(f"stacked must list one or more names, or be None, not {stacked!r}")
         return ItemsConfig(
             "transitions",
             whole_number("n_step", self.n_step, 1, _LONGEST_TRANSITION),
             discount=float(self.discount),
             frame_stack=frames,
-            stacked=None if stacked is None else sorted(stacked, key=str),
+            stacked=None if stacked is None else [*sorted(map(str, stacked))],
             zero_padding=self.frame_padding == "zero",
         )

@@ -7,23 +7,24 @@ a timeout it waits until all of them can go in, so a write that times out has st
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmreplay import _core
 from shmreplay.arguments import whole_number
-from shmreplay.errors import ReplayError, ServerStoppedError, SignatureError, TableFinishedError
+from shmreplay.autoreset import FinalSteps, mode_name
+from shmreplay.errors import ReplayError, ServerStoppedError, TableFinishedError
 from shmreplay.index.attachment import Attachment
 from shmreplay.index.config import ITEM_KINDS
 from shmreplay.storage.blobs import blank
 from shmreplay.storage.nests import Nest
-from shmreplay.storage.row_format import NO_LEAVES, Payload, split_rows
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.spec import Spec, is_fixed
-from shmreplay.storage.values import Array, Lead, as_priorities, coerce
+from shmreplay.storage.row_format import NO_LEAVES, RowFormat
+from shmreplay.storage.spec import Spec
+from shmreplay.storage.values import Array, Lead, as_array, as_priorities, coerce
 
 Keys = NDArray[np.int64]
 AnyStream = TypeVar("AnyStream", bound="Stream")
@@ -32,10 +33,10 @@ MOST_ENVIRONMENTS = 65_536
 
 # What happens to an environment, as the core's Event has it.
 _STEP, _END, _TERMINAL, _START = 1, 2, 4, 8
-_ENDINGS = np.array([0, _END, _END | _TERMINAL, _END | _TERMINAL], np.uint8)
 _FLAG, _REWARD = Spec((), bool), Spec((), "float64")
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
-_AUTORESET_MODES = ("next_step", "same_step", "disabled")
+_PLAIN_NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
+_PLAIN_FLAGS = frozenset((bool, np.bool_))
 
 
 class Stream:
@@ -63,29 +64,38 @@ class Stream:
 
     def _write(
         self,
-        payload: Payload,
+        row: RowFormat,
+        values: Nest,
+        lead: Lead,
         events: int | Array,
-        priority: Any = None,
-        timeout: float | None = None,
+        priority: Any,
+        timeout: float | None,
         rewards: Any = None,
         sources: Array | None = None,
     ) -> Keys:
-        priority = as_priorities(priority)
-        return self._core.write(self._random, *payload, events, sources, rewards, priority, timeout)
+        layout, blobs = row.layout, None
+        if row.variable:
+            layout, values, lead, blobs = row.payload(values, lead)
+        if priority is not None:
+            priority = as_priorities(priority)
+        return self._core.write(
+            self._random, layout, values, lead, blobs, events, sources, rewards, priority, timeout
+        )
 
     def _for_those(self, event: int, where: Any) -> int | Array:
         if where is None:
             return event
-        if np.asarray(where).dtype != bool:
+        # Numbers are refused, because [0, 1] could as well be meant as indices.
+        if (mask := as_array(where)).dtype.kind != "b":
             raise TypeError("where must be a mask of booleans, with one for each environment")
-        return coerce(where, _FLAG, "where", self._lead).view(np.uint8) * np.uint8(event)
+        return coerce(mask, _FLAG, "where", self._lead) * np.uint8(event)
 
     def end_episode(
         self, priority: Any = None, *, where: Any = None, timeout: float | None = None
     ) -> Keys:
         """Ends the open episode, as truncated, of each environment meant."""
-        nothing = NO_LEAVES.payload([], self._lead)
-        return self._write(nothing, self._for_those(_END, where), priority, timeout)
+        events = self._for_those(_END, where)
+        return self._write(NO_LEAVES, [], self._lead, events, priority, timeout)
 
     def close(self, *, timeout: float | None = None) -> None:
         """Ends the open episodes as truncated. After a timeout, the stream is still open."""
@@ -95,6 +105,9 @@ class Stream:
             self.end_episode(timeout=timeout)
         self._core.close()
         self._closed = True
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream cannot be pickled; pass the handle, and call stream() there")
 
     def __enter__(self: AnyStream) -> AnyStream:
         return self
@@ -113,22 +126,29 @@ class Stream:
 class StepStream(Stream):
     """For `Windows` and `Episodes`. With `num_envs`, a step has a leading environment axis."""
 
+    _row: RowFormat | None = None
+
     def append(
         self, step: Nest, priority: Any = None, *, where: Any = None, timeout: float | None = None
     ) -> Keys:
         """Adds one step to each environment meant."""
-        events = self._for_those(_STEP, where)
-        return self._write(self._payload(step, self._lead, timeout), events, priority, timeout)
+        events = _STEP if where is None else self._for_those(_STEP, where)
+        row = self._row or self._find_row(step, self._lead, priority, timeout)
+        return self._write(row, step, self._lead, events, priority, timeout)
 
     def extend(self, steps: Nest, priority: Any = None, *, timeout: float | None = None) -> Keys:
         """Adds steps that have a leading time axis, in front of any environment axis."""
-        payload = self._payload(steps, (None, *self._lead), timeout)
-        return self._write(payload, _STEP, priority, timeout)
+        lead = (None, *self._lead)
+        row = self._row or self._find_row(steps, lead, priority, timeout)
+        return self._write(row, steps, lead, _STEP, priority, timeout)
 
-    def _payload(self, nest: Nest, lead: Lead, timeout: float | None) -> Payload:
+    def _find_row(self, nest: Nest, lead: Lead, priority: Any, timeout: float | None) -> RowFormat:
         attachment = self._attachment
+        # A write that will be refused must not fix a signature.
+        attachment.core.check_priorities(as_priorities(priority), math.prod(self._lead))
         known = attachment.format or attachment.infer_signature(nest, lead, None, timeout)
-        return known.row.payload(nest, lead)
+        self._row = known.row
+        return known.row
 
 
 class TransitionStream(Stream):
@@ -137,20 +157,21 @@ class TransitionStream(Stream):
     def __init__(
         self, attachment: Attachment, random: _core.Random, num_envs: int | None, autoreset: Any
     ) -> None:
-        self._autoreset = _autoreset_mode(autoreset, num_envs)
+        mode = mode_name(autoreset, num_envs)
         super().__init__(attachment, random, num_envs)
         assert attachment.format
         self._row = attachment.format.row
         schema = self._row.schema
         self._blank = schema.unflatten([blank(spec, self._lead) for spec in schema.specs])
-        self._observation = Schema({"observation": schema.signature["observation"]})
+        self._final_steps = FinalSteps(schema, self._lead) if mode == "same_step" else None
         # In this mode the step after an end brings a first observation, and no transition.
-        self._step_event = _STEP | _START if self._autoreset == "next_step" else _STEP
+        self._step_event = _STEP | _START if mode == "next_step" else _STEP
 
     def start(self, observation: Nest, *, where: Any = None, timeout: float | None = None) -> Keys:
         """Begins an episode, with what `env.reset()` returned, for each environment meant."""
-        payload = self._row.payload(self._blank | {"observation": observation}, self._lead)
-        return self._write(payload, self._for_those(_START, where), None, timeout)
+        values = self._blank | {"observation": observation}
+        events = self._for_those(_START, where)
+        return self._write(self._row, values, self._lead, events, None, timeout)
 
     def step(
         self,
@@ -171,84 +192,51 @@ class TransitionStream(Stream):
             values["extras"] = extras
         rewards = self._rewards(reward)
         endings = self._endings(terminated, truncated)
-        if self._autoreset == "same_step" and np.any(endings):
-            payload, events, sources = self._end_and_restart(values, endings, final_observation)
-            return self._write(payload, events, priority, timeout, rewards, sources)
-        payload = self._row.payload(values, self._lead)
-        return self._write(payload, endings | self._step_event, priority, timeout, rewards)
+        lead, sources = self._lead, None
+        if endings is None:
+            events = self._step_event
+        elif self._final_steps is None:
+            events = endings | self._step_event
+        else:
+            endings = np.atleast_1d(endings)
+            ended = endings.nonzero()[0]
+            values = self._final_steps.appended(values, ended.tolist(), final_observation)
+            lead = (len(endings) + len(ended),)
+            events, sources = _end_and_restart(endings, ended)
+        return self._write(self._row, values, lead, events, priority, timeout, rewards, sources)
 
     def _rewards(self, reward: Any) -> float | Array:
-        if isinstance(reward, float) and not self._lead and abs(reward) <= _LARGEST_REWARD:
-            return reward
+        """As float64, in which they are summed. Each must fit the float32 that samples have."""
+        if type(reward) in _PLAIN_NUMBERS and not self._lead and abs(reward) <= _LARGEST_REWARD:
+            return float(reward)
         rewards = coerce(reward, _REWARD, "reward", self._lead)
-        if not np.abs(rewards).max() <= _LARGEST_REWARD:
+        if not math.hypot(*rewards.ravel().tolist()) <= _LARGEST_REWARD:
             coerce(rewards, Spec((), "float32"), "reward", self._lead)
         return rewards
 
     def _endings(self, terminated: Any, truncated: Any) -> Any:
-        flags = bool | np.bool_
-        if not self._lead and isinstance(terminated, flags) and isinstance(truncated, flags):
-            return _END | _TERMINAL if terminated else _END if truncated else 0
-        terminal = coerce(terminated, _FLAG, "terminated", self._lead)
-        return _ENDINGS[2 * terminal + coerce(truncated, _FLAG, "truncated", self._lead)]
-
-    def _end_and_restart(
-        self, values: Nest, endings: Any, final_observation: Any
-    ) -> tuple[Payload, Array, Array]:
-        """Two moments: ended environments step to their final observation, and then start anew.
-
-        The payload has a row for each environment, and then one for each final observation.
-        """
-        endings = np.atleast_1d(endings)
-        ended = np.flatnonzero(endings)
-        finals = self._final_leaves(final_observation, ended.tolist())
-        schema = self._row.schema
-        columns = []
-        for leaf, value in enumerate(schema.flatten(values)):
-            rows, _ = split_rows(value, self._lead, schema.names[leaf])
-            is_observed = schema.paths[leaf][0] == "observation"
-            rows += finals.pop(0) if is_observed else [rows[place] for place in ended]
-            if is_fixed(schema.specs[leaf]):
-                columns.append(np.stack([schema.coerce(leaf, row) for row in rows]))
-            else:
-                columns.append(rows)  # type: ignore[arg-type]
-        sources = np.tile(np.arange(len(endings)), (2, 1))
-        sources[0, ended] = len(endings) + np.arange(len(ended))
-        events = np.stack([endings | _STEP, (endings != 0) * (_START | _STEP)]).astype(np.uint8)
-        lead = (len(endings) + len(ended),)
-        return self._row.payload(schema.unflatten(columns), lead), events, sources
-
-    def _final_leaves(self, given: Any, ended: list[int]) -> list[list[Any]]:
-        """For each leaf of the observation, its final value in each ended environment."""
-        schema = self._observation
-        by_environment = (isinstance(given, np.ndarray) and given.dtype == object) or (
-            isinstance(given, list) and not isinstance(self._blank["observation"], list)
-        )
-        if given is None or not self._lead:
-            finals = [given] * len(ended)
-        elif by_environment:
-            rows, _ = split_rows(given, self._lead, "final_observation")
-            finals = [rows[place] for place in ended]
-        else:
-            leaves = schema.flatten({"observation": given})
-            columns = [split_rows(leaf, self._lead, "final_observation")[0] for leaf in leaves]
-            return [[column[place] for place in ended] for column in columns]
-        if any(final is None for final in finals):
-            raise SignatureError(
-                "with autoreset='same_step', a step that ends an episode needs its final "
-                "observation; pass final_observation=info['final_obs']"
-            )
-        flat = [schema.flatten({"observation": final}) for final in finals]
-        return [list(column) for column in zip(*flat, strict=True)]
+        """The event that ends each environment's episode, or 0. None if no episode ends."""
+        if not self._lead and type(terminated) in _PLAIN_FLAGS and type(truncated) in _PLAIN_FLAGS:
+            return _END | _TERMINAL if terminated else _END if truncated else None
+        terminated = coerce(terminated, _FLAG, "terminated", self._lead)
+        ended = terminated | coerce(truncated, _FLAG, "truncated", self._lead)
+        if not np.count_nonzero(ended):
+            return None
+        endings = np.array(ended * np.uint8(_END))
+        endings[terminated] = _END | _TERMINAL
+        return endings if self._lead else int(endings)
 
 
-def _autoreset_mode(autoreset: Any, num_envs: int | None) -> str:
-    if autoreset is None and num_envs is None:
-        return "disabled"
-    mode = str(getattr(autoreset, "name", autoreset)).lower()
-    if mode not in _AUTORESET_MODES:
-        raise ValueError(
-            f"autoreset must be one of {_AUTORESET_MODES}, or Gymnasium's "
-            f"envs.metadata['autoreset_mode'], not {autoreset!r}"
-        )
-    return mode
+def _end_and_restart(endings: Array, ended: Array) -> tuple[Array, Array]:
+    """Two moments: all step, the ended to their final observation; then the ended start anew.
+
+    Returns the events, and for each its row among those of `FinalSteps.appended`.
+    """
+    count = len(endings)
+    events = np.zeros((2, count), np.uint8)
+    events[0] = endings | _STEP
+    events[1][ended] = _START | _STEP
+    sources = np.empty((2, count), np.int64)
+    sources[:] = np.arange(count)
+    sources[0][ended] = np.arange(count, count + len(ended))
+    return events, sources

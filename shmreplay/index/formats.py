@@ -84,7 +84,8 @@ class Described(Format):
     output = Schema(Spec((), object))
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
-        if lead and not isinstance(nest, list | tuple):
+        # A tuple is more likely a nest of batched leaves, which must not be taken for items.
+        if lead and not isinstance(nest, list):
             raise TypeError(
                 f"with no signature, extend takes a list of items, not a {type(nest).__name__}"
             )

@@ -94,8 +94,9 @@ class RowFormat:
             blobs = copy_blobs(table, rows)
             decoded = [self.codec.decode(blob, unpickle=unpickle) for blob in blobs]
             for place, leaf in enumerate(self.variable):
-                column = [row[place] for row in decoded]
-                values[leaf] = stack(column, self.schema.specs[leaf], rows.shape)
+                if leaf in leaves:
+                    column = [row[place] for row in decoded]
+                    values[leaf] = stack(column, self.schema.specs[leaf], rows.shape)
         return [values[leaf] for leaf in leaves]
 
 

@@ -48,21 +48,29 @@ def _tensor_as_array(tensor: Any) -> Array:
 
 def coerce(value: Any, spec: Spec, name: str, lead: Lead = ()) -> Array:
     """A C-contiguous array that fits the spec, or SignatureError. Text comes as an object array."""
-    shape = lead + spec.shape
-    try:
-        array = _box(value, spec, len(shape)) if is_boxed(spec.dtype) else _numbers(value, spec)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise SignatureError(f"{name} does not fit {spec}: {error}") from error
-    if array.shape == (0,) and isinstance(value, list | tuple) and shape:
-        array = array.reshape(0, *(size or 0 for size in shape[1:]))
-    if array.ndim != len(shape) or any(
-        size is not None and size != found for size, found in zip(shape, array.shape, strict=True)
-    ):
+    shape, dtype = lead + spec.shape, spec.dtype
+    boxed = is_boxed(dtype)
+    if type(value) is np.ndarray and value.dtype == dtype and not boxed:
+        array = value
+    else:
+        try:
+            array = _box(value, dtype, shape) if boxed else _numbers(value, dtype, shape)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise SignatureError(f"{name} does not fit {spec}: {error}") from error
+    if array.shape != shape and not _fits(array.shape, shape):
         raise SignatureError(f"{name} must have shape {shape}, not {array.shape}")
-    check_size(math.prod(array.shape[len(lead) :]) * spec.dtype.itemsize, name)
-    if array.dtype != spec.dtype and not is_boxed(spec.dtype):
-        array = _cast(array, spec.dtype, name)
+    if array.size * dtype.itemsize > MOST_ITEM_BYTES:
+        check_size(math.prod(array.shape[len(lead) :]) * dtype.itemsize, name)
+    if array.dtype != dtype and not boxed:
+        return _cast(array, dtype, name)
     return array if array.flags.c_contiguous else array.copy()
+
+
+def _fits(found: tuple[int, ...], shape: Lead) -> bool:
+    for size, wanted in zip(found, shape, strict=False):
+        if wanted is not None and size != wanted:
+            return False
+    return len(found) == len(shape)
 
 
 def check_size(size: int, name: str) -> None:
@@ -73,15 +81,18 @@ def check_size(size: int, name: str) -> None:
         )
 
 
-def _numbers(value: Any, spec: Spec) -> Array:
-    if value is None or isinstance(value, Mapping | str | bytes):
+def _numbers(value: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
+    if value is None or isinstance(value, str | bytes | Mapping):
         raise TypeError(f"it is {'None' if value is None else 'a ' + type(value).__name__}")
     array = as_array(value)
-    if isinstance(value, list | tuple) and array.dtype.kind == "f" and spec.dtype.kind in "iu":
-        array = np.array(value, object)  # beside a float, a large integer would be rounded
+    if isinstance(value, list | tuple):
+        if array.size == 0:  # empty lists cannot show the sizes of the axes below them
+            return array.reshape(array.shape + tuple(size or 0 for size in shape[array.ndim :]))
+        if array.dtype.kind == "f" and dtype.kind in "iu" and float(abs(array).max()) >= 2**53:
+            array = np.array(value, object)  # beside a float, a large integer has been rounded
     if array.dtype.kind == "O":
-        return _unbox_numbers(array, spec.dtype)
-    if not np.can_cast(array.dtype, np.clongdouble) and not np.can_cast(array.dtype, np.float64):
+        return _unbox_numbers(array, dtype)
+    if array.dtype.kind not in "biufc" and not np.can_cast(array.dtype, np.float64):
         raise TypeError(f"it has dtype {array.dtype}")
     return array
 
@@ -89,22 +100,24 @@ def _numbers(value: Any, spec: Spec) -> Array:
 def _unbox_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
     """For an object array, which is what NumPy makes of integers beyond 64 bits."""
     elements = array.ravel().tolist()
-    whole = dtype.kind in "iu"
     for element in elements:
-        if not isinstance(element, int | float | np.number | np.bool_):
+        if not isinstance(element, int | float | np.integer | np.floating | np.bool_):
             raise TypeError(f"it holds a {type(element).__name__}")
-        if whole and not (
-            np.mod(element, 1) == 0 and np.iinfo(dtype).min <= int(element) <= np.iinfo(dtype).max
-        ):
-            raise ValueError(f"{dtype.name} cannot hold {element}")
     try:
-        numbers = [int(element) if whole else float(element) for element in elements]
+        if dtype.kind not in "iu":
+            return np.array(elements, np.float64).reshape(array.shape)
+        limits = np.iinfo(dtype)
+        for element in elements:
+            if int(element) != element or not limits.min <= int(element) <= limits.max:
+                raise ValueError(f"{dtype.name} cannot hold {element}")
     except OverflowError as error:
         raise ValueError(str(error)) from error
-    return np.array(numbers, dtype if whole else np.float64).reshape(array.shape)
+    return np.array(list(map(int, elements)), dtype).reshape(array.shape)
 
 
 def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    if dtype.isbuiltin == 1 and np.can_cast(array.dtype, dtype):
+        return array.astype(dtype, order="C")
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise SignatureError(f"{name} is complex, and {dtype.name} is not")
     if array.dtype.kind not in "biufc" or (array.dtype.itemsize < 4 and array.dtype.kind == "f"):
@@ -114,7 +127,8 @@ def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
         if dtype.kind == "b":
             lost = (array != 0) & (array != 1)
         elif dtype.kind not in "iu":
-            lost = np.isfinite(array) & ~np.isfinite(cast)
+            # Some 8-bit floats have no infinity, and make NaN of it.
+            lost = (np.isinf(cast) != np.isinf(array)) | (np.isnan(cast) != np.isnan(array))
         elif array.dtype.kind == "f":
             limits = np.iinfo(dtype)  # both bounds are powers of two, and so exact as floats
             inside = (array >= float(limits.min)) & (array < float(limits.max + 1))
@@ -129,20 +143,22 @@ def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
     return cast
 
 
-def _box(value: Any, spec: Spec, axes: int) -> Array:
-    """An object array with that many axes: what lies deeper is an element."""
-    shape: list[int] = []
-    elements = [value]
-    for _ in range(axes):
+def _box(value: Any, dtype: np.dtype[Any], wanted: Lead) -> Array:
+    """An object array with as many axes as are wanted: what lies deeper is an element."""
+    if isinstance(value, np.ndarray) and wanted and value.ndim == len(wanted):
+        shape, elements = list(value.shape), value.ravel().tolist()
+    else:
+        shape, elements = [], [value]
+    for size in wanted[len(shape) :]:
         if not all(isinstance(part, list | tuple) or np.ndim(part) for part in elements):
-            raise ValueError(f"it needs {axes} levels of lists or array axes")
+            raise ValueError(f"it needs {len(wanted)} levels of lists or array axes")
         lengths = {len(part) for part in elements}
         if len(lengths) > 1:
             raise ValueError("its rows differ in length")
-        shape.append(lengths.pop() if lengths else 0)
+        shape.append(lengths.pop() if lengths else size or 0)
         elements = [element for part in elements for element in part]
-    if spec.dtype.kind != "O":
-        elements = [_text(element, spec.dtype) for element in elements]
+    if dtype.kind != "O":
+        elements = [_text(element, dtype) for element in elements]
     return object_array(elements).reshape(shape)
 
 

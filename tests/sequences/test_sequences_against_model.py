@@ -1,0 +1,288 @@
+"""Seeded random programs, in which every item and every row in use is compared with the model's."""
+
+import contextlib
+import itertools
+import random
+
+import numpy as np
+import pytest
+import sequence_model as model
+from support import make_table, usage
+
+from shmreplay import (
+    DeadlineExceededError,
+    Episodes,
+    Padded,
+    Server,
+    Spec,
+    Transitions,
+    Windows,
+    rate_limiters,
+    selectors,
+    storage,
+)
+
+SELECTORS = [
+    selectors.Fifo(),
+    selectors.Lifo(),
+    selectors.Uniform(),
+    selectors.Prioritized(0.7),
+    selectors.MinHeap(),
+    selectors.MaxHeap(),
+    selectors.WithoutReplacement(),
+]
+PAIRS = list(itertools.product(SELECTORS, repeat=2))
+KINDS = ("windows", "episodes", "transitions")
+CALLS = 50
+
+
+def random_items(rng, kind, names):
+    if kind == "windows":
+        return Windows(rng.randint(1, 5), rng.choice([1, 1, 2, 3, 7]), pad=rng.random() < 0.5)
+    if kind == "episodes":
+        return Episodes(rng.choice([None, None, 1, 3]))
+    frames = rng.choice([None, 1, 2, 4])
+    return Transitions(
+        rng.randint(1, 4),
+        rng.choice([0.0, 0.5, 1.0]),  # sums are exact in float32
+        frames,
+        stacked=rng.sample(names, len(names) // 2) if frames and rng.random() < 0.4 else None,
+        frame_padding=rng.choice(["first", "zero"]),
+    )
+
+
+class Program:
+    def __init__(self, kind, seed, directory):
+        self.rng = rng = random.Random(f"{kind} {seed}")
+        self.names = rng.choice([model.FIXED, model.MIXED])
+        self.items = random_items(rng, kind, self.names)
+        self.has_extras = rng.random() < 0.5
+        signature = model.signature(self.names)
+        if kind == "transitions":
+            extras = {"extras": signature} if self.has_extras else {}
+            signature = {"observation": signature, "action": Spec((), "int32")} | extras
+        elif self.names == model.FIXED and rng.random() < 0.3:
+            signature = "infer"
+        size = rng.choice([1, 2, 3, 8, 50])
+        limiter, times = rng.choice(
+            [(rate_limiters.MinSize(1), times) for times in (0, 0, 0, 1, 3)]
+            + [(rate_limiters.Queue(size + 8), 1), (rate_limiters.SampleToInsertRatio(1, 1, 9), 0)]
+        )
+        sampler, self.remover = PAIRS[seed % len(PAIRS)]
+        self.table = make_table(
+            f"{kind}-{seed}",
+            signature,
+            size + 8 if isinstance(limiter, rate_limiters.Queue) else size,
+            sampler=sampler,
+            remover=self.remover,
+            rate_limiter=limiter,
+            max_times_sampled=times,
+            items=self.items,
+            storage=storage.Memmap(directory) if seed % 5 == 0 else None,
+        )
+        self.numbers = itertools.count(1)
+        self.expected, self.priorities = {}, {}
+
+    def run(self, handle):
+        self.handle, rng = handle, self.rng
+        driver = TransitionDriver if isinstance(self.items, Transitions) else StepDriver
+        self.drivers = [driver(self, rng.choice([None, 1, 3])) for _ in range(rng.randint(1, 3))]
+        for _ in range(CALLS):
+            with contextlib.suppress(Refused):
+                rng.choice(self.drivers).act()
+            if rng.random() < 0.4 and self.table.can_sample(1):
+                self.read()
+            if rng.random() < 0.15:
+                self.check_table()
+        while self.drivers:
+            # A stream that the limiter holds up is dropped with its episodes open.
+            with contextlib.suppress(Refused):
+                self.drivers[-1].end_episodes([True] * self.drivers[-1].count)
+                self.drivers[-1].stream.close()
+            self.drivers.pop()
+            self.check_table()
+        assert self.expected
+        handle.delete(handle.keys())
+        assert usage(handle)["rows_in_use"] == usage(handle)["arena_live_bytes"] == 0
+
+    def read(self):
+        handle, rng = self.handle, self.rng
+        count = 2 if self.table.can_sample(2) and len(handle) > 1 else 1
+        way = rng.choice(["sample", "out", "borrow", "batches"])
+        if way == "borrow":
+            for info, data in handle.borrow(count, timeout=0):
+                assert model.plain(data) == self.expected[info.key].data
+        elif way == "batches":
+            self.check(next(handle.batches(count, timeout=0)))
+        elif way == "out" and self.names == model.FIXED and not isinstance(self.items, Episodes):
+            out = spoiled(handle.get(handle.keys()[:count]).data)
+            self.check(handle.sample(count, out=out, timeout=0)._replace(data=out))
+        else:
+            self.check(handle.sample(count, timeout=0))
+
+    def check(self, batch):
+        for row, key in enumerate(batch.info.key.tolist()):
+            assert model.plain(batch.data, row) == self.expected[key].data
+            assert batch.info.priority[row] == self.priorities[key]
+
+    def check_table(self):
+        keys, info = self.handle.keys().tolist(), self.handle.info
+        self.check(self.handle.get(keys))
+        assert info.num_inserted == len(self.expected)
+        assert len(keys) == info.num_inserted - info.num_consumed - info.num_evicted
+        assert len(keys) <= info.max_size
+        if isinstance(self.remover, selectors.Fifo) and not info.max_times_sampled:
+            assert keys == list(self.expected)[-info.max_size :]
+        needed = [self.expected[key].steps for key in keys]
+        needed += [each.waiting() for driver in self.drivers for each in driver.models]
+        assert usage(self.handle)["rows_in_use"] == len(set().union(*needed))
+
+
+def spoiled(data):
+    if isinstance(data, dict):
+        return {name: spoiled(child) for name, child in data.items()}
+    return Padded(*map(spoiled, data)) if isinstance(data, Padded) else np.full_like(data, 99)
+
+
+class Refused(Exception):
+    """The limiter held a write up, so the model does not see it."""
+
+
+class Driver:
+    def __init__(self, program, num_envs, **options):
+        self.program, self.rng, self.names = program, program.rng, program.names
+        self.is_vector, self.count = num_envs is not None, num_envs or 1
+        self.stream = program.handle.stream(num_envs, **options)
+        self.end_chance = self.rng.choice([0.08, 0.2, 0.5])
+
+    def shaped(self, by_environment):
+        return by_environment if self.is_vector else by_environment[0]
+
+    def new_steps(self):
+        return [next(self.program.numbers) for _ in range(self.count)]
+
+    def chances(self, chance):
+        return [self.rng.random() < chance for _ in range(self.count)]
+
+    def write(self, call, *arguments, advance, **options):
+        """`advance(number)` moves that environment's model on, and returns its new items."""
+        priorities = [float(self.rng.randint(1, 9)) for _ in range(self.count)]
+        try:
+            keys = call(*arguments, self.shaped(priorities), timeout=0, **options)
+        except (DeadlineExceededError, ValueError) as error:
+            if isinstance(error, ValueError) and "at once" not in str(error):
+                raise
+            raise Refused from None
+        made = [(item, priorities[n]) for n in range(self.count) for item in advance(n)]
+        for key, (item, priority) in zip(keys.tolist(), made, strict=True):
+            self.program.expected[key], self.program.priorities[key] = item, priority
+
+    def end_episodes(self, where):
+        self.write(
+            self.stream.end_episode,
+            where=self.shaped(where),
+            advance=lambda n: self.models[n].end() if where[n] else [],
+        )
+
+
+class StepDriver(Driver):
+    def __init__(self, program, num_envs):
+        super().__init__(program, num_envs)
+        self.models = [model.StepModel(program.items, self.names) for _ in range(self.count)]
+
+    def act(self):
+        if self.rng.random() < 0.2:
+            moments = [self.new_steps() for _ in range(self.rng.randint(1, 6))]
+            self.write(
+                self.stream.extend,
+                model.arrays(self.names, list(map(self.shaped, moments))),
+                advance=lambda n: [i for steps in moments for i in self.models[n].append(steps[n])],
+            )
+        else:
+            steps, everywhere = self.new_steps(), self.rng.random() < 0.5
+            where = self.chances(1 if everywhere else 0.6)
+            self.write(
+                self.stream.append,
+                model.arrays(self.names, self.shaped(steps)),
+                where=None if everywhere else self.shaped(where),
+                advance=lambda n: self.models[n].append(steps[n]) if where[n] else [],
+            )
+        self.end_episodes(self.chances(self.end_chance))
+
+
+class TransitionDriver(Driver):
+    def __init__(self, program, num_envs):
+        self.mode = program.rng.choice(["next_step", "same_step", "disabled"])
+        super().__init__(program, num_envs, autoreset=self.mode)
+        self.models = [
+            model.TransitionModel(program.items, self.names, program.has_extras)
+            for _ in range(self.count)
+        ]
+        self.needs_start = [True] * self.count
+
+    def act(self):
+        if any(self.needs_start):
+            steps = self.new_steps()
+            self.stream.start(self.observations(steps), where=self.shaped(self.needs_start))
+            for each, step, meant in zip(self.models, steps, self.needs_start, strict=True):
+                if meant:
+                    each.start(step)
+            self.needs_start = [False] * self.count
+        if self.rng.random() < 0.07:
+            where = self.chances(0.5)
+            self.end_episodes(where)
+            self.needs_start = where
+        else:
+            self.step()
+
+    def observations(self, steps):
+        return model.arrays(self.names, self.shaped(steps))
+
+    def step(self):
+        steps, restarts = self.new_steps(), self.new_steps()
+        terminated, truncated = self.chances(self.end_chance / 2), self.chances(self.end_chance / 2)
+        ended = np.logical_or(terminated, truncated)
+        options = {"extras": self.observations(steps)} if self.program.has_extras else {}
+        shown = steps
+        if self.mode == "same_step":
+            shown = np.where(ended, restarts, steps).tolist()
+            each = [model.arrays(self.names, s) if e else None for s, e in zip(steps, ended)]  # noqa: B905
+            forms = [self.observations(steps), self.shaped(each), self.shaped(np.array(each))]
+            options["final_observation"] = self.rng.choice(forms)
+
+        def advance(n):
+            if not self.models[n].steps:  # the reset step of "next_step"
+                self.models[n].start(steps[n])
+                return []
+            made = self.models[n].step(steps[n], terminated[n], truncated[n])
+            if ended[n] and self.mode == "same_step":
+                self.models[n].start(restarts[n])
+            self.needs_start[n] = bool(ended[n]) and self.mode == "disabled"
+            return made
+
+        self.write(
+            self.stream.step,
+            self.shaped([-step for step in steps]),
+            self.shaped([model.reward_of(step) for step in steps]),
+            self.observations(shown),
+            self.shaped(terminated),
+            self.shaped(truncated),
+            advance=advance,
+            **options,
+        )
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def programs(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("memmap")
+    made = [Program(request.param, seed, directory) for seed in range(len(PAIRS))]
+    with Server([program.table for program in made]) as server:
+        yield server, made
+
+
+@pytest.mark.parametrize("remover", range(len(SELECTORS)), ids=list(map(repr, SELECTORS)))
+def test_every_item_and_every_row_is_as_in_a_model_that_copies(programs, remover):
+    server, made = programs
+    for program in made[remover :: len(SELECTORS)]:
+        print(program.table)  # shown if it fails
+        program.run(server.attach(program.table.name, seed=0))
