@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 from typing import Any
 
@@ -216,6 +217,30 @@ class TableHandle:
     def reset(self, *, timeout: float | None = None) -> None:
         """Removes every item, zeroes the counters and reopens a finished table."""
         self._attached().core.reset(timeout)
+
+    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Writes the table, as it is now, to the folder `path`, while it stays in use.
+
+        A checkpoint that is there is replaced at once and whole. Nothing else there is touched.
+        """
+        from shmreplay import checkpoint
+
+        checkpoint.save([self._running()], path, timeout=timeout)
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        allow_pickle: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Replaces the contents with those of a checkpoint. If it raises, nothing has changed.
+
+        Sampling a pickled object can run any code, so such tables need `allow_pickle`.
+        """
+        from shmreplay import checkpoint
+
+        checkpoint.load(self._running(), path, allow_pickle=allow_pickle, timeout=timeout)
 
     def _running(self) -> Attachment:
         attachment = self._attached()

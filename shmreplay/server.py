@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmreplay.arguments import whole_number
+from shmreplay.checkpointers import CheckpointerBase, default_checkpointer
 from shmreplay.client import Client
 from shmreplay.coordinator import finding
-from shmreplay.coordinator.launch import CoordinatorProcess
+from shmreplay.coordinator.checkpointing import request_checkpoint
+from shmreplay.coordinator.launch import CoordinatorProcess, raise_if_error
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
 from shmreplay.handle import TableHandle
 from shmreplay.index.attachment import Attachment
@@ -26,14 +28,15 @@ class Server:
 
     The server ends, and frees everything, on `stop()` or when this process ends in any way. `port`
     is a number by which a `Client` finds it; no socket is bound. With `resume`, it takes over the
-    tables of a server of the same name whose coordinator was killed.
+    tables of a server of the same name whose coordinator was killed. Otherwise it starts from the
+    checkpointer's newest checkpoint, if there is one.
     """
 
     def __init__(
         self,
         tables: Sequence[Table],
         port: int | None = None,
-        checkpointer: Any = None,
+        checkpointer: CheckpointerBase | None = None,
         *,
         name: str | None = None,
         resume: bool = False,
@@ -47,6 +50,12 @@ class Server:
             raise ValueError(
                 f"resume=True needs a name: pass name= or set ${finding.SERVER_VARIABLE}"
             )
+        checkpointer = default_checkpointer() if checkpointer is None else checkpointer
+        if not isinstance(checkpointer, CheckpointerBase):
+            raise TypeError(
+                "checkpointer must be an object such as checkpointers.DefaultCheckpointer(path), "
+                f"not {checkpointer!r}"
+            )
         self._name = name or f"unnamed-{secrets.token_hex(6)}"
         self._owner_pid = os.getpid()
         self._stopping = threading.RLock()
@@ -57,6 +66,7 @@ class Server:
                 "named": name is not None,
                 "port": None if port is None else whole_number("port", port, 0, 65_535),
                 "resume": bool(resume),
+                "checkpoints": checkpointer._policy()._asdict(),
                 "tables": [table._config.to_json() for table in self._tables],
             }
         )
@@ -104,6 +114,16 @@ class Server:
         attachments[table].core.check_server()
         return TableHandle(self._name, table, attachments[table], seed)
 
+    def checkpoint(self) -> str:
+        """Saves every table while they stay in use, and returns the checkpoint's path."""
+        record = finding.live_server(self._name)
+        if record is None or record.pid != self.pid:
+            raise ServerStoppedError(
+                f"server {self._name!r} cannot be asked for a checkpoint; "
+                f"{finding.describe_servers()}"
+            )
+        return request_checkpoint(record)
+
     def localhost_client(self) -> Client:
         return Client(f"localhost:{self.port}")
 
@@ -112,16 +132,20 @@ class Server:
         return self.localhost_client()
 
     def stop(self) -> None:
-        """Returns when all is freed. Can be repeated. In a forked child it does nothing."""
+        """Returns when all is freed. Can be repeated. In a forked child it does nothing.
+
+        Raises the error of a last checkpoint that failed.
+        """
         if os.getpid() != self._owner_pid:
             return
         with self._stopping:
-            self._coordinator.stop()
+            last_answer = self._coordinator.stop()
             attachments, self._attachments = self._attachments, {}
             for table in self._tables:
                 if table.name in attachments:
                     table._unbind(attachments[table.name])
             atexit.unregister(self.stop)
+        raise_if_error(last_answer)
 
     def wait(self) -> None:
         """Blocks until the server has ended."""

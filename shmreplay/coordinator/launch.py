@@ -1,11 +1,13 @@
 """Starting a coordinator, and what passes through its pipes.
 
 Its owner writes one line of JSON to its stdin, and keeps the pipe open for as long as it lives. The
-coordinator answers with one line on its stdout when it is ready, or has failed.
+coordinator answers with one line on its stdout when it is ready, or has failed, and with a second
+if its last checkpoint fails.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -74,15 +76,24 @@ class CoordinatorProcess:
         return self._process.poll() is None
 
     def wait(self) -> None:
+        # Popen.wait holds a lock, on which a signal handler that calls stop() would wait for ever.
+        if self._process.returncode is None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         self._process.wait()
 
-    def stop(self) -> None:
-        """Returns when everything is freed. Can be repeated."""
+    def stop(self) -> dict[str, Any]:
+        """Returns when everything is freed, with the coordinator's last answer. Can be repeated."""
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
-        self._process.wait()
+        self.wait()
+        assert self._process.stdin and self._process.stdout
+        answers = []
+        if not self._process.stdout.closed:
+            os.set_blocking(self._process.stdout.fileno(), False)  # a fork may hold the other end
+            answers = (self._process.stdout.read() or b"").split(b"\n")[:-1]
         for pipe in (self._process.stdin, self._process.stdout):
-            assert pipe
             pipe.raw.close()  # type: ignore[attr-defined]  # a flush could find the pipe broken
         if self._process.returncode != 0:
             registry.remove_if_dead(self._identity, resumable_too=False)
+        return json.loads(answers[-1]) if answers else {}

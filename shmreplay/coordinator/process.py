@@ -5,16 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
-from shmreplay.coordinator import registry, startup
+from shmreplay.arguments import Deadline
+from shmreplay.coordinator import registry, saver, startup
+from shmreplay.coordinator.checkpointing import CheckpointPolicy
 from shmreplay.coordinator.launch import describe_error
 from shmreplay.coordinator.registry import Record, State
+from shmreplay.errors import ServerStoppedError
 from shmreplay.index.attachment import Attachment
 
 _TICK = 0.05
@@ -30,34 +35,48 @@ class Coordinator:
         self._record: Record | None = None
         """Set once the segments that it names are this process's to remove."""
         self._tables: list[Attachment] = []
-        signal.signal(signal.SIGTERM, self._on_stop_signal)
-        signal.signal(signal.SIGINT, self._on_stop_signal)
         registry.sweep()
         self._custody = startup.take_name(request["name"])
 
-    def _on_stop_signal(self, *_: object) -> None:
-        self._told_to_stop = True
+    def _abandon_start(self, *_: object) -> None:
+        self._defer_stop_signals()
+        raise ServerStoppedError("the server was stopped while it was starting")
+
+    def _defer_stop_signals(self) -> None:
+        _on_stop_signals(lambda *_: setattr(self, "_told_to_stop", True))
 
     def start(self) -> dict[str, Any]:
         """Makes or adopts the tables, and returns the answer for the owner."""
+        try:
+            _on_stop_signals(self._abandon_start)  # loading a checkpoint can take minutes
+            record, restored_from = self._prepare()
+        finally:
+            self._defer_stop_signals()
+        self._custody.write(record := dataclasses.replace(record, state="ready"))
+        self._record = record
+        return {"port": record.port, "restored_from": restored_from}
+
+    def _prepare(self) -> tuple[Record, str | None]:
+        policy = CheckpointPolicy(**self._request["checkpoints"])
+        saver.check_folder(policy)
         survivor = registry.read(registry.server_id(self._request["name"]))
         if survivor and not survivor.can_resume():
             self._custody.remove_segments(survivor)
             survivor = None
         record = startup.plan(self._request, survivor)
+        startup.await_predecessors(record)
         if not survivor:
             self._record = record
         startup.write_first_record(self._custody, record)
         self._custody.come_alive()
         startup.check_port(record)
-        self._tables = (startup.serve_tables if survivor else startup.create_tables)(record)
-        restored_from = "memory" if survivor else None
-        self._custody.write(record := dataclasses.replace(record, state="ready"))
-        self._record = record
-        return {"port": record.port, "restored_from": restored_from}
+        self._tables = (startup.adopt_tables if survivor else startup.create_tables)(record)
+        self._saver = saver.Saver(policy, record, self._tables)
+        return record, "memory" if survivor else saver.restore(policy, self._tables)
 
     def serve(self) -> None:
         """Until it is told to stop, or its owner ends."""
+        self._saver.start()
         busy = False
         while not self._told_to_stop:
             # A forked child can keep the pipe open, and an exec keeps the parent's id.
@@ -67,11 +86,23 @@ class Coordinator:
             for table in self._tables:
                 table.core.reap()
             busy = any([table.core.allocate_ahead() for table in self._tables])  # noqa: C419
+
+    def end(self) -> None:
+        grace = Deadline(_GRACE if self._request["named"] and not self._told_to_stop else 0)
         self._enter("ending")
         for table in self._tables:
             table.core.stop()
-        if self._request["named"] and not self._told_to_stop:
-            time.sleep(_GRACE)
+        if "error" in (outcome := self._saver.finish()):
+            self._report_unsaved(outcome)
+        time.sleep(grace.left() or 0)
+
+    def _report_unsaved(self, failure: dict[str, Any]) -> None:
+        message = f"server {self._request['name']!r} made no last checkpoint: {failure['message']}"
+        if self._request["named"]:
+            self._record = None
+            message += ". Its tables stay in memory, for resume=True or `shmreplay clean`"
+        logging.getLogger("shmreplay").error("%s", message)
+        _answer(failure | {"message": message})
 
     def _enter(self, state: State) -> None:
         assert self._record
@@ -85,6 +116,11 @@ class Coordinator:
             self._custody.unregister()
 
 
+def _on_stop_signals(handler: Callable[..., None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, handler)
+
+
 def _answer(message: dict[str, Any]) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
@@ -93,6 +129,7 @@ def _answer(message: dict[str, Any]) -> None:
 def main() -> None:
     # The owner's thread may have had signals blocked, and a child inherits that.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if not (line := sys.stdin.readline()).endswith("\n"):
         return
     coordinator = None
@@ -104,5 +141,6 @@ def main() -> None:
     else:
         # After a fault of the coordinator's own, as after its death, the tables stay.
         coordinator.serve()
+        coordinator.end()
     if coordinator:
         coordinator.clean_up()

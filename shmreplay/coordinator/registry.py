@@ -18,7 +18,7 @@ from typing import Any, Literal
 from shmreplay import _core
 from shmreplay.index import attachment
 from shmreplay.index.config import TableConfig
-from shmreplay.storage.segments import SHARED_MEMORY, open_own
+from shmreplay.storage.segments import SHARED_MEMORY, open_own, unlink
 
 _LIFE_BYTE = 0
 _CUSTODY_BYTE = 1
@@ -51,6 +51,7 @@ class Record:
     started_at: float
     state: State
     tables: list[TableConfig]
+    checkpoint_folder: str | None = None
 
     @property
     def stem(self) -> str:
@@ -65,6 +66,17 @@ class Record:
 
     def is_live(self) -> bool:
         return is_live(server_id(self.name))
+
+    def is_ending(self) -> bool:
+        """For a live server. Its record is behind for a moment after its owner has ended."""
+        if self.state in ("ending", "removing"):
+            return True
+        import psutil
+
+        try:
+            return psutil.Process(self.pid).ppid() != self.owner_pid
+        except psutil.NoSuchProcess:
+            return True
 
     def can_resume(self) -> bool:
         """Whether, with its coordinator dead, the segments are whole and have a name."""
@@ -166,17 +178,12 @@ class Custody:
             attachment.remove_table(*table)
         for name in os.listdir(SHARED_MEMORY):
             if name.startswith(f"{record.stem}."):
-                _unlink(f"{SHARED_MEMORY}/{name}")
+                unlink(f"{SHARED_MEMORY}/{name}")
 
     def unregister(self) -> None:
         if self.is_registered():
             for suffix in ("draft", "json", "lock"):
-                _unlink(_path(self._identity, suffix))
-
-
-def _unlink(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+                unlink(_path(self._identity, suffix))
 
 
 def remove_if_dead(identity: str, *, resumable_too: bool) -> Record | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import random
 import secrets
@@ -10,18 +11,18 @@ import time
 from typing import Any
 
 from shmreplay.arguments import Deadline
-from shmreplay.coordinator import registry
-from shmreplay.coordinator.finding import live_servers
+from shmreplay.coordinator import orphans, registry
+from shmreplay.coordinator.finding import live_server, live_servers
 from shmreplay.coordinator.registry import Custody, Record
-from shmreplay.errors import OutOfSpaceError
+from shmreplay.errors import DeadlineExceededError, OutOfSpaceError
 from shmreplay.index.attachment import Attachment, create_table
-from shmreplay.index.config import TableConfig, check_room
+from shmreplay.index.config import TableConfig, check_room, schema_difference
 from shmreplay.storage import segments
 from shmreplay.storage.row_format import RowFormat
 from shmreplay.storage.schema import Schema
 
 _PORTS = range(20_000, 60_000)
-_WAIT_FOR_ENDING_SERVER = 120.0
+_WAIT_FOR_ENDING_SERVER = 600.0  # it may be writing a last checkpoint
 _WAIT_TO_SEE_ENDING = 0.2
 _WAIT_FOR_LOCK = 10.0
 
@@ -32,15 +33,40 @@ def take_name(name: str) -> Custody:
     brief, patient = Deadline(_WAIT_TO_SEE_ENDING), Deadline(_WAIT_FOR_ENDING_SERVER)
     while (custody := Custody.take(identity)) is None:
         holder = registry.read(identity) if registry.is_live(identity) else None
-        stays = holder is not None and holder.state in ("starting", "ready")
-        if (brief if stays else patient).passed():
-            started_by = f" by process {holder.owner_pid}" if holder else ""
+        if holder and brief.passed() and not holder.is_ending():
             raise ValueError(
-                f"a server named {name!r} is running, started{started_by}; choose another name, or "
-                "end it with `shmreplay stop`"
+                f"a server named {name!r} is running, started by process {holder.owner_pid}; "
+                "choose another name, or end it with `shmreplay stop`"
             )
-        time.sleep(0.01)
+        _wait_for_end(name, patient)
     return custody
+
+
+def _wait_for_end(name: str, deadline: Deadline) -> None:
+    if deadline.passed():
+        raise DeadlineExceededError(
+            f"an earlier server {name!r} has not finished ending in {deadline.timeout} s; wait for "
+            "its last checkpoint or, if its process is stopped, resume or kill it"
+        )
+    time.sleep(0.01)
+
+
+def await_predecessors(record: Record) -> None:
+    """A server that is ending may yet free this port, or add to these checkpoints."""
+    deadline = Deadline(_WAIT_FOR_ENDING_SERVER)
+    other: Record | None
+    for other in live_servers():
+        same_folder = other.checkpoint_folder == record.checkpoint_folder
+        if other.name == record.name or not (same_folder or other.port == record.port):
+            continue
+        while other and other.is_ending():
+            _wait_for_end(other.name, deadline)
+            other = live_server(other.name)
+        if other and same_folder:
+            logging.getLogger("shmreplay").warning(
+                "server %r also keeps its checkpoints in %r, so each will prune the other's",
+                *(other.name, record.checkpoint_folder),
+            )
 
 
 def plan(request: dict[str, Any], survivor: Record | None) -> Record:
@@ -66,6 +92,7 @@ def plan(request: dict[str, Any], survivor: Record | None) -> Record:
         started_at=time.time(),
         state="ready" if survivor else "starting",
         tables=survivor.tables if survivor else tables,
+        checkpoint_folder=request["checkpoints"]["folder"],
     )
 
 
@@ -77,7 +104,7 @@ def _check_unchanged(survivor: Record, tables: list[TableConfig]) -> None:
         for config in tables
         if config.name in old
         for field in dataclasses.fields(config)
-        if _comparable(config, field.name) != _comparable(old[config.name], field.name)
+        if _differs(field.name, getattr(old[config.name], field.name), getattr(config, field.name))
     ]
     if changes:
         raise ValueError(
@@ -86,11 +113,10 @@ def _check_unchanged(survivor: Record, tables: list[TableConfig]) -> None:
         )
 
 
-def _comparable(config: TableConfig, field: str) -> Any:
-    value = getattr(config, field)
-    if field == "signature" and isinstance(value, dict):
-        return Schema.from_json(value).signature  # the order of a dict is irrelevant
-    return value
+def _differs(field: str, old: Any, new: Any) -> bool:
+    if field == "signature" and isinstance(old, dict) and isinstance(new, dict):
+        return schema_difference(Schema.from_json(old), Schema.from_json(new)) is not None
+    return bool(old != new)
 
 
 def check_port(record: Record) -> None:
@@ -119,14 +145,20 @@ def create_tables(record: Record) -> list[Attachment]:
         for config in record.tables
         if isinstance(config.signature, dict)
     }
-    for config in record.tables:
-        if config.directory:
-            os.makedirs(config.directory, exist_ok=True)
+    for directory in {config.directory for config in record.tables if config.directory}:
+        try:
+            os.makedirs(directory, exist_ok=True)
+        except OSError as error:
+            raise type(error)(
+                f"storage.Memmap cannot keep its files in {directory!r} ({error.strerror}); give "
+                "it a folder that you can write to"
+            ) from None
+        orphans.sweep(directory, record)
     sized = [config for config in record.tables if config.name in rows and rows[config.name].fixed]
     check_room([(config, rows[config.name].row_bytes) for config in sized])
     for config, stem in record.table_stems():
         create_table(config, stem, rows[config.name].row_bytes if config.name in rows else 0)
-    tables = serve_tables(record)
+    tables = _serve_tables(record)
     for table in tables:
         if table.config.signature != "infer":
             row = rows.get(table.config.name)
@@ -138,7 +170,18 @@ def create_tables(record: Record) -> list[Attachment]:
     return tables
 
 
-def serve_tables(record: Record) -> list[Attachment]:
+def adopt_tables(record: Record) -> list[Attachment]:
+    try:
+        return _serve_tables(record)
+    except FileNotFoundError as error:
+        raise ValueError(
+            f"server {record.name!r} cannot be resumed, as part of its tables was removed "
+            f"({error}); run `shmreplay clean`, and it will start from its newest checkpoint"
+        ) from None
+
+
+def _serve_tables(record: Record) -> list[Attachment]:
+    orphans.claim(record)
     tables = [Attachment(*table) for table in record.table_stems()]
     for table in tables:
         table.core.serve(_WAIT_FOR_LOCK)

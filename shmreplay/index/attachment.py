@@ -32,7 +32,7 @@ class Attachment:
         self.stem = stem
         with contextlib.ExitStack() as opened:
             descriptors = []
-            for name, directory in _segments(config, stem):
+            for name, directory in segment_names(config, stem):
                 descriptors.append(segments.open_existing(name, directory))
                 opened.callback(os.close, descriptors[-1])
             control, rows, arena = descriptors
@@ -106,7 +106,7 @@ def create_table(config: TableConfig, stem: str, row_bytes: int) -> None:
     with contextlib.ExitStack() as opened:
         descriptors = []
         sizes = (layout.control_bytes(), data_bytes, data_bytes)
-        for (name, directory), size in zip(_segments(config, stem), sizes, strict=True):
+        for (name, directory), size in zip(segment_names(config, stem), sizes, strict=True):
             descriptors.append(segments.create(name, size, directory))
             opened.callback(os.close, descriptors[-1])
         layout.format(descriptors[0])
@@ -115,20 +115,20 @@ def create_table(config: TableConfig, stem: str, row_bytes: int) -> None:
 
 def remove_table(config: TableConfig, stem: str) -> None:
     bells.remove(stem)
-    for name, directory in _segments(config, stem):
+    for name, directory in segment_names(config, stem):
         segments.remove(name, directory)
 
 
 def allocated_bytes(config: TableConfig, stem: str) -> int:
     """What the table's segments take now. Needs no live server."""
     total = 0
-    for name, directory in _segments(config, stem):
+    for name, directory in segment_names(config, stem):
         with contextlib.suppress(FileNotFoundError):
             total += os.stat(os.path.join(directory or segments.SHARED_MEMORY, name)).st_blocks
     return 512 * total
 
 
-def _segments(config: TableConfig, stem: str) -> Iterator[tuple[str, str | None]]:
+def segment_names(config: TableConfig, stem: str) -> Iterator[tuple[str, str | None]]:
     yield f"{stem}.control", None
     yield f"{stem}.rows", config.directory
     yield f"{stem}.arena", config.directory

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from shmreplay import _core
 from shmreplay.arguments import LARGEST_COUNT
 from shmreplay.errors import OutOfSpaceError
 from shmreplay.storage import segments
+from shmreplay.storage.schema import Schema
 
 SELECTOR_KINDS = (
     "uniform",
@@ -25,6 +27,7 @@ KEY_SPAN = 2**63
 
 _SPARE_SLOTS = 1 << 22  # for items that are being written, or are evicted and still pinned
 _LARGEST_DEFAULT_BYTES = 256 << 30
+_LARGEST_DEFAULT_FILE_BYTES = 1 << 40
 _LEAST_SLOT_BYTES = 48
 _LEAST_ROW_BYTES = 16
 
@@ -103,7 +106,9 @@ class TableConfig:
     def byte_limit(self, row_bytes: int = 0) -> int:
         if self.max_bytes is not None:
             return self.max_bytes
-        wanted = max(_LARGEST_DEFAULT_BYTES, 2 * self.full_rows() * row_bytes)
+        wanted = _LARGEST_DEFAULT_FILE_BYTES if self.directory else _LARGEST_DEFAULT_BYTES
+        if self.signature != "infer":  # the limit is set before any signature is inferred
+            wanted = max(wanted, 2 * self.full_rows() * row_bytes)
         return min(wanted, segments.total_bytes(self.directory))
 
     def to_core(self, row_bytes: int = 0) -> _core.Config:
@@ -126,17 +131,33 @@ class TableConfig:
         )
 
 
+def schema_difference(old: Schema, new: Schema) -> str | None:
+    """What keeps items of the one from fitting the other. The order of a dict is irrelevant."""
+    old_specs, new_specs = (dict(zip(s.names, s.specs, strict=True)) for s in (old, new))
+    for name in old_specs | new_specs:
+        before, after = old_specs.get(name, "absent"), new_specs.get(name, "absent")
+        if before != after:
+            return f"{name} was {before}, and is now {after}"
+    if old.paths != new.paths or old.numbers != new.numbers:
+        return "the fields are nested or ordered differently"
+    return None
+
+
 def check_room(tables: list[tuple[TableConfig, int]]) -> None:
     """Refuses tables, each given with the size of its row, that could not all be full at once."""
     needs: dict[str | None, int] = {None: 0}
+    by_device: dict[int, str | None] = {os.stat(segments.SHARED_MEMORY).st_dev: None}
     for config, row_bytes in tables:
         data_bytes = config.full_rows() * row_bytes
-        if config.max_bytes is not None and data_bytes > config.max_bytes:
+        limit = config.byte_limit(row_bytes)
+        if data_bytes > limit and limit != segments.total_bytes(config.directory):
             raise OutOfSpaceError(
                 f"table {config.name!r} needs {data_bytes} bytes when full, and its max_bytes "
-                f"leaves {config.max_bytes} bytes free; raise max_bytes or lower max_size"
+                f"leaves {limit} bytes free; raise max_bytes or lower max_size"
             )
-        needs[config.directory] = needs.get(config.directory, 0) + data_bytes
+        device = os.stat(config.directory or segments.SHARED_MEMORY).st_dev
+        place = by_device.setdefault(device, config.directory)
+        needs[place] = needs.get(place, 0) + data_bytes
         needs[None] += config.to_core(row_bytes).full_index_bytes()
     for directory, needed in needs.items():
         if needed > (free := segments.free_bytes(directory)):

@@ -47,4 +47,6 @@ class Memmap:
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
     """A path that means the same to the coordinator, which has another working directory."""
+    if not os.fspath(path):
+        raise ValueError("the path is empty; pass '.' for the working directory")
     return os.path.abspath(os.path.expanduser(os.fsdecode(path)))

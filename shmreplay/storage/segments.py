@@ -1,6 +1,7 @@
 """Making, opening and removing segments: in shared memory or, given a directory, in files."""
 
 import contextlib
+import logging
 import os
 import shutil
 
@@ -45,11 +46,20 @@ def _own(descriptor: int, name: str) -> int:
 
 
 def remove(name: str, directory: str | None = None) -> None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, posix_ipc.ExistentialError):
-        if directory is None:
-            posix_ipc.unlink_shared_memory(f"/{name}")
-        else:
-            os.unlink(os.path.join(directory, name))
+    if directory is not None:
+        return unlink(os.path.join(directory, name))
+    with contextlib.suppress(posix_ipc.ExistentialError):
+        posix_ipc.unlink_shared_memory(f"/{name}")
+
+
+def unlink(path: str) -> None:
+    """Never raises: a disk that has gone away must not keep the rest from being freed."""
+    try:
+        os.unlink(path)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        logging.getLogger("shmreplay").warning("could not remove %r: %s", path, error.strerror)
 
 
 def free_bytes(directory: str | None = None) -> int:

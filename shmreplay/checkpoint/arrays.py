@@ -1,0 +1,161 @@
+"""The .npy files of a checkpoint, written and read piece by piece along their first axis.
+
+No file stays open between pieces: a table can have more leaves than a process has descriptors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import stat
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from shmreplay.arguments import whole_number
+from shmreplay.errors import CheckpointError
+from shmreplay.storage.values import Array
+
+Progress = Callable[[int, int], object]
+"""Is told the bytes that are done, and their total."""
+Digest = xxhash.xxh3_64
+
+_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*\.npy", re.ASCII)
+_MOST_DIGITS = 19
+
+
+def damaged(path: str, fault: object) -> CheckpointError:
+    return CheckpointError(f"{path!r} is damaged: {fault}; load another checkpoint, or a copy")
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[BinaryIO]:
+    """A file of a checkpoint, for reading."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+            raise damaged(path, "it is not a plain file")
+        with open(path, "rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise damaged(path, "it is missing, or a newer save has just removed it") from None
+    except OSError as error:
+        raise CheckpointError(f"{path!r} cannot be read: {error.strerror}") from error
+
+
+def sync(path: str) -> None:
+    """Of a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """The same under every release of NumPy, and as long whatever the first axis grows to."""
+    # The .npy format has no names for these, so they are stored as their bits.
+    bits = dtype.name.startswith(("bfloat16", "float8_"))
+    stored = np.dtype(f"u{dtype.itemsize}") if bits else dtype
+    text = f"{{'descr': '{stored.str}', 'fortran_order': False, 'shape': {shape}}}"
+    text += " " * (_MOST_DIGITS - len(str(shape[0])))
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+class ArrayWriter:
+    def __init__(self, path: str, dtype: Any, element_shape: tuple[Any, ...] = ()) -> None:
+        self._path = path
+        self._dtype = np.dtype(dtype)
+        self._element_shape = element_shape
+        self._count = 0
+        self._digest = Digest()
+        with open(path, "xb") as file:
+            file.write(_header(self._dtype, (0, *element_shape)))
+
+    def append(self, array: Array) -> None:
+        data = _bytes_of(array)
+        self._digest.update(data)
+        self._count += len(array)
+        with open(self._path, "ab") as file:
+            begin = file.tell()
+            file.write(data)
+            # Starts the disk on these bytes now, so that little is left for fsync to wait for.
+            os.posix_fadvise(file.fileno(), begin, len(data), os.POSIX_FADV_DONTNEED)
+
+    def finish(self) -> dict[str, Any]:
+        """Returns the array's entry in the manifest."""
+        shape = (self._count, *self._element_shape)
+        with open(self._path, "r+b") as file:
+            file.write(_header(self._dtype, shape))
+        return {
+            "file": "/".join(self._path.split("/")[-2:]),
+            "shape": list(shape),
+            "xxh3_64": self._digest.hexdigest(),
+        }
+
+
+class SavedArray:
+    """A file whose header and size are checked. None in `shape` takes the manifest's word.
+
+    Raises ValueError, TypeError or KeyError for a fault of the entry.
+    """
+
+    def __init__(
+        self, folder: str, entry: dict[str, Any], dtype: Any, shape: tuple[int | None, ...]
+    ) -> None:
+        if not _FILE.fullmatch(entry["file"]):
+            raise ValueError(f"{entry['file']!r} is not a file inside the checkpoint's folder")
+        self.path = os.path.join(folder, entry["file"])
+        self._dtype = np.dtype(dtype)
+        self._shape = tuple(whole_number("a size", size, 0, 2**62) for size in entry["shape"])
+        if len(shape) != len(self._shape) or any(
+            size not in (None, found) for size, found in zip(shape, self._shape, strict=True)
+        ):
+            raise ValueError(f"{entry['file']} should have shape {shape}, not {self._shape}")
+        self._checksum = entry["xxh3_64"]
+        self.element_bytes: int = math.prod(self._shape[1:]) * self._dtype.itemsize
+        header = _header(self._dtype, self._shape)
+        self._start = len(header)
+        with opened(self.path) as file:
+            size, wanted = os.fstat(file.fileno()).st_size, self._start + self.nbytes
+            if size != wanted:
+                raise damaged(self.path, f"it has {size} bytes, and the manifest implies {wanted}")
+            if file.read(self._start) != header:
+                raise damaged(self.path, "its header does not agree with the manifest")
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.element_bytes
+
+    def read(self, begin: int, end: int, digest: Digest | None = None) -> Array:
+        """A digest that has seen every element once, in order, can go to `check`."""
+        array = np.empty((end - begin, *self._shape[1:]), self._dtype)
+        data = _bytes_of(array)
+        with opened(self.path) as file:
+            file.seek(self._start + begin * self.element_bytes)
+            if file.readinto(data) != len(data):  # type: ignore[attr-defined]
+                raise damaged(self.path, "it was cut short while it was being read")
+        if digest:
+            digest.update(data)
+        return array
+
+    def check(self, digest: Digest) -> None:
+        if digest.hexdigest() != self._checksum:
+            raise damaged(self.path, "its checksum is wrong")
+
+    def whole(self) -> Array:
+        array = self.read(0, len(self), digest := Digest())
+        self.check(digest)
+        return array

@@ -1,0 +1,92 @@
+"""Batches of saved items, put together by the same formats that a live table uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shmreplay.checkpoint.columns import Column, as_text
+from shmreplay.index.config import ItemsConfig
+from shmreplay.index.formats import make_format
+from shmreplay.storage.blobs import blank
+from shmreplay.storage.nests import Nest
+from shmreplay.storage.row_format import stack
+from shmreplay.storage.schema import Schema
+from shmreplay.storage.spec import is_fixed
+from shmreplay.storage.values import Array
+
+
+def read_batch(
+    schema: Schema,
+    items: ItemsConfig | None,
+    columns: list[Column],
+    fields: dict[str, Array],
+    places: Array,
+) -> Nest:
+    known: Any = make_format(schema, items)
+    known.row = _SavedRows(columns)
+    return known.read(None, _SavedItems(fields, places), unpickle=False)
+
+
+class _SavedRows:
+    """Stands in for a RowFormat. As there, rows count from 1, and row 0 is blank."""
+
+    def __init__(self, columns: list[Column]) -> None:
+        self._columns = columns
+        self.leaves = tuple(range(len(columns)))
+
+    def gather(
+        self, _: None, rows: Array, leaves: tuple[int, ...], *__: object, **___: object
+    ) -> list[Any]:
+        wanted = np.union1d(rows, [0])
+        breaks = np.flatnonzero(np.diff(wanted[1:]) > 1) + 1
+        runs = [(int(run[0]) - 1, int(run[-1])) for run in np.split(wanted[1:], breaks) if len(run)]
+        order = np.searchsorted(wanted, rows)
+        return [_take(self._columns[leaf], runs, order) for leaf in leaves]
+
+
+def _take(column: Column, runs: list[tuple[int, int]], order: Array) -> Any:
+    spec = column.spec
+    parts = [column.read(begin, end) for begin, end in runs]
+    if is_fixed(spec):
+        return np.concatenate([blank(spec, (1,)), *parts])[order]
+    values = [value for part in parts for value in part]
+    if spec.dtype.kind == "U":
+        values = list(map(np.frompyfunc(as_text, 1, 1) if spec.shape else as_text, values))
+    values.insert(0, blank(spec))
+    return stack([values[place] for place in order.flat], spec, order.shape)
+
+
+class _SavedItems:
+    """Stands in for the core's Pinned."""
+
+    def __init__(self, fields: dict[str, Array], places: Array) -> None:
+        self._fields, self._places = fields, places
+
+    def _field(self, name: str) -> Array:
+        return self._fields[name][self._places].astype(np.int64)[:, None]
+
+    def rows(self) -> Array:
+        return self._places + 1
+
+    def window_rows(self, length: int) -> Array:
+        steps = np.arange(length)
+        return np.where(steps < self._field("length"), self._field("start") + 1 + steps, 0)
+
+    def episode_rows(self) -> tuple[Array, Array]:
+        lengths = self._field("length")[:, 0]
+        starts = np.concatenate([[0], np.cumsum(lengths)])
+        shifts = np.repeat(self._field("start")[:, 0] + 1 - starts[:-1], lengths)
+        return shifts + np.arange(starts[-1]), starts
+
+    def transition_rows(self, frame_stack: int, zero_padding: bool) -> tuple[Array, ...]:
+        first, anchor = self._field("start") + 1, self._field("anchor")
+
+        def frames(newest: Array) -> Array:
+            steps = newest + np.arange(1 - frame_stack, 1)
+            return np.where(steps >= 0, first + steps, 0 if zero_padding else first)
+
+        scalars = (self._fields[name][self._places] for name in ("reward", "bootstrap_discount"))
+        later = frames(self._field("length") - 1)
+        return frames(anchor), later, (first + anchor + 1)[:, 0], *scalars

@@ -1,0 +1,137 @@
+"""Putting saved items into tables. The new contents are built beside the old, and then swapped."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from shmreplay import _core
+from shmreplay.checkpoint import fitting
+from shmreplay.checkpoint.arrays import Progress
+from shmreplay.checkpoint.columns import raw_codec
+from shmreplay.checkpoint.reading import Checkpoint, Piece, SavedTable, naming_older
+from shmreplay.errors import CheckpointError, OutOfSpaceError
+from shmreplay.index.attachment import Attachment
+from shmreplay.index.config import check_room
+from shmreplay.storage.blobs import BlobCodec
+from shmreplay.storage.kinds import absolute_path
+from shmreplay.storage.row_format import NO_LEAVES, RowFormat
+from shmreplay.storage.values import Array
+
+_log = logging.getLogger("shmreplay")
+
+
+def load(
+    table: Attachment,
+    path: str | os.PathLike[str],
+    *,
+    allow_pickle: bool = False,
+    progress: Progress | None = None,
+    timeout: float | None = None,
+) -> None:
+    """Replaces the contents with those of the saved table of the same name, or the only one.
+
+    `timeout` applies to each wait for the table's lock.
+    """
+    with naming_older(path := absolute_path(path)):
+        saved = Checkpoint(path).table(table.config.name)
+        _replace_contents(table, saved, _prepare(table, saved, allow_pickle), progress, timeout)
+
+
+def load_all(tables: Sequence[Attachment], path: str, *, allow_pickle: bool) -> str:
+    """For a server that is starting. Returns the path of the checkpoint."""
+    by_name = {table.config.name: table for table in tables}
+    with naming_older(path):
+        checkpoint = Checkpoint(path)
+        if lacking := [name for name in checkpoint.tables if name not in by_name]:
+            raise CheckpointError(
+                f"{checkpoint.path!r} holds the tables {lacking}, which the server lacks; add "
+                "them, or give the checkpointer another path"
+            )
+        pairs = [(by_name[name], saved) for name, saved in checkpoint.tables.items()]
+        contents = [_prepare(table, saved, allow_pickle) for table, saved in pairs]
+        for (table, saved), prepared in zip(pairs, contents, strict=True):
+            _replace_contents(table, saved, prepared, None, None)
+    return checkpoint.path
+
+
+def _prepare(table: Attachment, saved: SavedTable, allow_pickle: bool) -> fitting.Contents:
+    fitting.check_fit(saved, table, allow_pickle)
+    contents = fitting.adapt(saved, table.config)
+    priorities = contents.fields["priority"]
+    try:
+        table.core.check_priorities(priorities, len(priorities))
+    except ValueError as error:
+        raise fitting.misfit(saved, table, error) from None
+    if saved.schema and table.schema is None:
+        saved.verify()  # a signature cannot be taken back
+        check_room([(table.config, RowFormat(saved.schema).row_bytes)])
+        table.fix_signature(saved.schema)
+        fitting.check_fit(saved, table, allow_pickle)  # an insert may have been first
+    return contents
+
+
+def _replace_contents(
+    table: Attachment,
+    saved: SavedTable,
+    contents: fitting.Contents,
+    progress: Progress | None,
+    timeout: float | None,
+) -> None:
+    row = table.format.row if table.format else NO_LEAVES
+    codec = raw_codec(row)
+    loader = _core.Loader(table.core)
+    done = 0
+    try:
+        for piece in _read_ahead(saved.pieces()):
+            keep = None if contents.rows is None else contents.rows[piece.begin : piece.end]
+            loader.add_rows(row.list_layout(row.fixed), *_rows(row, codec, piece, keep), timeout)
+            if progress:
+                progress(done := done + piece.nbytes, saved.nbytes)
+        random = _core.Random(secrets.randbits(64))
+        loader.commit(random, contents.fields, contents.counters, timeout)
+    except OutOfSpaceError as error:
+        beside = " beside the present items, unless you reset() first" if table.core.size() else ""
+        raise OutOfSpaceError(
+            f"loading {saved.path!r} needs room for {saved.nbytes} bytes{beside}: {error}"
+        ) from None
+    finally:
+        del loader  # a traceback would keep its rows
+    if (dropped := len(saved) - min(len(contents.fields["key"]), table.config.max_size)) > 0:
+        _log.warning(
+            "table %r leaves out %d of the %d items in %r, by its max_size or max_times_sampled",
+            *(table.config.name, dropped, len(saved), saved.path),
+        )
+
+
+def _read_ahead(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """One thread reads and hashes the next piece while this one copies the last."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, pieces, None)
+        while piece := coming.result():
+            coming = reader.submit(next, pieces, None)
+            yield piece
+
+
+def _rows(
+    row: RowFormat, codec: BlobCodec, piece: Piece, keep: Array | None
+) -> tuple[list[Array], int, list[list[Any]] | None]:
+    """The fixed leaves, the number of rows and their blobs."""
+    fixed = [piece.leaves[leaf] for leaf in row.fixed]
+    count = piece.end - piece.begin
+    blobs: list[list[Any]] | None = None
+    if row.variable:
+        columns = [piece.leaves[leaf] for leaf in row.variable]
+        blobs = [codec.encode(list(values)) for values in zip(*columns, strict=True)]
+    if piece.described:
+        pairs = zip(piece.described, blobs or [[]] * count, strict=True)
+        blobs = [[own] if len(own) else pieces for own, pieces in pairs]
+    if keep is None:
+        return fixed, count, blobs
+    kept_blobs = blobs and list(itertools.compress(blobs, keep))
+    return [array[keep] for array in fixed], int(keep.sum()), kept_blobs

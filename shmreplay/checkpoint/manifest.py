@@ -1,0 +1,88 @@
+"""The JSON file that says what a checkpoint holds."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import xxhash
+
+from shmreplay.checkpoint.arrays import damaged, opened
+from shmreplay.errors import CheckpointError
+
+NAME = "manifest.json"
+FORMAT = "shmreplay checkpoint"
+VERSION = 1
+
+COUNTERS = (
+    "inserted",
+    "sampled",
+    "consumed",
+    "evicted",
+    "deleted",
+    "refunded",
+    "unique_sampled",
+    "episodes",
+    "deleted_episodes",
+    "epoch",
+    "size",
+)
+ITEM_FIELDS = {
+    "key": "int64",
+    "priority": "float64",
+    "times_sampled": "uint32",
+    "form": "uint8",
+    "drawn_in_epoch": "uint8",
+    "tie_rank": "uint64",
+}
+RUN_FIELDS = {
+    "start": "uint32",
+    "length": "uint32",
+    "anchor": "uint32",
+    "reward": "float32",
+    "bootstrap_discount": "float32",
+}
+EPISODE_FIELDS = {"episode_item": "uint32", "episode": "uint32"}
+FOREIGN = 2
+"""The form of an item that does not fit its table's signature, and so describes itself."""
+
+_MOST_BYTES = 256 << 20
+
+
+def _checksum(contents: dict[str, Any]) -> str:
+    text = json.dumps(contents, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def write(path: str, contents: dict[str, Any]) -> None:
+    contents = {"format": FORMAT, "version": VERSION} | contents
+    with open(path, "w", encoding="ascii") as file:
+        json.dump(contents | {"xxh3_64": _checksum(contents)}, file, indent=1)
+
+
+def parse(path: str) -> dict[str, Any]:
+    """A manifest of any version, unchecked."""
+    with opened(path) as file:
+        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
+            raise damaged(path, f"it is over the limit of {_MOST_BYTES:,} bytes")
+        text = file.read()
+    try:
+        contents = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})") from None
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        raise CheckpointError(f"{path!r} is not the manifest of a {FORMAT}")
+    return contents
+
+
+def read(path: str) -> dict[str, Any]:
+    contents = parse(path)
+    if (version := contents.get("version")) != VERSION:
+        raise CheckpointError(
+            f"{path!r} has format version {version!r}, and this shmreplay reads version {VERSION}; "
+            "upgrade shmreplay"
+        )
+    if contents.pop("xxh3_64", None) != _checksum(contents):
+        raise damaged(path, "its checksum is wrong")
+    return contents

@@ -1,0 +1,281 @@
+"""A checkpoint as it lies on disk. Reading one needs no server, and never unpickles."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmreplay.arguments import whole_number
+from shmreplay.checkpoint import folders, manifest
+from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
+from shmreplay.checkpoint.batches import read_batch
+from shmreplay.checkpoint.columns import DESCRIBED, Column, open_column, piece_bytes
+from shmreplay.errors import CheckpointError
+from shmreplay.index.config import ITEM_KINDS, SELECTOR_KINDS, TableConfig
+from shmreplay.index.formats import make_format
+from shmreplay.storage import described
+from shmreplay.storage.kinds import absolute_path
+from shmreplay.storage.nests import Nest
+from shmreplay.storage.schema import Schema
+from shmreplay.storage.spec import is_fixed
+from shmreplay.storage.values import Array
+
+_MOST_BLOBS_AT_ONCE = 4096
+
+
+class Checkpoint:
+    """The checkpoint at `path` or, given a checkpointer's folder, the newest there.
+
+    Opening checks the manifest, and the size and header of every file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = _find(absolute_path(path))
+        manifest_path = os.path.join(self.path, manifest.NAME)
+        contents = manifest.read(manifest_path)
+        try:
+            self.saved_at = str(contents["saved_at"])
+            """In ISO 8601."""
+            tables = [SavedTable(self.path, entry) for entry in contents["tables"]]
+            self.tables = {table.config.name: table for table in tables}
+            if not 0 < len(tables) == len(self.tables):
+                raise ValueError("it must list tables, each under a name of its own")
+        except CheckpointError:
+            raise
+        except KeyError as error:
+            raise damaged(manifest_path, f"it lacks {error}") from None
+        except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
+            raise damaged(manifest_path, error) from None
+
+    def table(self, name: str | None = None) -> SavedTable:
+        """The table of that name, or else the only one."""
+        if name in self.tables:
+            return self.tables[name]
+        if len(self.tables) == 1:
+            return next(iter(self.tables.values()))
+        wanted = "several tables" if name is None else f"no table {name!r}"
+        raise CheckpointError(f"{self.path!r} has {wanted}; it has {list(self.tables)}")
+
+
+def _find(path: str) -> str:
+    if folders.is_checkpoint(path):
+        return path
+    if series := folders.series(path):
+        return series[0]
+    if os.path.isdir(path):
+        fault = f"it has no {manifest.NAME}"
+    else:
+        fault = "it is not a folder" if os.path.exists(path) else "it does not exist"
+    raise CheckpointError(f"{path!r} is not a checkpoint: {fault}")
+
+
+@contextlib.contextmanager
+def naming_older(path: str) -> Iterator[None]:
+    """Adds to a CheckpointError the checkpoints that a checkpointer made before this one."""
+    try:
+        yield
+    except CheckpointError as error:
+        series = folders.series(path) or folders.series(os.path.dirname(path))
+        first = series[0] if series and os.path.dirname(series[0]) == path else path
+        older = series[series.index(first) + 1 :] if first in series else []
+        if not (older := list(filter(folders.is_checkpoint, older))):
+            raise
+        raise CheckpointError(
+            f"{error}. Older checkpoints are {', '.join(map(repr, older[:10]))}; to start from "
+            "one, move the newer ones out of the folder"
+        ) from None
+
+
+class Piece(NamedTuple):
+    """Consecutive rows."""
+
+    begin: int
+    end: int
+    leaves: list[Any]
+    """An array for a fixed leaf; otherwise a list, with text and objects as bytes."""
+    described: list[Array] | None
+    """For each row, the bytes of an item that describes itself, or none."""
+    nbytes: int
+
+
+class SavedTable:
+    def __init__(self, folder: str, entry: dict[str, Any]) -> None:
+        self.path = folder
+        self.config = config = _checked_config(entry["config"])
+        known = config.signature not in (None, "infer")
+        self.schema = Schema.from_json(config.signature) if known else None
+        """None if the table had none, or had not inferred one yet."""
+        make_format(self.schema, config.items)  # for its checks
+        self.counters = _checked_counters(entry["counters"])
+        self.finished = bool(entry["finished"])
+        self.rows = whole_number("rows", entry["rows"], 0)
+        if self.rows != len(self) and not (config.items and self.schema and len(self)):
+            raise ValueError(f"{len(self)} items cannot have {self.rows} rows")
+        dtypes = manifest.ITEM_FIELDS | (manifest.RUN_FIELDS if config.items else {})
+        self._field_files = {
+            name: SavedArray(folder, entry["fields"][name], dtype, (len(self),))
+            for name, dtype in dtypes.items()
+        }
+        if "episode" in entry["fields"]:
+            pairs = entry["fields"]["episode"]["shape"][0]
+            for name, dtype in manifest.EPISODE_FIELDS.items():
+                self._field_files[name] = SavedArray(folder, entry["fields"][name], dtype, (pairs,))
+        specs = self.schema.specs if self.schema else []
+        self.leaves = [
+            open_column(folder, leaf, spec, self.rows)
+            for leaf, spec in zip(entry["leaves"], specs, strict=True)
+        ]
+        self._described: Column | None = None
+        self._columns = self.leaves
+        if entry["described"] is not None:
+            self._described = open_column(folder, entry["described"], DESCRIBED, self.rows)
+            self._columns = [*self.leaves, self._described]
+        self.nbytes = sum(column.values.nbytes for column in self._columns)
+        """Of the items' data."""
+
+    def __len__(self) -> int:
+        return self.counters["size"]
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Array]:
+        """Arrays over the items, oldest first: "key", "priority", "times_sampled" and more."""
+        dtypes = manifest.ITEM_FIELDS | manifest.RUN_FIELDS | manifest.EPISODE_FIELDS
+        fields = {name: np.empty(0, dtype) for name, dtype in dtypes.items()}
+        fields |= {name: file.whole() for name, file in self._field_files.items()}
+        for name, holds, fault in self._conditions(fields):
+            if not np.all(holds):
+                raise damaged(self._field_files[name].path, fault)
+        return fields
+
+    def _conditions(self, fields: dict[str, Array]) -> Iterator[tuple[str, Any, str]]:
+        keys, times, forms = np.sort(fields["key"]), fields["times_sampled"], fields["form"]
+        yield "key", keys[1:] != keys[:-1], "two items have the same key"
+        yield "key", keys >= 0, "a key is negative"
+        yield "priority", np.isfinite(fields["priority"]), "a priority is not finite"
+        counted = (
+            int(times.sum(dtype=np.uint64)) <= self.counters["sampled"]
+            and np.count_nonzero(times) <= self.counters["unique_sampled"]
+        )
+        yield "times_sampled", counted, "it holds samples that the counters lack"
+        yield "tie_rank", fields["tie_rank"] < 2**62, "a rank is out of range"
+        yield "form", forms <= (0 if self.config.items else manifest.FOREIGN), "a form is unknown"
+        fitting = (forms != manifest.FOREIGN) & (self.schema is not None)
+        yield "form", fitting | (self._described is not None), "an item has no data"
+        items = fields["episode_item"]
+        yield "episode_item", items[1:] >= items[:-1], "it is out of order"
+        yield "episode_item", items < len(self), "it names an item that does not exist"
+        yield "episode", fields["episode"] < len(items), "an episode's number is out of range"
+        if (shape := self.config.items) is None:
+            return
+        start, length, anchor = (fields[n].astype(np.int64) for n in ("start", "length", "anchor"))
+        yield "start", (start + length).max(initial=0) == self.rows, "items and steps end apart"
+        if shape.kind == "transitions":
+            fits = (anchor + 1 < length) & (length <= shape.length + (shape.frame_stack or 1))
+        else:
+            fits = (anchor < length) & (length <= shape.length)
+            fits &= (length == shape.length) | (shape.pad or shape.kind == "episodes")
+        yield "length", fits, f"an item has a length or an anchor that {shape.kind} cannot have"
+
+    def _bytes_before(self, row: int) -> int:
+        return sum(column.bytes_before(row) for column in self._columns)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Every row. The checksums are only known to be right once the iteration has ended."""
+        digests = [Digest() for _ in self._columns]
+        limit = piece_bytes(len(self._columns))
+        plain = self._described is None and all(is_fixed(leaf.spec) for leaf in self.leaves)
+        begin = 0
+        while begin < self.rows:
+            ends = range(begin + 1, self.rows + 1)[: None if plain else _MOST_BLOBS_AT_ONCE]
+            before = self._bytes_before(begin)
+            end = ends[bisect.bisect_left(ends[:-1], before + limit, key=self._bytes_before)]
+            values = [c.read(begin, end, d) for c, d in zip(self._columns, digests, strict=True)]
+            blobs = values.pop() if self._described else None
+            for row, blob in enumerate(blobs or (), begin):
+                if len(blob) or self._describes_itself(row):
+                    self._decode(row, blob)
+            yield Piece(begin, end, values, blobs, self._bytes_before(end) - before)
+            begin = end
+        for column, digest in zip(self._columns, digests, strict=True):
+            column.values.check(digest)
+
+    def verify(self, progress: Progress | None = None) -> None:
+        """Reads everything, and raises CheckpointError for any damage."""
+        self.fields  # noqa: B018 (checks them)
+        done = 0
+        for piece in self.pieces():
+            if progress:
+                progress(done := done + piece.nbytes, self.nbytes)
+
+    def _describes_itself(self, row: int) -> bool:
+        if self.config.items:
+            return False
+        return self.schema is None or self.fields["form"][row] == manifest.FOREIGN
+
+    def _decode(self, row: int, blob: Array) -> Nest:
+        assert self._described
+        try:
+            if not self._describes_itself(row):
+                raise ValueError("it fits the signature")
+            return described.decode(blob)
+        except ImportError:
+            raise
+        except Exception as error:  # bytes from outside can make a parser raise anything
+            fault = f"item {row} cannot be decoded ({error})"
+            raise damaged(self._described.values.path, fault) from None
+
+    def read(self, places: Any) -> Nest:
+        """The batch that a handle would give of the items at these places in `fields`.
+
+        Objects come as the bytes of their pickles. If any item does not fit the signature, the
+        batch is a list of items. Only `verify` compares the data with its checksums.
+        """
+        places = np.arange(len(self))[np.asarray(places, np.int64)]
+        if self.schema and not (self.fields["form"][places] == manifest.FOREIGN).any():
+            return read_batch(self.schema, self.config.items, self.leaves, self.fields, places)
+        return [self._read_item(place) for place in places.tolist()]
+
+    def _read_item(self, place: int) -> Nest:
+        if self._describes_itself(place):
+            self.fields  # noqa: B018 (checks that the column exists)
+            assert self._described
+            return self._decode(place, self._described.read(place, place + 1)[0])
+        assert self.schema
+        return self.schema.unflatten([leaf[0] for leaf in self.schema.flatten(self.read([place]))])
+
+
+def _checked_config(fields: dict[str, Any]) -> TableConfig:
+    config = TableConfig.from_json(fields)
+    if not isinstance(config.name, str):
+        raise TypeError(f"a table's name must be text, not {config.name!r}")
+    whole_number("max_size", config.max_size, 1)
+    whole_number("max_times_sampled", config.max_times_sampled, 0)
+    for selector in (config.sampler, config.remover):
+        if selector.kind not in SELECTOR_KINDS:
+            raise ValueError(f"there is no selector {selector.kind!r}")
+    if not all(map(math.isfinite, (*config.limiter, config.sampler[1], config.remover[1]))):
+        raise ValueError("the limiter and the selectors must have finite numbers")
+    if items := config.items:
+        if items.kind not in ITEM_KINDS or config.signature is None:
+            raise ValueError(f"there are no items {items.kind!r} with this signature")
+        whole_number("length", items.length, 1)
+        whole_number("frame_stack", items.frame_stack or 1, 1)
+    return config
+
+
+def _checked_counters(given: dict[str, Any]) -> dict[str, int]:
+    counters = {
+        name: whole_number(name, given[name], -(2**62) if name == "refunded" else 0, 2**62)
+        for name in manifest.COUNTERS
+    }
+    accounted = sum(counters[name] for name in ("size", "consumed", "evicted", "deleted"))
+    if accounted != counters["inserted"] or counters["refunded"] > counters["inserted"]:
+        raise ValueError("its counters do not add up")
+    return counters

@@ -1,0 +1,78 @@
+"""Where a server keeps its checkpoints, and when it makes them."""
+
+from __future__ import annotations
+
+import abc
+import os
+
+from shmreplay.arguments import real_number, whole_number
+from shmreplay.coordinator.checkpointing import CheckpointPolicy
+from shmreplay.storage.kinds import absolute_path
+
+__all__ = ["CheckpointerBase", "DefaultCheckpointer", "TempDirCheckpointer", "default_checkpointer"]
+
+
+class CheckpointerBase(abc.ABC):
+    """The type of every checkpointer. The coordinator does the saving, so they are plain data."""
+
+    @abc.abstractmethod
+    def _policy(self) -> CheckpointPolicy: ...
+
+
+class DefaultCheckpointer(CheckpointerBase):
+    """Keeps the newest `keep` checkpoints in the folder `path`.
+
+    A server starts from the newest one there or, with none, from the one checkpoint at
+    `fallback_checkpoint_path`. With `every`, it saves every so many seconds, and when it ends.
+    Tables that hold Python objects load only with `allow_pickle`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        group: str = "",
+        fallback_checkpoint_path: str | os.PathLike[str] | None = None,
+        *,
+        every: float | None = None,
+        keep: int = 1,
+        allow_pickle: bool = False,
+    ) -> None:
+        if group:
+            raise ValueError("group must be empty; set the group of the folder with chgrp")
+        if every is not None and real_number("every", every) <= 0:
+            raise ValueError(f"every must be above 0 seconds, or None; got {every}")
+        self.path = absolute_path(path)
+        self.group = group
+        fallback = fallback_checkpoint_path
+        self.fallback_checkpoint_path = absolute_path(fallback) if fallback else None
+        self.every = None if every is None else float(every)
+        self.keep = whole_number("keep", keep, 1)
+        self.allow_pickle = bool(allow_pickle)
+
+    def _policy(self) -> CheckpointPolicy:
+        return CheckpointPolicy(
+            self.path, self.fallback_checkpoint_path, self.every, self.keep, self.allow_pickle
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.path!r}, every={self.every}, keep={self.keep})"
+
+
+class TempDirCheckpointer(DefaultCheckpointer):
+    """In a fresh temporary folder, which is made at the first checkpoint and never removed."""
+
+    def __init__(self) -> None:
+        import secrets
+        import tempfile
+
+        super().__init__(os.path.join(tempfile.gettempdir(), f"shmreplay-{secrets.token_hex(8)}"))
+
+    def _policy(self) -> CheckpointPolicy:
+        return super()._policy()._replace(private=True)
+
+
+def default_checkpointer(group: str = "") -> CheckpointerBase:
+    """What a server uses when it is given none."""
+    if group:
+        raise ValueError("group must be empty; set the group of the folder with chgrp")
+    return TempDirCheckpointer()

@@ -1,0 +1,129 @@
+"""The coordinator's thread that writes checkpoints, and its start from one."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+from shmreplay.coordinator.checkpointing import CheckpointPolicy, Requests
+from shmreplay.coordinator.launch import describe_error
+from shmreplay.coordinator.registry import Record
+from shmreplay.errors import CheckpointError
+from shmreplay.index.attachment import Attachment
+
+_WAIT_FOR_LOCK = 10.0
+_LONGEST_SLEEP = 3600.0
+
+_log = logging.getLogger("shmreplay")
+
+
+def restore(policy: CheckpointPolicy, tables: list[Attachment]) -> str | None:
+    """Loads the newest checkpoint or else the fallback, and returns its path."""
+    if not (os.path.exists(policy.folder) or policy.fallback):
+        return None
+    from shmreplay.checkpoint import folders, load_all  # most servers never need it
+
+    if series := folders.series(policy.folder):
+        return load_all(tables, series[0], allow_pickle=policy.allow_pickle)
+    if folders.is_checkpoint(policy.folder) and not policy.fallback:
+        raise CheckpointError(
+            f"{policy.folder!r} is one checkpoint, and a checkpointer's path is the folder that "
+            "holds them; to start from it, pass it as fallback_checkpoint_path"
+        )
+    if policy.fallback and os.path.lexists(policy.fallback):
+        return load_all(tables, policy.fallback, allow_pickle=policy.allow_pickle)
+    if policy.fallback:
+        _log.warning("the tables start empty, as there is no checkpoint %r", policy.fallback)
+    return None
+
+
+def check_folder(policy: CheckpointPolicy) -> None:
+    """At the start, so that a long run does not find out at its end."""
+    if policy.private:
+        return
+    try:
+        os.makedirs(policy.folder, exist_ok=True)
+        if policy.every and not os.access(policy.folder, os.W_OK | os.X_OK):
+            raise PermissionError("it is not writable")
+    except OSError as error:
+        raise CheckpointError(
+            f"checkpoints cannot be kept in {policy.folder!r} ({error}); give the checkpointer "
+            "a folder that you can write to"
+        ) from None
+
+
+class _Superseded(Exception):
+    """The server is ending, and its last checkpoint takes the place of this one."""
+
+
+class Saver:
+    def __init__(self, policy: CheckpointPolicy, record: Record, tables: list[Attachment]) -> None:
+        self._policy = policy
+        self._name = record.name
+        self._tables = tables
+        self._requests = Requests(record)
+        self._waiting: list[str] = []
+        self._ending = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _run(self) -> None:
+        every = self._policy.every or float("inf")
+        due = time.monotonic() + every
+        while not self._ending:
+            self._waiting = self._requests.take(min(max(0, due - time.monotonic()), _LONGEST_SLEEP))
+            if not self._waiting and time.monotonic() < due:
+                continue
+            unasked = not self._waiting
+            try:
+                outcome = self._save(may_yield=self._policy.every is not None)
+            except _Superseded:
+                return
+            if unasked and "error" in outcome:
+                _log.error("server %r made no checkpoint: %s", self._name, outcome["message"])
+            due = time.monotonic() + every
+
+    def finish(self) -> dict[str, Any]:
+        """After the tables have stopped. Returns the outcome of the last checkpoint, if any."""
+        self._ending = True
+        self._requests.interrupt()
+        self._thread.join()
+        self._waiting += self._requests.take(0)
+        if self._policy.every is None and not self._waiting:
+            return {}
+        outcome = self._save(may_yield=False)
+        return outcome if self._policy.every else {}
+
+    def _save(self, *, may_yield: bool) -> dict[str, Any]:
+        def yield_if_ending(done: int, total: int) -> None:
+            if may_yield and self._ending and done < total:
+                raise _Superseded
+
+        try:
+            outcome = {"path": self._add_to_series(yield_if_ending)}
+        except _Superseded:
+            raise
+        except Exception as error:
+            outcome = describe_error(error)
+        self._requests.answer(self._waiting, outcome)
+        self._waiting = []
+        return outcome
+
+    def _add_to_series(self, progress: Any) -> str:
+        from shmreplay.checkpoint import folders, save
+
+        root = self._policy.folder
+        os.makedirs(root, 0o700 if self._policy.private else 0o777, exist_ok=True)
+        folders.remove_unfinished(root)
+        path = folders.next_in_series(root)
+        save(self._tables, path, progress=progress, timeout=_WAIT_FOR_LOCK)
+        try:
+            folders.prune(root, self._policy.keep)
+        except OSError as error:
+            _log.warning("an old checkpoint could not be removed: %s", error)
+        return path
