@@ -1,0 +1,3 @@
+from shmreplay.cli import main
+
+main()

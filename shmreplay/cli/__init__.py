@@ -1,0 +1,19 @@
+"""The `shmreplay` command."""
+
+import io
+import logging
+import signal
+import sys
+
+
+def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends it quietly, as it does any filter
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="shmreplay: warning: %(message)s")
+    try:
+        from shmreplay.cli.commands import app
+
+        app(prog_name="shmreplay")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

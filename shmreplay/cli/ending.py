@@ -1,0 +1,90 @@
+"""`shmreplay stop` and `shmreplay clean`."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+
+import psutil
+
+from shmreplay.arguments import Deadline
+from shmreplay.cli import status, text
+from shmreplay.coordinator import finding, registry
+from shmreplay.errors import ServerStoppedError
+
+_POLL = 0.02
+
+
+def stop(name: str, timeout: float) -> None:
+    deadline = Deadline(timeout)
+    coordinator = _coordinator_of(name)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        coordinator.terminate()
+        coordinator.send_signal(signal.SIGCONT)
+        # It stays a zombie until its owner looks.
+        while coordinator.is_running() and coordinator.status() != psutil.STATUS_ZOMBIE:
+            if deadline.passed():
+                raise TimeoutError(
+                    f"server {name!r} was told to stop, and after {timeout:g} s its process "
+                    f"{coordinator.pid} still runs; it may be writing its last checkpoint"
+                )
+            time.sleep(_POLL)
+    if (left := registry.read(registry.server_id(name))) and left.pid == coordinator.pid:
+        raise ServerStoppedError(
+            f"server {name!r} has ended, but its last checkpoint failed or it was killed; its "
+            "tables stay in memory, for resume=True or `shmreplay clean`"
+        )
+    text.say(f"Stopped {name}.")
+
+
+def _coordinator_of(name: str) -> psutil.Process:
+    if server := finding.live_server(name):
+        pid = server.pid
+    elif nameless := [pid for pid, found in finding.nameless_servers() if found == name]:
+        pid = nameless[0]
+    elif registry.read(registry.server_id(name)):
+        raise ValueError(f"server {name!r} is dead already; `shmreplay clean` frees what it left")
+    else:
+        raise ValueError(f"found no server {name!r}; {finding.describe_servers()}")
+    # In another PID namespace, the same number belongs to a stranger.
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.cmdline()[-2:] == [finding.COORDINATOR_MODULE, name]:
+            return process
+    raise ValueError(
+        f"the process of server {name!r} is not visible from here; run this in its container, or "
+        "share its PID namespace (docker run --pid)"
+    )
+
+
+def clean(names: list[str], dry_run: bool, as_json: bool) -> None:
+    servers = {server.name: status.of_server(server) for server in registry.scan()}
+    for name in names:
+        if name not in servers:
+            raise ValueError(f"found no server {name!r}; `shmreplay ls` lists them")
+        if servers[name]["state"] != "dead":
+            raise ValueError(f"server {name!r} is running; `shmreplay stop` ends it")
+    dead = [
+        server
+        for name, server in servers.items()
+        if server["state"] == "dead" and (name in names or not names)
+    ]
+    if not dry_run:
+        # One that has been resumed meanwhile is left alone.
+        dead = [
+            server
+            for server in dead
+            if registry.remove_if_dead(registry.server_id(server["name"]), resumable_too=True)
+        ]
+        if not names:
+            registry.sweep()  # of those that died before they had written a record
+    if as_json:
+        text.print_json({"dry_run": dry_run, "servers": dead})
+        return
+    for server in dead:
+        verb = "Would remove" if dry_run else "Removed"
+        loss = ", which resume=True can still take over" * (dry_run and server["resumable"])
+        text.say(f"{verb} {server['name']} ({text.size(server['bytes'])}){loss}.")
+    if not dead:
+        text.say("No dead server has left anything.")

@@ -1,0 +1,60 @@
+"""`shmreplay metrics`: Prometheus's text format, version 0.0.4."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shmreplay.cli import status, targets, text
+from shmreplay.cli.status import Facts
+
+# The name, the table's fact that it reports, and its help. Those that end in _total are counters.
+_METRICS = (
+    ("items", "size", "Items in the table."),
+    ("max_items", "max_size", "The table's max_size."),
+    ("inserted_total", "inserted", "Items inserted."),
+    ("sampled_total", "sampled", "Samples drawn."),
+    ("consumed_total", "consumed", "Items removed on reaching max_times_sampled."),
+    ("evicted_total", "evicted", "Items removed to make room."),
+    ("deleted_total", "deleted", "Items deleted by key."),
+    ("memory_bytes", "bytes", "Bytes allocated to the table."),
+    ("processes", "processes", "Processes that use the table."),
+    ("waiting_inserts", "waiting_inserts", "Inserts that wait for the rate limiter."),
+    ("waiting_samples", "waiting_samples", "Samples that wait for the rate limiter."),
+    ("can_insert", "can_insert", "1 if an insert would go ahead now."),
+    ("can_sample", "can_sample", "1 if a sample would go ahead now."),
+    ("finished", "finished", "1 after finish()."),
+    ("lock_holder_stopped", "lock_holder_stopped", "1 while a stopped process holds the lock."),
+)
+
+
+def run(target: str | None, as_json: bool) -> None:
+    tables = []
+    for server, attachment in [targets.live_table(target)] if target else status.open_tables():
+        facts = status.of_table(server, attachment)
+        calls = [waiter["call"] for waiter in facts["waiting"]]
+        facts["waiting_inserts"] = calls.count("insert")
+        facts["waiting_samples"] = calls.count("sample")
+        facts["processes"] = len(status.of_clients(server, attachment))
+        facts["lock_holder_stopped"] = facts["stopped_lock_holder"] is not None
+        values = {f"shmreplay_{name}": int(facts[fact]) for name, fact, _ in _METRICS}
+        tables.append({"server": server.name, "table": facts["table"], "metrics": values})
+    if as_json:
+        text.print_json({"tables": tables})
+    else:
+        print(*_lines(tables), sep="\n")
+
+
+def _lines(tables: list[Facts]) -> Iterator[str]:
+    for short_name, _, meaning in _METRICS:
+        name = f"shmreplay_{short_name}"
+        yield f"# HELP {name} {meaning}"
+        yield f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"
+        for table in tables:
+            labels = f'server="{_escaped(table["server"])}",table="{_escaped(table["table"])}"'
+            yield f"{name}{{{labels}}} {table['metrics'][name]}"
+
+
+def _escaped(name: str) -> str:
+    """The format has an escape for a line feed, and for no other control character."""
+    lines = (text.plain(line) for line in name.split("\n"))
+    return "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)

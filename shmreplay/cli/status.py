@@ -1,0 +1,195 @@
+"""The facts about servers and tables, in the form that `--json` prints.
+
+Nothing here takes a table's lock or enrols this process as its client.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from shmreplay.arguments import LARGEST_COUNT
+from shmreplay.cli.targets import ready_servers
+from shmreplay.cli.text import counted
+from shmreplay.coordinator import finding
+from shmreplay.coordinator.registry import Record
+from shmreplay.errors import ServerStoppedError
+from shmreplay.index.attachment import Attachment
+from shmreplay.index.config import ItemsConfig, LimiterConfig, SelectorConfig, TableConfig
+from shmreplay.storage.nests import Path
+from shmreplay.storage.schema import Schema
+from shmreplay.storage.spec import dtype_name
+
+Facts = dict[str, Any]
+
+COUNTERS = ("inserted", "sampled", "consumed", "evicted", "deleted")
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+def open_tables(servers: list[Record] | None = None) -> list[tuple[Record, Attachment]]:
+    """Without those whose server ends meanwhile."""
+    tables = []
+    for server in ready_servers() if servers is None else servers:
+        with contextlib.suppress(ServerStoppedError):
+            tables += [(server, finding.open_table(server, name)) for name in server.table_names()]
+    return tables
+
+
+def of_server(server: Record) -> Facts:
+    live = server.is_live()
+    return {
+        "name": server.name,
+        "state": server.state if live else "dead",
+        "resumable": not live and server.can_resume(),
+        "pid": server.pid,
+        "owner_pid": server.owner_pid,
+        "port": server.port,
+        "started_at": server.started_at,
+        "bytes": server.allocated_bytes(),
+    }
+
+
+def of_contents(config: TableConfig, counters: Mapping[str, int], finished: bool) -> Facts:
+    """What a checkpoint has too."""
+    return {
+        "table": config.name,
+        "size": counters["size"],
+        "max_size": config.max_size,
+        "finished": finished,
+        **{name: counters[name] for name in COUNTERS},
+    }
+
+
+def of_table(server: Record, attachment: Attachment) -> Facts:
+    """What changes as a table is used, and is cheap to read."""
+    core = attachment.core
+    usage = core.usage()
+    open_to_inserts = not core.finished() and core.can_insert(1)
+    holder = core.lock_holder()
+    return {
+        "server": server.name,
+        **of_contents(attachment.config, core.counters(), core.finished()),
+        "bytes": usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"],
+        "can_insert": open_to_inserts,
+        "can_sample": (can_sample := core.can_sample(1)),
+        "missing_for_sample": None if can_sample else core.missing_for_sample(1),
+        "waiting": [
+            {"pid": pid, "call": call, "count": count, "missing": missing}
+            for pid, call, count, missing in core.waiters()
+        ],
+        "stopped_lock_holder": holder if holder and of_process(holder)["stopped"] else None,
+    }
+
+
+def of_definition(config: TableConfig, schema: Schema | None) -> Facts:
+    leaves = schema and [
+        {"name": leaf_name(path), "shape": list(spec.shape), "dtype": dtype_name(spec.dtype)}
+        for path, spec in zip(schema.paths, schema.specs, strict=True)
+    ]
+    return {
+        "sampler": _of_selector(config.sampler),
+        "remover": _of_selector(config.remover),
+        "rate_limiter": of_limiter(config.limiter),
+        "max_times_sampled": config.max_times_sampled,
+        "items": config.items and _of_items(config.items),
+        "signature": leaves or config.signature,
+    }
+
+
+def of_limiter(limiter: LimiterConfig) -> Facts:
+    return {
+        "samples_per_insert": limiter.samples_per_insert,
+        "min_size_to_sample": limiter.min_size_to_sample,
+        "min_diff": None if limiter.min_diff == -sys.float_info.max else limiter.min_diff,
+        "max_diff": None if limiter.max_diff == sys.float_info.max else limiter.max_diff,
+    }
+
+
+def of_memory(attachment: Attachment) -> Facts:
+    usage = attachment.core.usage()
+    return {
+        "index_bytes": usage["index_bytes"],
+        "rows_bytes": usage["rows_bytes"],
+        "arena_bytes": usage["arena_bytes"],
+        "bytes_per_row": usage["row_bytes"],
+        "max_bytes": usage["max_bytes"],
+        "directory": attachment.config.directory,
+    }
+
+
+def of_clients(server: Record, attachment: Attachment) -> list[Facts]:
+    return [
+        of_process(pid) | {"pins": pins}
+        for pid, lives, pins in attachment.core.clients()
+        if lives and pid != server.pid
+    ]
+
+
+def of_process(pid: int) -> Facts:
+    """The command is None for a process that has just ended, or that this one cannot see."""
+    try:
+        process = psutil.Process(pid)
+        stopped = process.status() in _STOPPED
+        return {"pid": pid, "command": process.cmdline(), "stopped": stopped}
+    except psutil.Error:
+        return {"pid": pid, "command": None, "stopped": False}
+
+
+def leaf_name(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _of_selector(selector: SelectorConfig) -> Facts:
+    exponent = {"priority_exponent": selector.exponent} if selector.kind == "prioritized" else {}
+    return {"type": selector.kind} | exponent
+
+
+def _of_items(items: ItemsConfig) -> Facts:
+    arguments: dict[str, Facts] = {
+        "windows": {"length": items.length, "stride": items.stride, "pad": items.pad},
+        "episodes": {"max_length": None if items.length == LARGEST_COUNT else items.length},
+        "transitions": {
+            "n_step": items.length,
+            "discount": items.discount,
+            "frame_stack": items.frame_stack,
+            "stacked": items.stacked,
+            "frame_padding": "zero" if items.zero_padding else "first",
+        },
+    }
+    return {"type": items.kind} | arguments[items.kind]
+
+
+def hindrances(table: Facts) -> list[str]:
+    """Who is blocked and why, the gravest first; and who would be."""
+    found = []
+    if holder := table["stopped_lock_holder"]:
+        found.append(f"stopped process {holder} holds the lock: `kill -CONT {holder}` resumes it")
+    waiting = {
+        call: [waiter for waiter in table["waiting"] if waiter["call"] == call]
+        for call in ("sample", "insert")
+    }
+    for call, role in (("sample", "learner"), ("insert", "actor")):
+        if waiters := waiting[call]:
+            who = counted(len(waiters), f"{role} waits", f"{role}s wait")
+            found.append(f"{who}: {waiters[0]['missing']}")  # the oldest has first claim
+    if table["finished"]:
+        return [*found, "finished"]
+    if not table["can_sample"] and not waiting["sample"]:
+        found.append(f"cannot sample yet: {table['missing_for_sample']}")
+    if not table["can_insert"] and not waiting["insert"]:
+        found.append("cannot insert until more is sampled")
+    return found
+
+
+def percent_full(table: Facts) -> int:
+    return int(100 * table["size"] // table["max_size"])
+
+
+def colour_of(table: Facts) -> str:
+    if table["stopped_lock_holder"]:
+        return "red"
+    return "yellow" if table["waiting"] else "dim"
