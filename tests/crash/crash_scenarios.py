@@ -1,0 +1,503 @@
+"""Every operation that changes a table, each in a state that makes it do the most."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from crash_walk import Scenario, fork, fresh_table, handle_of, was_killed
+from support import make_table
+
+from shmreplay import (
+    DeadlineExceededError,
+    Episodes,
+    OutOfSpaceError,
+    Spec,
+    Table,
+    Transitions,
+    Windows,
+    _core,
+    rate_limiters,
+    selectors,
+    storage,
+)
+
+SCENARIOS = {}
+
+SHORT = Spec((3,), "int64")
+LONG = Spec((4096,), "int64")  # copied outside the lock
+VARIABLE = Spec((None,), "int64")
+SELECTORS = {
+    "uniform": selectors.Uniform(),
+    "prioritized": selectors.Prioritized(0.6),
+    "fifo": selectors.Fifo(),
+    "lifo": selectors.Lifo(),
+    "min_heap": selectors.MinHeap(),
+    "max_heap": selectors.MaxHeap(),
+    "without_replacement": selectors.WithoutReplacement(),
+}
+PRIORITIZED = SELECTORS["prioritized"]
+
+
+def small_table(signature=SHORT, max_size=4, **changes):
+    changes.setdefault("storage", storage.SharedMemory(16 << 20))
+    return make_table(signature=signature, max_size=max_size, **changes)
+
+
+def scenario(table, suffix="", **options):
+    def register(act):
+        SCENARIOS[act.__name__ + suffix] = Scenario(table, act, **options)
+        return act
+
+    return register
+
+
+def item(number, length=3):
+    return np.arange(length) + 10_000 * number
+
+
+def items(first, count, length=3):
+    return np.stack([item(number, length) for number in range(first, first + count)])
+
+
+def fill(handle, count=4):
+    length = handle.signature.shape[0]
+    return handle.extend(items(1, count, length), np.arange(count) % 3 + 1.0)
+
+
+# Inserting.
+
+
+def insert_evicting(handle):
+    fill(handle)
+    yield
+    handle.insert(item(9), 2.5)
+    yield
+
+
+for name, selector in SELECTORS.items():
+    scenario(small_table(sampler=selector, remover=selector), f"_{name}")(insert_evicting)
+
+
+@scenario(small_table(LONG, sampler=PRIORITIZED), repairs=True)
+def insert_long_row(handle):
+    fill(handle)
+    yield
+    handle.insert(item(9, 4096))
+    yield
+
+
+@scenario(small_table(sampler=PRIORITIZED), batch=3)
+def extend(handle, count):
+    fill(handle, 3)
+    yield
+    handle.extend(items(9, count), np.arange(count) + 0.5)
+    yield
+
+
+@scenario(small_table(LONG), batch=2)
+def extend_long_rows(handle, count):
+    fill(handle, 3)
+    yield
+    handle.extend(items(9, count, 4096))
+    yield
+
+
+@scenario(small_table(max_size=200, sampler=PRIORITIZED), batch=280, stride=97)
+def extend_past_one_transaction(handle, count):
+    fill(handle, 100)
+    yield
+    handle.extend(items(900, count))
+    yield
+
+
+@scenario(Table.queue("queue", 2, signature=SHORT))
+def reserve_commit_and_abandon(handle):
+    yield
+    with handle.reserve() as row:
+        row[:] = item(1)
+    yield
+    with contextlib.suppress(KeyError), handle.reserve() as row:
+        row[:] = item(2)
+        raise KeyError
+    yield
+
+
+@scenario(small_table("infer"))
+def infer_signature(handle):
+    yield
+    handle.insert({"obs": item(1), "reward": 1.0})
+    yield
+
+
+@scenario(small_table(Spec((12_000,), "int64")))
+def grow_memory(handle):
+    handle.insert(item(1, 12_000))
+    yield
+    before = handle._attached().core.usage()["rows_bytes"]
+    for number in (2, 3):
+        handle.insert(item(number, 12_000))
+        yield
+    assert handle._attached().core.usage()["rows_bytes"] > before
+
+
+# Sampling.
+
+
+@scenario(small_table(sampler=PRIORITIZED))
+def sample(handle):
+    fill(handle)
+    yield
+    handle.sample(5)
+    yield
+
+
+@scenario(small_table(sampler=PRIORITIZED), batch=270, stride=23)
+def sample_past_one_transaction(handle, count):
+    fill(handle)
+    yield
+    handle.sample(count)
+    yield
+
+
+def sample_consuming(handle):
+    fill(handle)
+    handle.sample(2)
+    yield
+    handle.sample(3)
+    yield
+
+
+for name, selector in SELECTORS.items():
+    scenario(small_table(sampler=selector, max_times_sampled=2), f"_{name}")(sample_consuming)
+
+
+@scenario(Table.queue("queue", 4, signature=SHORT))
+def sample_from_a_queue(handle):
+    fill(handle)
+    yield
+    handle.sample(2)
+    yield
+    handle.insert(item(9))
+    yield
+
+
+@scenario(small_table(sampler=SELECTORS["without_replacement"]))
+def sample_across_an_epoch(handle):
+    fill(handle)
+    handle.sample(2)
+    yield
+    handle.sample(4)
+    yield
+
+
+@scenario(small_table(sampler=SELECTORS["fifo"]))
+def borrow_evict_and_release(handle):
+    fill(handle)
+    yield
+    borrowed = handle.borrow(2)
+    yield
+    handle.insert(item(9))
+    yield
+    del borrowed
+    handle.get(handle.keys())
+    yield
+
+
+def borrower(handle):
+    fill(handle, 1)
+    [borrowed] = handle.borrow(1)
+    yield
+    handle.extend(items(100, 8))
+    assert (borrowed.data == item(1)).all()
+
+
+def reserver(handle):
+    with handle.reserve() as row:
+        row[:] = item(77)
+        yield
+
+
+@scenario(small_table(), "_a_borrower", bystander=borrower)
+@scenario(small_table(), "_a_reservation", bystander=reserver)
+def insert_beside(handle):
+    fill(handle, 3)
+    yield
+    for number in (8, 9):
+        handle.insert(item(number))
+        yield
+
+
+@scenario(small_table(rate_limiter=rate_limiters.Queue(2), max_times_sampled=1))
+def wait_in_line(handle):
+    fill(handle, 2)
+    yield
+    with contextlib.suppress(DeadlineExceededError):
+        handle.insert(item(9), timeout=0.001)
+    yield
+    handle.sample(1)
+    yield
+    with contextlib.suppress(DeadlineExceededError):
+        handle.sample(2, timeout=0.001)
+    yield
+
+
+# Changing and removing.
+
+
+@scenario(small_table(sampler=PRIORITIZED, remover=SELECTORS["min_heap"]), batch=3)
+def update_priorities(handle, count):
+    keys = fill(handle)
+    yield
+    handle.update_priorities(keys[:count], [7.0, 0.0, 0.25][:count])
+    yield
+
+
+@scenario(small_table(sampler=PRIORITIZED, remover=SELECTORS["max_heap"]), batch=3)
+@scenario(Table.queue("queue", 4, signature=SHORT), "_from_a_queue", batch=3)
+def delete(handle, count):
+    keys = fill(handle)
+    yield
+    handle.delete(keys[[1, 0, 3][:count]])
+    yield
+
+
+@scenario(small_table(max_size=300), batch=270, stride=61)
+def delete_past_one_transaction(handle, count):
+    keys = fill(handle, 300)
+    yield
+    handle.delete(keys[:count])
+    yield
+
+
+@scenario(small_table(sampler=PRIORITIZED))
+@scenario(small_table(max_size=270), "_past_one_transaction", stride=61)
+def finish_and_reset(handle):
+    fill(handle, handle.info.max_size)
+    yield
+    handle.finish()
+    yield
+    handle.reset()
+    yield
+
+
+# The arena.
+
+
+@scenario(small_table(VARIABLE, max_size=8), repairs=True)
+def split_and_merge_blobs(handle):
+    keys = [handle.insert(item(number, 40)) for number in range(5)]
+    handle.delete([keys[1], keys[3]])
+    yield
+    handle.delete([keys[2]])  # merges on both sides
+    yield
+    handle.insert(item(8, 10))  # splits the free block
+    yield
+    handle.delete([keys[4]])  # lowers the top
+    yield
+
+
+@scenario(small_table(None, max_size=2))
+def insert_a_long_blob_with_no_signature(handle):
+    handle.extend([{"text": "one"}, (item(2), 2.0)])
+    yield
+    handle.insert({"tokens": item(3, 20_000)})
+    yield
+
+
+@scenario(small_table(VARIABLE, max_size=2, storage=storage.SharedMemory(64 << 10)), batch=3)
+def extend_in_several_groups(handle, count):
+    yield
+    handle.extend([item(number, 60) for number in range(count)])
+    yield
+
+
+@scenario(small_table(VARIABLE, storage=storage.SharedMemory(64 << 10)))
+def run_out_of_space(handle):
+    handle.insert(item(1, 5000))
+    yield
+    with contextlib.suppress(OutOfSpaceError):
+        handle.insert(item(2, 5000))
+    assert len(handle) == 1
+    yield
+
+
+@scenario(small_table(max_size=1))
+def insert_across_episodes(handle):
+    attachment = handle._attached()
+    first, second = _core.Episode(), _core.Episode()
+
+    def insert(number, *episodes):
+        layout, values, _, blobs = attachment.format.payload(item(number))
+        attachment.core.insert_any(handle._random, layout, values, blobs, 1.0, None, 0, episodes)
+
+    insert(1, first)
+    yield
+    insert(2, first, second)
+    yield
+    insert(3, second)
+    yield
+
+
+# Streams.
+
+
+@scenario(small_table(max_size=2, items=Windows(3, stride=2, pad=True)), "_windows")
+@scenario(small_table(max_size=1, items=Episodes(max_length=3)), "_episodes")
+def stream(handle):
+    writer = handle.stream()
+    writer.extend(items(1, 4))
+    yield
+    writer.extend(items(5, 2))
+    yield
+    writer.close()
+    yield
+
+
+@scenario(small_table(VARIABLE, max_size=1, items=Windows(2, stride=2)), repairs=True)
+def stream_blobs(handle):
+    writer = handle.stream()
+    writer.extend([item(number, 10 * number) for number in (1, 2, 3)])
+    yield
+    writer.append(item(4, 7))
+    yield
+
+
+@scenario(
+    small_table(
+        {"observation": SHORT, "action": Spec((), "int64")},
+        max_size=2,
+        sampler=PRIORITIZED,
+        items=Transitions(n_step=2, discount=0.5, frame_stack=2),
+    )
+)
+def stream_vector_transitions(handle):
+    writer = handle.stream(2, autoreset="next_step")
+    writer.start(items(1, 2))
+    writer.step([1, 2], [1.0, 2.0], items(3, 2), [False, False], [False, False])
+    yield
+    writer.step([3, 4], [3.0, 4.0], items(5, 2), [True, False], [False, False])
+    yield
+
+
+def window_writer(handle):
+    with handle.stream() as writer:
+        writer.extend(items(50, 3))
+        yield
+        writer.extend(items(53, 1))
+
+
+@scenario(small_table(max_size=2, items=Windows(2)), bystander=window_writer)
+def open_a_stream_beside_another(handle):
+    yield
+    writer = handle.stream()
+    yield
+    writer.extend(items(1, 2))
+    yield
+
+
+@scenario(small_table(max_size=2, items=Episodes()), stride=83)
+def stream_past_one_transaction(handle):
+    writer = handle.stream()
+    for first in (0, 200):
+        writer.extend(items(first, 140))
+        writer.end_episode()
+    yield
+    writer.extend(items(400, 140))
+    yield
+    writer.end_episode()
+    yield
+
+
+@scenario(
+    small_table(items=Windows(2), sampler=SELECTORS["fifo"], max_times_sampled=1), repairs=True
+)
+def consume_windows(handle):
+    with handle.stream() as writer:
+        writer.extend(items(1, 4))
+    yield
+    handle.sample(2)
+    yield
+    handle.keys()  # applies the released pins, which frees rows
+    yield
+
+
+# Reaping.
+
+
+@scenario(small_table(LONG, sampler=SELECTORS["fifo"]))
+def reap_a_dead_client(handle):
+    def client():
+        fill(handle)
+        borrowed = handle.borrow(1)
+        handle.delete([borrowed[0].info.key])
+        with handle.reserve():
+            os._exit(0)
+
+    was_killed(fork(client))
+    core = handle._attached().core
+    core.enter()
+    yield
+    core.reap()
+    yield
+
+
+# Checkpoints.
+
+FOLDER = functools.cache(tempfile.TemporaryDirectory)
+SAVED_TABLES = {
+    "_rows": small_table(max_size=3, sampler=SELECTORS["without_replacement"]),
+    "_blobs": small_table(VARIABLE, max_size=2, remover=SELECTORS["min_heap"]),
+    "_windows": small_table(max_size=2, items=Windows(2)),
+    "_past_one_transaction": small_table(max_size=270),
+}
+
+
+def populate(handle, first):
+    steps = list(items(first, handle.info.max_size + 1))
+    if handle._attached().config.items:
+        with handle.stream() as writer:
+            writer.extend(steps)
+    else:
+        handle.extend(steps)
+    handle.sample(1)
+
+
+@functools.cache
+def checkpoint(suffix):
+    handle = handle_of(fresh_table(SAVED_TABLES[suffix], first_key=1 << 40))
+    populate(handle, 500)
+    handle.save(path := Path(FOLDER().name) / suffix)
+    return path
+
+
+def checkpoint_scenarios(suffix, table):
+    stride = 149 if table.info.max_size > 100 else 1
+
+    def keeper(handle):
+        checkpoint(suffix)  # in the helper, so that every victim inherits it
+        yield
+
+    @scenario(table, suffix, bystander=keeper, stride=stride, repairs=suffix == "_rows")
+    def load(handle):
+        populate(handle, 1)
+        yield
+        handle.load(checkpoint(suffix))
+        yield
+
+    @scenario(table, suffix, stride=min(stride, 13))
+    def snapshot_while_evicting(handle):
+        populate(handle, 1)
+        yield
+        snapshot = _core.Snapshot(handle._attached().core, None)
+        yield
+        handle.delete(handle.keys()[:1])
+        yield
+        snapshot.release_before(2)
+        yield
+
+
+for suffix, table in SAVED_TABLES.items():
+    checkpoint_scenarios(suffix, table)

@@ -1,0 +1,228 @@
+"""Killing a process at each numbered point of an operation, and checking what it left.
+
+This runs in a helper process, which forks a victim for each point. The helper is the coordinator of
+its own tables, so that nothing repairs or reaps before the walk says so.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import mmap
+import multiprocessing
+import os
+import secrets
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+from shmreplay import Ragged, Table, TableHandle, _core
+from shmreplay.coordinator import registry
+from shmreplay.index.attachment import Attachment, create_table, remove_table
+from shmreplay.storage.schema import Schema
+
+PATIENCE = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    table: Table
+    act: Callable[..., Iterator[None]]
+    """Prepares until its first yield. What lies between two yields must be all or nothing."""
+    batch: int = 0
+    """If set, `act` takes this as the size of its last call, of which a prefix may go in."""
+    bystander: Callable[[TableHandle], Iterator[None]] | None = None
+    """Runs in a process that survives: up to its yield before the victim, and on after it."""
+    stride: int = 1
+    """Above 1 for calls that span transactions, which have thousands of points."""
+    repairs: bool = False
+    """Whether an ordinary run also walks the points of repair."""
+
+
+@contextlib.contextmanager
+def helper_processes(*initializer):
+    """Gives `start(function, *arguments)`, which returns a future."""
+    pool = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), *initializer)
+    try:
+        yield functools.partial(pool.submit, call_in_helper)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def call_in_helper(function, *arguments):
+    try:
+        return function(*arguments)
+    finally:
+        signal.alarm(0)
+
+
+def kill_at_crash_point(attachment, point):
+    _core.signal_at_point(point, signal.SIGKILL)
+
+
+def fresh_table(table, first_key=0):
+    """A served table whose keys count from `first_key`. Its segments are already unlinked."""
+    signal.alarm(2 * PATIENCE)  # ends a helper that hangs in the core
+    config = table._config
+    stem = f"{registry.user_prefix()}walk-{secrets.token_hex(6)}"
+    try:
+        create_table(dataclasses.replace(config, key_floor=first_key, key_span=2), stem, 0)
+        attachment = Attachment(config, stem)
+    finally:
+        remove_table(config, stem)
+    attachment.core.serve(PATIENCE)
+    if config.signature != "infer":
+        attachment.fix_signature(config.signature and Schema.from_json(config.signature))
+    return attachment
+
+
+def handle_of(attachment):
+    return TableHandle("walk", attachment.config.name, attachment, seed=0)
+
+
+def fork(work):
+    """Returns the id of a process that exits with 0 after `work`, and cleans nothing up."""
+    if pid := os.fork():
+        return pid
+    try:
+        signal.alarm(PATIENCE)
+        work()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def was_killed(pid):
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert code in (0, -signal.SIGKILL), f"a victim ended with {code}"
+    return code != 0
+
+
+class Trial:
+    """One run of a scenario on a new table, up to a point or a number of acknowledged steps."""
+
+    def __init__(self, scenario, arm=None, point=0, *, steps=None, batch=None):
+        self._arm = arm
+        self.table = fresh_table(scenario.table)
+        self._bystander = scenario.bystander and scenario.bystander(handle_of(self.table))
+        if self._bystander:
+            next(self._bystander)
+        progress = np.frombuffer(mmap.mmap(-1, 8), np.int64)
+        arguments = [batch or scenario.batch] if scenario.batch else []
+
+        def victim():
+            for step, _ in enumerate(scenario.act(handle_of(self.table), *arguments)):
+                progress[0] = step
+                if step == steps:
+                    os._exit(0)
+                if step == 0 and arm:
+                    arm(self.table, point)
+
+        self.killed = was_killed(fork(victim))
+        self.acknowledged = int(progress[0])
+
+    def kill_repairer(self, point):
+        def repairer():
+            self.table.core.enter()
+            self._arm(self.table, point)
+            self.table.core.reap()
+
+        return was_killed(fork(repairer))
+
+    def outcome(self):
+        core = self.table.core
+        assert core.audit(PATIENCE) == [], "before the dead were reaped"
+        core.reap()
+        if self._bystander:
+            next(self._bystander, None)
+        assert_nothing_leaked(core)
+        return contents(self.table)
+
+
+def assert_nothing_leaked(core):
+    """The audit sees to it that a slot, row or blob in use belongs to an item or a pin."""
+    assert core.audit(PATIENCE) == []
+    assert core.clients() == [(os.getpid(), True, {})]
+    assert core.waiters() == []
+    assert core.counters()["reserved"] == 0
+
+
+def contents(attachment):
+    """All that users can learn of the table, as values that compare."""
+    core = attachment.core
+    fields = _core.Snapshot(core, PATIENCE).fields()
+    del fields["tie_rank"]  # a killed update may have changed a priority and not its rank
+    data = handle_of(attachment).get(fields["key"]).data if len(fields["key"]) else None
+    return plain(fields | core.counters() | {"data": data, "finished": core.finished()})
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.tolist() if value.size < 1000 else (value.shape, value.tobytes())
+    if isinstance(value, list | tuple | Ragged | np.ndarray):
+        return [plain(part) for part in value]
+    return value
+
+
+class Walk:
+    """What a killed run may leave is what a run that ends between two calls leaves."""
+
+    def __init__(self, scenario, arm):
+        self.scenario, self.arm = scenario, arm
+        self.steps = Trial(scenario).acknowledged
+        self.outcome_of = functools.cache(lambda **limits: Trial(scenario, **limits).outcome())
+
+    def check(self, trial, place):
+        """Returns the limits of the unharmed run that left the same."""
+        try:
+            found = trial.outcome()
+        except AssertionError as error:
+            raise AssertionError(f"killed at {place}: {error}") from error
+        done = trial.acknowledged
+        allowed = [{"steps": done}, {"steps": min(done + 1, self.steps)}]
+        if done == self.steps - 1:
+            allowed += [{"batch": size} for size in reversed(range(1, self.scenario.batch))]
+        for limits in allowed:
+            if self.outcome_of(**limits) == found:
+                return limits
+        raise AssertionError(
+            f"killed at {place}, after {done} steps, it left what no whole call does:\n{found}\n"
+            f"The last acknowledged step left:\n{self.outcome_of(steps=done)}"
+        )
+
+    def kill_the_caller(self):
+        """Returns the outcome at each point."""
+        outcomes = {}
+        for point in itertools.count(1, self.scenario.stride):
+            trial = Trial(self.scenario, self.arm, point)
+            if not trial.killed:
+                return outcomes
+            outcomes[point] = self.check(trial, f"point {point}")
+
+    def kill_the_repairer(self, point, outcome):
+        """Returns how many points the repairer had. Its death must not change the outcome."""
+        for kills, repair_point in enumerate(itertools.count(1, self.scenario.stride)):
+            trial = Trial(self.scenario, self.arm, point)
+            if not trial.kill_repairer(repair_point):
+                return kills
+            place = f"point {point}, and its repairer at point {repair_point}"
+            assert self.check(trial, place) == outcome, place
+
+
+def walk(scenario, arm=kill_at_crash_point, every_repair=False):
+    """Returns how many callers and how many repairers were killed."""
+    walker = Walk(scenario, arm)
+    outcomes = walker.kill_the_caller()
+    points = list(outcomes) if every_repair else []
+    if scenario.repairs and not every_repair:
+        # Repair has most to undo just before a call takes effect, and most to finish just after.
+        pairs = itertools.pairwise(outcomes)
+        points = next(pair for pair in pairs if outcomes[pair[0]] != outcomes[pair[1]])
+    return len(outcomes), sum(walker.kill_the_repairer(point, outcomes[point]) for point in points)

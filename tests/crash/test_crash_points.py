@@ -1,0 +1,86 @@
+"""A process dies, or stops, at each numbered point of each operation.
+
+SHMREPLAY_EVERY_REPAIR=1 also kills the repairer at each of its points after every one of those
+deaths, which takes about half an hour.
+"""
+
+import os
+
+import crash_build
+import crash_scenarios
+import crash_stops
+import pytest
+from crash_scenarios import SCENARIOS
+from crash_walk import Scenario, helper_processes, walk
+
+from shmreplay import _core
+
+EVERY_REPAIR = bool(os.environ.get("SHMREPLAY_EVERY_REPAIR"))
+
+pytestmark = pytest.mark.timeout(0 if EVERY_REPAIR else 600)  # the first test waits for the build
+
+
+@pytest.fixture(scope="module")
+def helpers():
+    with helper_processes(crash_build.import_instead, [crash_build.build()]) as start:
+        yield start
+
+
+def walk_points(name):
+    return walk(SCENARIOS[name], every_repair=EVERY_REPAIR)
+
+
+@pytest.fixture(scope="module")
+def walks(helpers, request):
+    """Starts the walks of all the selected tests, so that both helpers are kept busy."""
+    chosen = [
+        test.callspec.params["scenario"]
+        for test in request.session.items
+        if getattr(test, "function", None) is test_a_kill_at_any_point_leaves_whole_calls_only
+    ]
+    return {name: helpers(walk_points, name) for name in chosen}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_kill_at_any_point_leaves_whole_calls_only(walks, scenario):
+    callers, repairers = walks[scenario].result()
+    print(f"killed {callers} callers and {repairers} repairers")
+    assert callers >= 5
+    assert repairers >= 20 or not SCENARIOS[scenario].repairs
+
+
+def two_inserts_as_one_step(handle):
+    yield
+    handle.insert(crash_scenarios.item(1))
+    handle.insert(crash_scenarios.item(2))
+    yield
+
+
+def walk_what_is_not_atomic():
+    walk(Scenario(crash_scenarios.small_table(), two_inserts_as_one_step))
+
+
+def test_the_walk_notices_half_a_step(helpers):
+    with pytest.raises(AssertionError, match="left what no whole call does"):
+        helpers(walk_what_is_not_atomic).result()
+
+
+@pytest.mark.parametrize("table", crash_stops.STOPS)
+def test_a_stopped_process_keeps_its_rows_and_blocks_no_onlooker(helpers, table):
+    with_the_lock, without = helpers(crash_stops.stop_at_each_point, table).result()
+    assert with_the_lock >= 20
+    assert without >= 5
+
+
+def test_a_timeout_behind_a_stopped_lock_holder_names_it(helpers):
+    holder, message, seconds = helpers(crash_stops.time_out_behind_a_stopped_holder).result()
+    assert f"process {holder} holds" in message
+    assert seconds >= 1
+
+
+def test_a_waiter_gets_the_item_of_an_insert_that_died_before_waking_it(helpers):
+    assert helpers(crash_stops.kill_the_waker_at_each_point).result() >= 10
+
+
+def test_the_release_build_has_no_crash_points():
+    assert not hasattr(_core, "signal_at_point")
