@@ -1,0 +1,279 @@
+"""Kills and stops busy clients at random, and checks every promise of docs/crash-safety.md.
+
+Each round puts ten workers on the tables of one kind of item, sends them signals, and then checks
+the tables at rest. The seed fixes the choices made, not the instructions at which signals land.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from soak_kinds import KINDS, Fault, ids_of
+from soak_workers import LARGEST_BATCH, SEATS, Book, Worker
+
+from shmreplay import Server, Table, rate_limiters, selectors
+from shmreplay.checkpointers import DefaultCheckpointer
+
+RING_SIZE, QUEUE_SIZE = 48, 32
+RING_SELECTORS = [
+    (selectors.Prioritized(0.6), selectors.Fifo()),
+    (selectors.Uniform(), selectors.MinHeap()),
+    (selectors.WithoutReplacement(), selectors.Prioritized(1.0)),
+]
+
+
+def make_tables(kinds):
+    tables = []
+    for name, (sampler, remover) in zip(kinds, itertools.cycle(RING_SELECTORS)):
+        shape = {"signature": KINDS[name].signature, "items": KINDS[name].items}
+        tables += [
+            Table(f"{name}-ring", sampler, remover, RING_SIZE, rate_limiters.MinSize(1), **shape),
+            Table.queue(f"{name}-kept", QUEUE_SIZE, **shape),
+            Table.queue(f"{name}-queue", QUEUE_SIZE, **shape),
+        ]
+    return tables
+
+
+def core_of(handle):
+    return handle._attached().core
+
+
+class Round:
+    def __init__(self, soak, kind_name):
+        self._soak, self._random, self._figures = soak, soak.random, soak.figures
+        self._kind = KINDS[kind_name]
+        self._handles = {role: soak.server.attach(f"{kind_name}-{role}") for role, _ in SEATS}
+        self._path = soak.folder / kind_name
+        self._book = Book(soak.figures["rounds"], len(SEATS))
+        self._pids = {}
+        self._consumers_killed = 0
+
+    def run(self, kills):
+        if not self._path.exists():
+            self._handles["ring"].save(self._path)
+        try:
+            for seat in range(len(SEATS)):
+                self._start(seat)
+            for _ in range(kills - len(SEATS)):
+                self._start(self._strike())
+            for seat in range(len(SEATS)):
+                self._await_progress(seat)
+            for seat in range(len(SEATS)):
+                self._kill(seat)
+        finally:
+            for pid in self._pids.values():
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+        self._check_at_rest()
+        self._figures.update(rounds=1, calls=int(self._book.calls.sum()))
+
+    def _start(self, seat):
+        role, turn = SEATS[seat]
+        own_random = random.Random(self._random.getrandbits(64))
+        supervisor = os.getpid()
+        if pid := os.fork():
+            self._pids[seat] = pid
+            return
+        try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            handle = self._handles[role]
+            worker = Worker(self._kind, handle, self._book, seat, own_random, self._path)
+            while os.getppid() == supervisor:
+                turn(worker)
+                self._book.calls[seat] += 1
+        except BaseException:
+            self._book.failed[seat] = 1
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _strike(self):
+        """Kills one worker, sometimes while another is stopped, and returns its seat."""
+        seat = self._random.randrange(len(SEATS))
+        choice = self._random.random()
+        if choice < 0.5 and (holder := self._catch_lock_holder()) is not None:
+            self._figures["kills of a lock holder"] += 1
+            return self._kill(holder)
+        if choice > 0.6:  # the others may be hit as they start
+            self._await_progress(seat)
+        time.sleep(self._random.random() * 0.002)
+        if choice < 0.85:
+            return self._kill(seat)
+        others = [pid for other, pid in self._pids.items() if other != seat]
+        with self._stopped(self._random.choice([*others, self._soak.server.pid])):
+            return self._kill(seat)
+
+    def _catch_lock_holder(self):
+        """Leaves stopped, and returns the seat of, a worker that is inside a critical section."""
+        core = core_of(self._random.choice(list(self._handles.values())))
+        seats = {pid: seat for seat, pid in self._pids.items()}
+        for _ in range(100):
+            time.sleep(0.00005)
+            if (pid := core.lock_holder()) in seats:
+                os.kill(pid, signal.SIGSTOP)
+                os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+                if core.lock_holder() == pid:
+                    return seats[pid]
+                os.kill(pid, signal.SIGCONT)
+        return None
+
+    @contextlib.contextmanager
+    def _stopped(self, pid):
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            self._figures["stops"] += 1
+            yield
+            # Now and then for longer than a waiter's claim lasts.
+            time.sleep(0.5 if self._random.random() < 0.02 else self._random.random() * 0.02)
+            for handle in self._handles.values():
+                info = handle.info
+                gone = info.num_consumed + info.num_evicted + info.num_deleted
+                if info.num_inserted != info.current_size + gone:
+                    raise Fault(f"the counters do not add up: {info}")
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def _kill(self, seat):
+        self._require_no_failure()
+        os.kill(pid := self._pids.pop(seat), signal.SIGKILL)
+        if not os.WIFSIGNALED(status := os.waitpid(pid, 0)[1]) or os.WTERMSIG(status) != 9:
+            raise Fault(f"{self._name(seat)} ended by itself, with wait status {status}")
+        self._figures["kills"] += 1
+        self._consumers_killed += SEATS[seat][1] is Worker.consume
+        return seat
+
+    def _name(self, seat):
+        return f"the worker in seat {seat} ({SEATS[seat][1].__name__} on {SEATS[seat][0]})"
+
+    def _require_no_failure(self):
+        for seat in self._book.failed.nonzero()[0]:
+            os.waitid(os.P_PID, self._pids[seat], os.WEXITED | os.WNOWAIT)  # lets it finish writing
+            raise Fault(f"{self._name(seat)} failed; its traceback is above")
+
+    def _await(self, condition, complaint):
+        began = time.monotonic()
+        while not condition():
+            self._require_no_failure()
+            if time.monotonic() - began > self._soak.patience:
+                raise Fault(complaint())
+            time.sleep(0.0005)
+        return time.monotonic() - began
+
+    def _await_progress(self, seat):
+        before = self._book.calls[seat]
+        waited = self._await(
+            lambda: self._book.calls[seat] > before,
+            lambda: f"a hang: {self._name(seat)} makes no progress",
+        )
+        longest = "longest wait for progress, ms"
+        self._figures[longest] = max(self._figures[longest], round(1000 * waited))
+
+    def _check_at_rest(self):
+        for role, handle in self._handles.items():
+            self._require_all_back(handle)
+            keys = handle.keys()
+            ids = ids_of(self._kind, handle.get(keys).data)
+            if role != "ring":
+                self._book.note_read(ids, only_once=role == "queue")
+                handle.delete(keys)
+                self._require_all_back(handle)
+                self._require_empty(handle)
+        unread = collections.Counter()
+        for seat, (role, _) in enumerate(SEATS):
+            acknowledged, missing = self._book.tally(seat)
+            self._figures["acknowledged items"] += acknowledged
+            self._figures["of those, traced one by one"] += acknowledged if role != "ring" else 0
+            unread[role] += missing
+        if unread["kept"]:
+            raise Fault(f"{unread['kept']} acknowledged inserts were lost")
+        if unread["queue"] > LARGEST_BATCH * self._consumers_killed:
+            raise Fault(f"a queue lost {unread['queue']} items, more than killed consumers held")
+        self._figures["items that died with their consumer"] += unread["queue"]
+        self._handles["ring"].load(self._path)
+
+    def _require_all_back(self, handle):
+        core, lasting = core_of(handle), (os.getpid(), self._soak.server.pid)
+        self._await(
+            lambda: all(pid in lasting and not pins for pid, _, pins in core.clients()),
+            lambda: f"a leak: {handle} still has these clients and pins: {core.clients()}",
+        )
+        faults = core.audit(self._soak.patience)
+        if faults or core.waiters() or core.counters()["reserved"]:
+            raise Fault(f"{handle} is damaged: {faults}, {core.waiters()}, {core.counters()}")
+
+    def _require_empty(self, handle):
+        core = core_of(handle)
+        usage = core.usage()
+        if usage["rows_in_use"] or usage["arena_live_bytes"] or not core.can_insert(QUEUE_SIZE):
+            raise Fault(f"a leak: {handle} is empty, with {usage} and {core.counters()}")
+
+
+class Soak:
+    def __init__(self, folder, kinds, seed, patience):
+        self.folder, self.patience, self._kinds = Path(folder), patience, kinds
+        self.random = random.Random(seed)
+        self.figures = collections.Counter()
+
+    def run(self, kills, seconds, kills_per_round):
+        began = time.monotonic()
+        with self._serve(every=2) as self.server:
+            for name in itertools.cycle(self._kinds):
+                Round(self, name).run(min(kills_per_round, kills - self.figures["kills"]))
+                if sys.stderr.isatty():
+                    print(f"{self.figures['kills']:,} kills", end="\r", file=sys.stderr)
+                if self.figures["kills"] >= kills or time.monotonic() - began >= seconds:
+                    break
+            last = self._rings(self.server)
+        with self._serve() as restarted:
+            if self._rings(restarted) != last:
+                raise Fault("the server's last checkpoint differs from what it held")
+        self.figures["seconds"] = round(time.monotonic() - began)
+        return dict(self.figures)
+
+    def _serve(self, every=None):
+        checkpointer = DefaultCheckpointer(self.folder / "server", every=every)
+        return Server(make_tables(self._kinds), checkpointer=checkpointer)
+
+    def _rings(self, server):
+        handles = {name: server.attach(f"{name}-ring") for name in self._kinds}
+        return [
+            ids_of(KINDS[name], handle.get(handle.keys()).data).tolist()
+            for name, handle in handles.items()
+        ]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser.add_argument("--kills", type=int, default=10_000, help="stop after this many")
+    parser.add_argument("--seconds", type=float, default=3600, help="or after the round then open")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kills-per-round", type=int, default=100)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--patience", type=float, default=30, help="seconds that count as a hang")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="shmreplay-soak-") as folder:
+        soak = Soak(folder, list(dict.fromkeys(options.kinds)), options.seed, options.patience)
+        try:
+            figures = soak.run(options.kills, options.seconds, options.kills_per_round)
+        except Fault as fault:
+            sys.exit(f"FAILED after {soak.figures['kills']:,} kills, seed {options.seed}: {fault}")
+    for name, figure in sorted(figures.items()):
+        print(f"{figure:>14,}  {name}")
+    print("No hang, no torn item, no lost acknowledged insert, no leak.")
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

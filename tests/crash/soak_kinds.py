@@ -1,0 +1,145 @@
+"""The kinds of item that the soak writes. Each is a function of its id, so any reader can check it.
+
+`write(handle, ids, random)` takes consecutive ids and yields, after each call, how many more of
+them, from the first on, are now the ids of acknowledged items.
+"""
+
+import contextlib
+
+import numpy as np
+
+from shmreplay import Episodes, Spec, Transitions, Windows
+
+
+class Fault(Exception):
+    """A broken promise."""
+
+
+def values(number, length):
+    """No two places of any two ids hold the same value."""
+    return np.asarray(number)[..., None] + (np.arange(length) << 48)
+
+
+def require_equal(found, expected):
+    if not np.array_equal(found, expected):
+        raise Fault(f"a torn item: read {found}, where {expected} was written")
+
+
+class Rows:
+    items = None
+
+    def __init__(self, length):
+        self.length = length
+        self.signature = Spec((length,), "int64")
+
+    def write(self, handle, ids, random):
+        yield len(handle.extend(values(ids[:-2], self.length), random.random()))
+        handle.insert(values(ids[-2], self.length))
+        yield 1
+        with contextlib.suppress(InterruptedError), handle.reserve() as row:
+            row[:1] = ids[-1]
+            raise InterruptedError  # abandons half a row, which nobody may ever see
+        with handle.reserve(random.random()) as row:
+            row[:] = values(ids[-1], self.length)
+        yield 1
+
+    def id_of(self, item):
+        require_equal(item, values(item[0], self.length))
+        return item[0]
+
+
+class Blobs:
+    items = None
+    signature = Spec((None,), "int64")
+
+    @staticmethod
+    def blob(number):
+        return values(number, 1 + (number * 7919 % 59) ** 2)
+
+    def write(self, handle, ids, random):
+        yield len(handle.extend([self.blob(number) for number in ids[:-1]]))
+        handle.insert(self.blob(ids[-1]), random.random())
+        yield 1
+
+    def id_of(self, item):
+        require_equal(item, self.blob(item[0]))
+        return item[0]
+
+
+class WindowsOfBlobs:
+    """A window's id is that of its first step."""
+
+    items = Windows(3)
+    signature = Blobs.signature
+
+    def write(self, handle, ids, random):
+        with handle.stream() as stream:
+            yield len(stream.extend([Blobs.blob(number) for number in ids[:-2]]))
+            for number in ids[-2:]:
+                yield len(stream.append(Blobs.blob(number), random.random()))
+
+    def id_of(self, item):
+        require_equal(len(item), 3)
+        for place, step in enumerate(item):
+            require_equal(step, Blobs.blob(item[0][0] + place))
+        return item[0][0]
+
+
+class WholeEpisodes:
+    """Each step holds its id, and how many steps are left."""
+
+    items = Episodes()
+    signature = Spec((2,), "int64")
+
+    def write(self, handle, ids, random):
+        steps = np.stack([ids, ids[-1] - ids], axis=1)
+        with handle.stream() as stream:
+            stream.extend(steps[:-1])
+            stream.append(steps[-1])
+            yield len(stream.end_episode(random.random()))
+
+    def id_of(self, item):
+        places = np.arange(len(item))
+        require_equal(item, np.stack([item[0, 0] + places, places[::-1]], axis=1))
+        return item[0, 0]
+
+
+class StackedTransitions:
+    """Every reward is 1, so their sum is the number of steps to the next observation."""
+
+    items = Transitions(n_step=2, discount=1.0, frame_stack=2, frame_padding="zero")
+
+    def __init__(self):
+        self.signature = {"observation": Spec((64,), "int64"), "action": Spec((), "int64")}
+
+    def write(self, handle, ids, random):
+        with handle.stream() as stream:
+            stream.start(values(ids[0], 64))
+            for number in ids[1:]:
+                step = (number - 1, 1.0, values(number, 64), bool(number == ids[-1]), False)
+                yield len(stream.step(*step, random.random()))
+
+    def id_of(self, item):
+        number, (older, newer) = item["action"], item["observation"]
+        require_equal(newer, values(number, 64))
+        require_equal(older, values(number - 1, 64) * older.any())
+        later = number + int(item["reward"])
+        require_equal(item["next_observation"], values([later - 1, later], 64))
+        return number
+
+
+KINDS = {
+    "short": Rows(8),
+    "long": Rows(4096),
+    "blobs": Blobs(),
+    "windows": WindowsOfBlobs(),
+    "episodes": WholeEpisodes(),
+    "transitions": StackedTransitions(),
+}
+
+
+def ids_of(kind, data):
+    """Checks each item of a batch."""
+    if isinstance(data, dict):
+        data = [dict(zip(data, item, strict=True)) for item in zip(*data.values(), strict=True)]
+    return np.array([kind.id_of(item) for item in data], np.int64)

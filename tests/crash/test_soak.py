@@ -1,0 +1,70 @@
+"""A short soak, and proof that each of its checks can fail."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOAK = Path(__file__).with_name("soak.py")
+
+# Each is put in before the soak starts, so every worker inherits it.
+SABOTAGE = {
+    "a torn item": """
+def insert(handle, item, *arguments):
+    item[-1] += 1
+    return real_insert(handle, item, *arguments)
+TableHandle.insert = insert
+""",
+    "acknowledged inserts were lost": """
+def insert(handle, *arguments):
+    return 0 if "kept" in repr(handle) else real_insert(handle, *arguments)
+TableHandle.insert = insert
+""",
+    "twice": """
+def insert(handle, *arguments):
+    return [real_insert(handle, *arguments) for _ in range(2)][0]
+TableHandle.insert = insert
+""",
+    "a hang": """
+TableHandle.sample = lambda *_: time.sleep(100)
+""",
+    "a leak": """
+real_check, pinned = soak.Round._check_at_rest, []
+def check(self):
+    self._handles["ring"].insert(soak_kinds.values(1, 8))
+    pinned.append(self._handles["ring"].borrow(1))
+    self._soak.patience = 0.2
+    real_check(self)
+soak.Round._check_at_rest = check
+""",
+}
+PROGRAM = f"""
+import sys, time
+sys.path.insert(0, {str(SOAK.parent)!r})
+import soak, soak_kinds
+from shmreplay import TableHandle
+real_insert = TableHandle.insert
+{{}}
+soak.main()
+"""
+
+
+def test_random_kills_and_stops_break_no_promise(tmp_path):
+    arguments = ["--kills", "120", "--kills-per-round", "20", "--json", tmp_path / "figures"]
+    subprocess.run([sys.executable, SOAK, *arguments], check=True)
+    figures = json.loads((tmp_path / "figures").read_text())
+    assert (figures["kills"], figures["rounds"]) == (120, 6)
+    assert figures["stops"] > 0
+    assert figures["of those, traced one by one"] > 0
+
+
+@pytest.mark.parametrize("complaint", SABOTAGE)
+def test_the_soak_notices(complaint):
+    patience = "0.5" if complaint == "a hang" else "30"
+    command = [sys.executable, "-c", PROGRAM.format(SABOTAGE[complaint])]
+    arguments = ["--kills", "10", "--kinds", "short", "--patience", patience]
+    result = subprocess.run([*command, *arguments], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert complaint in result.stderr
