@@ -87,6 +87,6 @@ class Transitions(Items):
             whole_number("n_step", self.n_step, 1, _LONGEST_TRANSITION),
             discount=float(self.discount),
             frame_stack=frames,
-            stacked=None if stacked is None else [*sorted(map(str, stacked))],
+            stacked=None if stacked is None else [str(name) for name in sorted(stacked, key=str)],
             zero_padding=self.frame_padding == "zero",
         )

@@ -193,6 +193,7 @@ class TransitionStream(Stream):
         rewards = self._rewards(reward)
         endings = self._endings(terminated, truncated)
         lead, sources = self._lead, None
+        events: int | Array
         if endings is None:
             events = self._step_event
         elif self._final_steps is None:

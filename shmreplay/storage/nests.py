@@ -42,17 +42,20 @@ def transform(
 
     `unwrap` may turn a node of some other type into a container.
     """
-    nodes = 0
+    nodes = 1
 
     def visit(node: Nest, path: Path) -> Nest:
         nonlocal nodes
-        nodes += 1
+        node = unwrap(node)
+        if isinstance(node, Mapping):
+            nodes += len(node.keys())  # a TensorDict's own length is its batch size
+        elif isinstance(node, tuple | list):
+            nodes += len(node)
         if len(path) > MOST_DEPTH or nodes > MOST_LEAVES:
             raise SignatureError(
                 f"a nest may be {MOST_DEPTH} levels deep and have {MOST_LEAVES:,} parts, and this "
                 f"one is over the limit at {name_of(path[:4])}; store long lists as arrays"
             )
-        node = unwrap(node)
         if node is None:
             return None
         if isinstance(node, Mapping):

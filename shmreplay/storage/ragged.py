@@ -19,6 +19,8 @@ class Ragged(Sequence[Any]):
     """
 
     def __init__(self, arrays: Iterable[Any], spec: Spec) -> None:
+        if None not in spec.shape:
+            raise ValueError(f"the spec of a Ragged needs None in its shape, unlike {spec}")
         self._arrays = list(arrays)
         self.spec = spec
 

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from shmreplay import _core
 from shmreplay.errors import SignatureError
 from shmreplay.storage.blobs import BlobCodec, Pieces
@@ -15,7 +13,7 @@ from shmreplay.storage.nests import Nest
 from shmreplay.storage.ragged import Ragged
 from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import Spec, fixed_bytes, is_fixed
-from shmreplay.storage.values import Array, Lead, check_size, is_tensor, object_array
+from shmreplay.storage.values import Array, Lead, check_size, object_array
 
 _CACHE_LINE = 64
 _LONG_ROW = 1024
@@ -111,7 +109,7 @@ def split_rows(value: Any, lead: Lead, name: str) -> tuple[list[Any], Lead]:
     for size in lead:
         for part in rows:
             sized = isinstance(part, Sequence) and not isinstance(part, str | bytes)
-            if not sized and not ((is_tensor(part) or isinstance(part, np.ndarray)) and part.ndim):
+            if not sized and not getattr(part, "ndim", 0):
                 raise SignatureError(
                     f"{name} must be a list with a value for each item, not a {type(part).__name__}"
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ MOST_AXES = 24
 MOST_ITEM_BYTES = 4 << 30
 
 _BOXED_TYPES = {"U": str, "T": str, "S": bytes, "O": object}
+_PLAIN_DTYPES = (np.dtype, type, str)
 _BOXED_NAMES = {"str": str, "string": bytes, "bytes": bytes, "object": object}
 
 
@@ -32,18 +34,9 @@ class Spec:
     dtype: np.dtype[Any]
 
     def __init__(self, shape: Iterable[int | None] | int, dtype: Any) -> None:
-        if isinstance(shape, numbers.Integral):
-            shape = (int(shape),)
-        if isinstance(shape, str) or not isinstance(shape, Iterable):
-            raise TypeError(f"a shape is a tuple of sizes and None, not {shape!r}")
-        sizes = tuple(
-            None if size is None else whole_number("a size in a shape", size, 0, MOST_ITEM_BYTES)
-            for size in shape
-        )
-        if len(sizes) > MOST_AXES:
-            raise ValueError(f"a leaf may have {MOST_AXES} axes, not {len(sizes)}")
-        object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "dtype", _parse_dtype(dtype))
+        object.__setattr__(self, "shape", _parse_shape(shape))
+        parse = _parse_known_dtype if isinstance(dtype, _PLAIN_DTYPES) else _parse_dtype
+        object.__setattr__(self, "dtype", parse(dtype))
 
     @staticmethod
     def like(example: Nest) -> Nest:
@@ -72,8 +65,24 @@ def fixed_bytes(spec: Spec) -> int:
     return math.prod(least_shape(spec)) * spec.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return _BOXED_TYPES[dtype.kind].__name__ if is_boxed(dtype) else dtype.name
+
+
+def _parse_shape(shape: Any) -> tuple[int | None, ...]:
+    if type(shape) is not tuple:
+        if isinstance(shape, numbers.Integral):
+            shape = (int(shape),)
+        if isinstance(shape, str) or not isinstance(shape, Iterable):
+            raise TypeError(f"a shape is a tuple of sizes and None, not {shape!r}")
+    what = "a size in a shape (None if it varies)"
+    sizes = [
+        size if size is None else whole_number(what, size, 0, MOST_ITEM_BYTES) for size in shape
+    ]
+    if len(sizes) > MOST_AXES:
+        raise ValueError(f"a leaf may have {MOST_AXES} axes, not {len(sizes)}")
+    return tuple(sizes)
 
 
 def _parse_dtype(given: Any) -> np.dtype[Any]:
@@ -89,6 +98,9 @@ def _parse_dtype(given: Any) -> np.dtype[Any]:
     if given is None:
         raise TypeError("a spec needs a dtype, such as 'float32'")
     dtype = np.dtype(_BOXED_NAMES.get(given, given) if isinstance(given, str) else given)
+    # NumPy takes any class that it does not know for object, which has to be asked for by name.
+    if dtype.kind == "O" and isinstance(given, type) and given not in (object, np.object_):
+        raise TypeError(f"{given.__name__} is no dtype; for Python objects, use object")
     if is_boxed(dtype):
         return np.dtype(_BOXED_TYPES[dtype.kind])
     if dtype.kind not in "biufc" and not dtype.name.startswith(("bfloat16", "float8_")):
@@ -96,6 +108,10 @@ def _parse_dtype(given: Any) -> np.dtype[Any]:
             f"a leaf cannot have dtype {dtype}; use a number type, bool, str, bytes or object"
         )
     return np.dtype(dtype.name)
+
+
+# With no signature, each leaf of each item gets a spec, and NumPy is slow to name a dtype.
+_parse_known_dtype = functools.lru_cache(maxsize=256, typed=True)(_parse_dtype)
 
 
 def spec_of_value(value: Any) -> Spec:
@@ -119,7 +135,7 @@ def spec_of_declaration(leaf: Any) -> Spec:
     names = _class_names(leaf)
     if {"Space", "Text"} <= names:
         return Spec((), str)
-    if {"Space", "Sequence"} <= names:
+    if "Space" in names and hasattr(leaf, "feature_space"):
         element = spec_of_declaration(leaf.feature_space)
         return Spec((None, *element.shape), element.dtype)
     shape = getattr(leaf, "shape", None)

@@ -84,12 +84,7 @@ def check_size(size: int, name: str) -> None:
 def _numbers(value: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
     if value is None or isinstance(value, str | bytes | Mapping):
         raise TypeError(f"it is {'None' if value is None else 'a ' + type(value).__name__}")
-    array = as_array(value)
-    if isinstance(value, list | tuple):
-        if array.size == 0:  # empty lists cannot show the sizes of the axes below them
-            return array.reshape(array.shape + tuple(size or 0 for size in shape[array.ndim :]))
-        if array.dtype.kind == "f" and dtype.kind in "iu" and float(abs(array).max()) >= 2**53:
-            array = np.array(value, object)  # beside a float, a large integer has been rounded
+    array = _from_lists(value, dtype, shape) if isinstance(value, list | tuple) else as_array(value)
     if array.dtype.kind == "O":
         return _unbox_numbers(array, dtype)
     if array.dtype.kind not in "biufc" and not np.can_cast(array.dtype, np.float64):
@@ -97,9 +92,23 @@ def _numbers(value: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
     return array
 
 
+def _from_lists(lists: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
+    first = lists
+    for _ in range(len(shape) + 1):  # one level too many gets the error that shows both shapes
+        first = first[0] if isinstance(first, list | tuple) and first else None
+    if isinstance(first, list | tuple):  # refused before NumPy walks through all of it
+        raise ValueError(f"it has more levels of lists than the shape {shape} has axes")
+    array = np.asarray(lists)
+    if array.size == 0:  # empty lists cannot show the sizes of the axes below them
+        return array.reshape(array.shape + tuple(size or 0 for size in shape[array.ndim :]))
+    if array.dtype.kind == "f" and dtype.kind in "iu" and float(abs(array).max()) >= 2**53:
+        return np.array(lists, object)  # beside a float, a large integer has been rounded
+    return array
+
+
 def _unbox_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
     """For an object array, which is what NumPy makes of integers beyond 64 bits."""
-    elements = array.ravel().tolist()
+    elements = [part[()] if isinstance(part, np.ndarray) else part for part in array.flat]
     for element in elements:
         if not isinstance(element, int | float | np.integer | np.floating | np.bool_):
             raise TypeError(f"it holds a {type(element).__name__}")
@@ -163,8 +172,8 @@ def _box(value: Any, dtype: np.dtype[Any], wanted: Lead) -> Array:
 
 
 def _text(element: Any, dtype: np.dtype[Any]) -> Any:
-    if isinstance(element, np.ndarray) and element.ndim == 0:
-        element = element.item()
+    if getattr(element, "shape", None) == () and not isinstance(element, str | bytes):
+        element = as_array(element).item()
     if not isinstance(element, str if dtype.kind == "U" else bytes | bytearray):
         raise TypeError(f"it holds a {type(element).__name__}, not {dtype_name(dtype)}")
     return element

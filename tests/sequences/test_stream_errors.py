@@ -101,7 +101,7 @@ def test_a_transition_that_does_not_fit_leaves_the_episode_open(attach):
             ({"reward": 1e39}, "reward holds 1e"),
             ({"reward": 10**400}, "reward"),
             ({"reward": None}, "reward"),
-            ({"reward": [1.0]}, "reward must have shape"),
+            ({"reward": np.ones(1)}, "reward must have shape"),
             ({"terminated": 2}, "terminated holds 2"),
             ({"truncated": {}}, "truncated"),
             ({"extras": 1}, "'extras' is not in the signature"),

@@ -3,11 +3,11 @@
 import multiprocessing
 import os
 import random
-import time
+from time import sleep
 
 import numpy as np
 import pytest
-from support import NUMBER, make_table, usage, wait_until
+from support import NUMBER, usage, wait_until
 
 from shmreplay import Episodes, Spec, Transitions, Windows, storage
 
@@ -86,7 +86,7 @@ def test_busy_streams_killed_at_any_moment_leave_whole_items_and_no_row(
                 writer.start()
             wait_until(lambda: handle.info.num_inserted > inserted + 20)  # noqa: B023
             check(handle.sample(16).data)
-            time.sleep(rng.random() / 200)
+            sleep(rng.random() / 200)
         finally:
             for writer in writers:
                 writer.kill()
