@@ -14,8 +14,9 @@ from shmreplay.cli.targets import complete_server, complete_table
 
 class OneLineErrors(TyperGroup):
     def main(self, *arguments: Any, **options: Any) -> NoReturn:
+        options["standalone_mode"] = False
         try:
-            code = super().main(*arguments, **options | {"standalone_mode": False})
+            code = super().main(*arguments, **options)
         except Exception as error:
             text.complain(_explain(error))
             code = getattr(error, "exit_code", 1)

@@ -14,7 +14,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from shmreplay.cli import display, text
+from shmreplay.cli import display, status, text
 from shmreplay.cli.display import label
 from shmreplay.coordinator import finding, registry
 from shmreplay.storage import segments
@@ -131,9 +131,12 @@ def check_huge_pages(root: Path, kernel: str) -> Verdict:
 
 
 def check_leftovers() -> Verdict:
+    if not os.path.isdir(SHARED_MEMORY):
+        return Verdict("no server can have run here")
     faults, remedies = [], []
     refusals: list[str] = []
-    servers = registry.scan(refusals) if os.path.isdir(SHARED_MEMORY) else []
+    servers = registry.scan(refusals)
+    status.open_tables(refusals=refusals)
     if dead := [server for server in servers if not server.is_live()]:
         held = text.size(sum(server.allocated_bytes() for server in dead))
         faults.append(f"{text.counted(len(dead), 'dead server holds', 'dead servers hold')} {held}")
@@ -146,7 +149,7 @@ def check_leftovers() -> Verdict:
         remedies.append("let the job end, or `shmreplay stop SERVER`")
     if refusals:
         faults += refusals
-        remedies.append("clean up with the release, or as the user, that made it")
+        remedies.append("use the release, the user and the container that started it")
     if not faults:
         return Verdict("no dead server has left anything")
     return Verdict("; ".join(faults), "; ".join(remedies))

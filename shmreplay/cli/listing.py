@@ -19,7 +19,7 @@ def run(as_json: bool) -> None:
     refusals: list[str] = []
     servers = [
         status.of_server(server)
-        | {"tables": [status.of_table(*table) for table in status.open_tables([server])]}
+        | {"tables": [status.of_table(*table) for table in status.open_tables([server], refusals)]}
         for server in sorted(registry.scan(refusals), key=lambda server: server.started_at)
     ]
     for refusal in refusals:

@@ -28,8 +28,12 @@ _METRICS = (
 
 
 def run(target: str | None, as_json: bool) -> None:
+    refusals: list[str] = []
+    opened = [targets.live_table(target)] if target else status.open_tables(refusals=refusals)
+    for refusal in refusals:
+        text.complain(refusal)
     tables = []
-    for server, attachment in [targets.live_table(target)] if target else status.open_tables():
+    for server, attachment in opened:
         facts = status.of_table(server, attachment)
         calls = [waiter["call"] for waiter in facts["waiting"]]
         facts["waiting_inserts"] = calls.count("insert")

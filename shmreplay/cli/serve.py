@@ -17,7 +17,9 @@ class _ToldToStop(BaseException):
 
 
 def run(path: Path, name: str | None, check: bool) -> None:
-    arguments = config.read(path) | ({"name": name} if name is not None else {})
+    arguments = config.read(path)
+    if name is not None:
+        arguments["name"] = name
     if check:
         for table in arguments.pop("tables"):
             text.say(repr(table))

@@ -5,7 +5,6 @@ Nothing here takes a table's lock or enrols this process as its client.
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -30,12 +29,19 @@ COUNTERS = ("inserted", "sampled", "consumed", "evicted", "deleted")
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
-def open_tables(servers: list[Record] | None = None) -> list[tuple[Record, Attachment]]:
-    """Without those whose server ends meanwhile."""
+def open_tables(
+    servers: list[Record] | None = None, refusals: list[str] | None = None
+) -> list[tuple[Record, Attachment]]:
+    """Of these servers, or of all. Says in `refusals` why any that runs is out of reach."""
     tables = []
     for server in ready_servers() if servers is None else servers:
-        with contextlib.suppress(ServerStoppedError):
+        try:
             tables += [(server, finding.open_table(server, name)) for name in server.table_names()]
+        except ServerStoppedError:
+            continue
+        except (RuntimeError, ValueError, PermissionError) as error:  # another container's
+            if refusals is not None:
+                refusals.append(f"server {server.name!r} is out of reach: {error}")
     return tables
 
 
