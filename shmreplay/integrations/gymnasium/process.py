@@ -1,0 +1,91 @@
+"""One worker process, from the collector's side. It cannot outlive the process that started it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Connection, Pipe
+
+from shmreplay.integrations.gymnasium.messages import Tally
+
+_WORKER_MODULE = "shmreplay.integrations.gymnasium"
+
+# A forked child, such as a DataLoader worker, must not keep these open: each side learns of the
+# other's death from their closing.
+private_ends: set[Connection[object, object]] = set()
+_no_fork = threading.RLock()
+
+
+def _close_private_ends() -> None:
+    while private_ends:
+        private_ends.pop().close()
+    global _no_fork
+    _no_fork = threading.RLock()
+
+
+os.register_at_fork(
+    before=lambda: _no_fork.acquire(),
+    after_in_parent=lambda: _no_fork.release(),
+    after_in_child=_close_private_ends,
+)
+
+
+class WorkerProcess:
+    """A new interpreter, so the user's script is not run again, in a process group of its own."""
+
+    def __init__(self, tally: Tally) -> None:
+        environment = {"OMP_NUM_THREADS": "1"} | os.environ.copy()
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        with _no_fork:
+            self.connection, theirs = Pipe()
+            watched, self._lifeline = Pipe(duplex=False)
+            with theirs, watched:
+                passed = (theirs.fileno(), tally.file.fileno())
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", _WORKER_MODULE, *map(str, passed)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=(*passed, watched.fileno()),
+                    env=environment,
+                    start_new_session=True,
+                )
+                self.pid = self._process.pid
+                _kill_group_when_closed(watched.fileno(), self.pid)
+            private_ends.update((self.connection, self._lifeline))
+
+    def terminate(self) -> None:
+        """Asks it to close its stream and its environment."""
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def reap(self, patience: float) -> str:
+        """Waits for its end, removes the processes that it left, and says how it ended."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        status = self._process.wait()
+        with _no_fork:
+            for end in (self.connection, self._lifeline):
+                private_ends.discard(end)
+                end.close()
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def _kill_group_when_closed(read_end: int, group: int) -> None:
+    """The kernel signals a pipe's owner when the last writer goes; see F_SETSIG in fcntl(2).
+
+    That needs no thread in the worker, which an environment that holds the GIL would starve.
+    """
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
