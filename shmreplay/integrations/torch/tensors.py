@@ -1,0 +1,60 @@
+"""From the arrays of a batch to tensors that share their memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+
+from shmreplay.replay_sample import Padded, SampleInfo
+from shmreplay.storage.nests import Nest
+from shmreplay.storage.ragged import Ragged
+from shmreplay.storage.spec import is_boxed
+from shmreplay.storage.values import Array
+
+Device = torch.device | str | int
+Move = Callable[[torch.Tensor], torch.Tensor]
+
+
+def to_tensors(batch: Nest, device: Device | None = None, *, fill: Any = None) -> Nest:
+    """A `ReplaySample`, or any nest of arrays, with tensors in place of its arrays of numbers.
+
+    On the CPU nothing is copied, except a borrowed view: torch has no read-only tensors. A sample's
+    info stays on the CPU. A `Ragged` leaf becomes a list of tensors or, with `fill`, `Padded`.
+    """
+    return convert(batch, fill, None if device is None else lambda tensor: tensor.to(device))
+
+
+def convert(nest: Nest, fill: Any, move: Move | None) -> Nest:
+    def convert_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | np.generic) and not is_boxed(leaf.dtype):
+            leaf = as_tensor(np.asarray(leaf))
+        if isinstance(leaf, torch.Tensor):
+            return move(leaf) if move else leaf
+        if isinstance(leaf, SampleInfo):
+            return SampleInfo(*convert(tuple(leaf), None, None))
+        if not isinstance(leaf, Ragged):
+            return leaf
+        if fill is None or is_boxed(leaf.spec.dtype):
+            return [convert_leaf(part) for part in leaf]
+        return Padded(*map(convert_leaf, leaf.padded(fill)))
+
+    return optree.tree_map(convert_leaf, nest, is_leaf=lambda node: isinstance(node, SampleInfo))
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    if not array.flags.writeable or any(step < 0 for step in array.strides):
+        array = array.copy()
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found = getattr(torch, dtype.name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"torch has no {dtype.name}; declare the leaf with another dtype")
+    return found

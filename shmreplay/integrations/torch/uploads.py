@@ -1,0 +1,132 @@
+"""Copying batches to a CUDA device while the last one is in use."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import os
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from shmreplay.batches import Batches
+from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.handle import TableHandle
+from shmreplay.integrations.torch.tensors import convert, torch_dtype
+from shmreplay.replay_sample import ReplaySample
+from shmreplay.storage.nests import Nest
+from shmreplay.storage.schema import Schema
+from shmreplay.storage.spec import is_fixed, least_shape
+from shmreplay.storage.values import as_array
+
+_BUFFERS = 2
+_EXIT_PATIENCE = 5.0
+
+
+class _InFlight(NamedTuple):
+    data: Nest
+    tensors: list[torch.Tensor]
+    arrived: Any
+    """The CUDA event that follows the copies."""
+
+
+class _PinnedBuffer:
+    def __init__(self, output: Schema, batch_size: int) -> None:
+        self.tensors = [
+            torch.empty(
+                (batch_size, *least_shape(spec)), dtype=torch_dtype(spec.dtype), pin_memory=True
+            )
+            for spec in output.specs
+        ]
+        self.arrays = [as_array(tensor) for tensor in self.tensors]
+        self.copied: Any = None
+        """The event after which it may be overwritten."""
+
+
+class Uploads(Batches):
+    """Starts each batch's copy on a stream of its own. `receive` makes the batch safe to use."""
+
+    def __init__(
+        self,
+        handle: TableHandle,
+        batch_size: int,
+        drop_last: bool,
+        timeout: float | None,
+        device: torch.device,
+        fill: Any,
+    ) -> None:
+        super().__init__(handle._attached(), handle._random, batch_size, drop_last, timeout)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._fill = fill
+        self._buffers: collections.deque[_PinnedBuffer] = collections.deque()
+        self._in_torch = threading.Lock()
+        _running.add(self)
+
+    def _draw(self, timeout: float | None) -> ReplaySample:
+        with self._in_torch, torch.cuda.stream(self._stream):
+            if batch := self._upload_through_buffer():
+                return batch
+        # What comes in pieces or varies in size is pinned by a copy. torch's allocator keeps that
+        # memory from reuse until the upload is over.
+        batch = super()._draw(timeout)
+        with self._in_torch, torch.cuda.stream(self._stream):
+            return self._upload(batch)
+
+    def _upload_through_buffer(self) -> ReplaySample | None:
+        """Gathers straight into pinned memory, if a whole batch of fixed leaves is there now."""
+        core, known, size = self._attachment.core, self._attachment.format, self._batch_size
+        if self._pieces or self._ended or size > core.largest_batch():
+            return None
+        if known is None or not all(map(is_fixed, known.output.specs)):
+            return None
+        if not self._buffers:
+            self._buffers.extend(_PinnedBuffer(known.output, size) for _ in range(_BUFFERS))
+        buffer = self._buffers[0]
+        if buffer.copied is not None:
+            buffer.copied.synchronize()
+        with contextlib.suppress(DeadlineExceededError, TableFinishedError):
+            pinned = core.draw(self._random, size, 0)
+            known.gather(core, pinned, buffer.arrays, True)
+            batch = self._upload(
+                ReplaySample(pinned.info(), known.output.unflatten(buffer.tensors))
+            )
+            buffer.copied = batch.data.arrived
+            self._buffers.rotate()
+            return batch
+        return None
+
+    def _upload(self, batch: ReplaySample) -> ReplaySample:
+        tensors = []
+
+        def start_copy(tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(tensor.pin_memory().to(self._stream.device, non_blocking=True))
+            return tensors[-1]
+
+        info, data = convert(batch, self._fill, start_copy)
+        return ReplaySample(info, _InFlight(data, tensors, self._stream.record_event()))
+
+
+def receive(batch: ReplaySample) -> ReplaySample:
+    """Orders the caller's current stream after the copies, without blocking the caller."""
+    data, tensors, arrived = batch.data
+    if tensors:
+        stream = torch.cuda.current_stream(tensors[0].device)
+        stream.wait_event(arrived)
+        for tensor in tensors:
+            # Or its memory would go to a later copy while this stream still reads it.
+            tensor.record_stream(stream)
+    return ReplaySample(batch.info, data)
+
+
+_running: weakref.WeakSet[Uploads] = weakref.WeakSet()
+
+
+@atexit.register
+def _keep_threads_out_of_torch() -> None:
+    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+    for uploads in list(_running):
+        if uploads._pid == os.getpid():
+            uploads._in_torch.acquire(timeout=_EXIT_PATIENCE)
