@@ -1,0 +1,260 @@
+"""A handle's calls to the shards of its table, and what it knows of each from their answers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import pickle
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+from shmreplay.arguments import Deadline
+from shmreplay.coordinator import finding
+from shmreplay.errors import ServerStoppedError
+from shmreplay.index.attachment import Attachment
+from shmreplay.integrations.ray.shard_actor import Plan
+from shmreplay.integrations.ray.shard_table import ShardTable, Status, Update
+
+_OLDEST_STATUS = 1.0
+_TIME_BETWEEN_PROBES = 0.1
+_LONGEST_DEFERRAL = 0.05
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_log = logging.getLogger("shmreplay")
+
+
+def require_cluster() -> None:
+    """Otherwise Ray would start a cluster of its own accord."""
+    if not ray.is_initialized():
+        raise RuntimeError("this process is not connected to Ray; call ray.init() first")
+
+
+def this_node() -> str:
+    require_cluster()
+    return ray.get_runtime_context().get_node_id()
+
+
+class Call:
+    """Once `done`, `result` is what the operation returned or raised, or None if it was lost."""
+
+    def __init__(self, link: Link, reference: Any, work: tuple[Any, ...] = ()) -> None:
+        self.link, self.reference, self.work = link, reference, work
+        self.began = time.monotonic()
+        self.done = False
+        self.result: Any = None
+
+    def value(self) -> Any:
+        if isinstance(self.result, Exception):
+            raise self.result
+        return self.result
+
+
+class Link:
+    """The way to one shard: shared memory while it is on this node and well, else its actor."""
+
+    def __init__(self, plan: Plan, table: str, number: int, actor: Any) -> None:
+        self.number, self.server = number, plan.server_name(number)
+        self._table, self._actor = table, actor
+        self.node: str = plan.homes[number]
+        self.restarted = False
+        self.restored_from: str | None = None
+        self.status = Status(0, 0.0, 0, 0, 0, False)
+        self.fault: str | None = None if actor else "its actor has ended"
+        """Why the shard counts as lost."""
+        self.heard_at = -math.inf
+        """When the call began that told of the status or the fault."""
+        self.attachment: Attachment | None = None
+        self._direct: ShardTable | None = None
+        self.has_ended = actor is None
+        """For good. A call that is under way when an actor dies says so even if Ray restarts it."""
+        self._died_at = math.inf
+        self._probe: Call | None = None
+        self._deferred: list[Update] = []
+        self._timer: threading.Timer | None = None
+        self._lock = threading.RLock()
+
+    def start(self, operation: str, *arguments: Any) -> Call:
+        """Deferred updates go along. `collect` makes direct calls, while the others travel."""
+        if direct := self._direct:
+            return Call(self, None, (direct, operation, arguments))
+        if self._actor is None:
+            call = Call(self, None)
+            call.done = True
+            return call
+        require_cluster()
+        with self._lock:
+            request = pickle.dumps((self._table, self._deferred, operation, arguments), 5)
+            self._deferred = []
+            return Call(self, self._actor.call.remote(request))
+
+    def defer(self, update: Update) -> None:
+        if self._direct:
+            self.complete(self.start("update", *update))
+            return
+        with self._lock:
+            self._deferred.append(update)
+            if self._timer is None:
+                self._timer = threading.Timer(_LONGEST_DEFERRAL, self.flush)
+                self._timer.start()
+
+    def flush(self) -> Call | None:
+        with self._lock:
+            self._timer = None
+            return self.start("ping") if self._deferred and ray.is_initialized() else None
+
+    def complete(self, call: Call) -> None:
+        """For a direct call, or one that Ray has ready."""
+        if call.work:
+            direct, operation, arguments = call.work
+            status, call.result = direct.serve([], operation, arguments)
+        else:
+            try:
+                origin, status, call.result = pickle.loads(ray.get(call.reference))
+            except RayError as error:
+                if isinstance(error, ActorDiedError):
+                    self._died_at = min(self._died_at, time.monotonic())
+                    self.has_ended = call.began > self._died_at
+                status = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            else:
+                self._died_at, self.has_ended = math.inf, False
+                self.node, self.restarted, self.restored_from = origin
+        call.done = True
+        self.note(call, status)
+
+    def note(self, call: Call, status: tuple[Any, ...] | str) -> None:
+        with self._lock:
+            if call.began < self.heard_at:
+                return
+            self.heard_at = call.began
+            if isinstance(status, str):
+                if self.fault is None:
+                    _log.warning("shard %d of table %r is lost: %s", *self._names(), status)
+                self.fault, self.attachment, self._direct = status, None, None
+                return
+            if self.fault is not None:
+                _log.warning("shard %d of table %r is back", *self._names())
+            self.status, self.fault = Status(*status), None
+            if self._direct is None and self.node == this_node():
+                self._open()
+
+    def _names(self) -> tuple[int, str]:
+        return self.number, self._table
+
+    def _open(self) -> None:
+        if self._deferred:  # They must not be overtaken by direct ones.
+            return
+        with contextlib.suppress(ServerStoppedError):
+            if record := finding.live_server(self.server):
+                self.attachment = finding.open_table(record, self._table)
+                self._direct = ShardTable(self.attachment)
+
+    def probe(self) -> None:
+        """Looks, without waiting, whether a lost shard is back."""
+        with self._lock:
+            if self._probe and not self._probe.done:
+                collect([self._probe], 0)
+            elif time.monotonic() - self.heard_at > _TIME_BETWEEN_PROBES:
+                self._probe = self.start("ping")
+
+
+def collect(calls: Sequence[Call], seconds: float | None) -> None:
+    """Completes those calls that are answered in that time."""
+    travelling = {}
+    for call in calls:
+        if call.work and not call.done:
+            call.link.complete(call)
+        elif not call.done:
+            travelling[call.reference] = call
+    if travelling:
+        require_cluster()
+        ready, _ = ray.wait(list(travelling), num_returns=len(travelling), timeout=seconds)
+        for reference in ready:
+            travelling[reference].link.complete(travelling[reference])
+
+
+class Links:
+    """One for each shard."""
+
+    def __init__(self, plan: Plan, table: str, actors: list[Any]) -> None:
+        self.all = [Link(plan, table, number, actor) for number, actor in enumerate(actors)]
+        self._plan = plan
+
+    def settle(self, calls: Sequence[Call], seconds: float | None = 0.0) -> None:
+        """Waits that long, but no less than the patience. A silent shard is then lost."""
+        waited = None if seconds is None else max(seconds, self._plan.patience)
+        collect(calls, waited)
+        for call in calls:
+            if not call.done:
+                call.link.note(call, f"it gave no answer in {waited:g} s")
+
+    def ask(self, links: Sequence[Link], operation: str) -> list[Call]:
+        calls = [link.start(operation) for link in links]
+        self.settle(calls)
+        return calls
+
+    def working(self) -> list[Link]:
+        """Those not known to be lost. Never waits."""
+        for link in self.all:
+            if link.fault is not None:
+                link.probe()
+        links = [link for link in self.all if link.fault is None]
+        if not links and all(link.has_ended for link in self.all):
+            raise ServerStoppedError(f"sharded server {self._plan.name!r} has stopped")
+        return links
+
+    def current(self, since: float | None = None) -> list[Link]:
+        """The working ones, each with a status from after that moment: by default, a recent one."""
+        since = time.monotonic() - _OLDEST_STATUS if since is None else since
+        links = self.working()
+        self.ask([link for link in links if link.attachment or link.heard_at < since], "ping")
+        return [link for link in links if link.fault is None]
+
+    def fresh(self) -> list[Link]:
+        return self.current(math.inf)
+
+    def nearby(self) -> list[Link]:
+        """Those last heard of on this node: first its own, then any that Ray has moved here."""
+        node = this_node()
+        links = [link for link in self.all if link.node == node]
+        return sorted(links, key=lambda link: self._plan.homes[link.number] != node)
+
+    def places(self, outcome: str) -> list[tuple[str, str]]:
+        """The node and the server of every shard."""
+        self.require_all("ping", outcome)
+        return [(link.node, link.server) for link in self.all]
+
+    def ask_all(self, operation: str) -> list[Call]:
+        """Lost shards are asked too, and one that is back answers."""
+        calls = self.ask(self.all, operation)
+        self.working()
+        return calls
+
+    def require_all(self, operation: str, outcome: str) -> None:
+        """Raises unless every shard has done it."""
+        if not all(call.value() for call in self.ask_all(operation)):
+            raise ServerStoppedError(
+                f"{outcome}{self.describe_losses()}; try again once `info` shows every shard"
+            )
+
+    def describe_losses(self) -> str:
+        lost = [link for link in self.all if link.fault is not None]
+        return "".join(f"; shard {link.number} is lost ({link.fault})" for link in lost[:4])
+
+
+class Pauses(Deadline):
+    """Between looks at the shards: each is longer than the last."""
+
+    _next = _SHORTEST_PAUSE
+
+    def sleep(self) -> bool:
+        """False, at once, if the deadline has passed."""
+        if (left := self.left()) == 0:
+            return False
+        time.sleep(self._next if left is None else min(self._next, left))
+        self._next = min(2 * self._next, _LONGEST_PAUSE)
+        return True

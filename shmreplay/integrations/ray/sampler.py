@@ -1,0 +1,216 @@
+"""Drawing batches from all the shards.
+
+A *round* is one call to each shard. Its split rests on what the shards last told, which may be out
+of date, so an item's probability is never worked out from masses. It is the share of the round that
+its shard was given, times the probability with which that shard drew it.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from shmreplay import _core
+from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.index.config import TableConfig
+from shmreplay.index.formats import Format
+from shmreplay.integrations.ray.links import Call, Link, Links, Pauses, collect
+from shmreplay.integrations.ray.split import expected_counts, rounded_counts
+from shmreplay.replay_sample import ReplaySample, SampleInfo
+from shmreplay.storage.ragged import Ragged
+from shmreplay.storage.values import Array
+
+_INFO_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int32)
+
+
+class Sampler:
+    """Whatever a shard has given is kept until it is handed out, whichever call drew it."""
+
+    def __init__(self, links: Links, config: TableConfig, known: Format, seed: int | None) -> None:
+        self._links, self._config, self._format = links, config, known
+        self._at_random = config.sampler.kind in ("uniform", "prioritized")
+        self._random = np.random.default_rng(seed)
+        self._pieces: list[ReplaySample] = []
+        self._unanswered: list[Call] = []
+        self._lock = threading.Lock()
+
+    def draw(
+        self, batch_size: int, timeout: float | None, *, most: int = 1, or_rest: bool = False
+    ) -> list[ReplaySample]:
+        """One batch, or up to `most` if no wait is needed for them.
+
+        With `or_rest`, a finished table gives whatever it has left.
+        """
+        began = time.monotonic()
+        pauses = Pauses(timeout)
+        since = None
+        while True:
+            with self._lock:
+                self._keep_late_answers()
+                held = self._held()
+                if held < batch_size:
+                    links = self._drawable(since)
+                    self._advance(links, batch_size, most, or_rest)
+                now_held = self._held()
+                if now_held >= batch_size:
+                    return self._take(batch_size, min(now_held // batch_size, most))
+                # Only news from after this call began can show that there is nothing to be had.
+                stuck = now_held == held and since is not None
+                least = 1 if or_rest else batch_size - held
+                if stuck and self._is_finished(links) and _credit(links) < least:
+                    if or_rest and held:
+                        return self._take(held, 1)
+                    raise TableFinishedError(
+                        f"table {self._config.name!r} is finished, with {held + _credit(links)} "
+                        f"samples left for a batch of {batch_size}"
+                    )
+            if stuck and not pauses.sleep():
+                raise self.timed_out(batch_size, timeout)
+            since = time.monotonic() if stuck else began
+
+    def timed_out(self, batch_size: int, timeout: float | None) -> DeadlineExceededError:
+        links = [link for link in self._links.all if link.fault is None]
+        return DeadlineExceededError(
+            f"timed out after {timeout:g} s waiting for a batch of {batch_size} from table "
+            f"{self._config.name!r}: its shards hold {sum(link.status.size for link in links)} "
+            f"items, their rate limiters allow {_credit(links)} samples, and {self._held()} are "
+            f"kept for the next call{self._links.describe_losses()}"
+        )
+
+    def forget(self) -> None:
+        """Drops what was drawn from contents that have since been replaced."""
+        with self._lock:
+            self._pieces, self._unanswered = [], []
+
+    def _held(self) -> int:
+        return sum(len(piece.info.key) for piece in self._pieces)
+
+    def _drawable(self, since: float | None) -> list[Link]:
+        """A shard that owes an answer is asked for no more, which keeps a queue in order."""
+        owing = [call.link for call in self._unanswered]
+        links = [link for link in self._links.current(since) if link not in owing]
+        if any(link.status.largest_batch == 0 for link in links):
+            raise ValueError(
+                f"table {self._config.name!r} can never be sampled: its min_size_to_sample is "
+                "above its max_size, and both apply to each shard"
+            )
+        return links
+
+    def _is_finished(self, links: list[Link]) -> bool:
+        return bool(links) and not self._unanswered and all(link.status.finished for link in links)
+
+    def _advance(self, links: list[Link], batch_size: int, most: int, or_rest: bool) -> None:
+        held, credit = self._held(), _credit(links)
+        if whole := min((held + credit) // batch_size, most, _core.MAX_BATCH // batch_size):
+            self._round(links, whole * batch_size - held)
+        elif credit and (
+            or_rest if self._is_finished(links) else self._needs_pieces(links, batch_size - held)
+        ):
+            self._round(links, credit)
+
+    def _needs_pieces(self, links: list[Link], missing: int) -> bool:
+        """Whether waiting for all that is missing could hold up writers, or never end."""
+        return self._config.max_times_sampled > 1 or any(
+            link.status.credit and (missing > link.status.largest_batch or not link.status.room)
+            for link in links
+        )
+
+    def _round(self, links: list[Link], count: int) -> None:
+        sizes, masses, credits, *_ = zip(*(link.status for link in links), strict=True)
+        expected = expected_counts(count, masses, sizes, credits)
+        offset, *seeds = self._random.random(1 + len(links)).tolist()
+        owed = len(self._unanswered)
+        for link, part, seed in zip(links, rounded_counts(expected, offset), seeds, strict=True):
+            # Noted before the wait, so that an interrupt loses nothing.
+            self._unanswered.append(link.start("draw", part, int(seed * 2**53)))
+        calls = self._unanswered[owed:]
+        self._links.settle(calls)
+        self._unanswered[owed:] = [call for call in calls if not call.done]
+        self._keep(
+            [
+                (call, share if credit else None)
+                for call, share, credit in zip(calls, expected, credits, strict=True)
+                if call.done
+            ]
+        )
+
+    def _keep_late_answers(self) -> None:
+        """Each is a round of its own, in which its shard was the only one."""
+        collect(self._unanswered, 0)
+        for call in [call for call in self._unanswered if call.done]:
+            self._unanswered.remove(call)
+            self._keep([(call, 1.0)])
+
+    def _keep(self, answers: list[tuple[Call, float | None]]) -> None:
+        """Takes each call with the count that was expected of it; None if its shard was blocked.
+
+        A shard that turns out to be lost, or to allow less, gives that much on average however its
+        count was rounded. The shares of the others grow by what it did not give.
+        """
+        total_share, total_size = 0.0, 0
+        drawn = []
+        for call, expected in answers:
+            if expected is None or not isinstance(call.result, tuple) or not call.result[0]:
+                continue
+            allowed, columns = call.result
+            share, size = min(expected, allowed), call.link.status.size
+            if columns:
+                piece = self._decode(columns)
+                size = int(piece.info.table_size[0])
+                drawn.append((piece, share, size))
+            total_share += share
+            total_size += size
+        for (info, data), share, size in drawn:
+            factor = share / total_share if self._at_random else 1.0
+            key, probability, table_size, *rest = info
+            info = SampleInfo(key, probability * factor, table_size + (total_size - size), *rest)
+            self._pieces.append(ReplaySample(info, data))
+        for call, _ in answers:
+            call.value()
+
+    def _decode(self, columns: list[Any]) -> ReplaySample:
+        info = SampleInfo(*map(np.frombuffer, columns, _INFO_DTYPES))
+        output = self._format.output
+        leaves = [
+            np.ndarray((len(info.key), *spec.shape), spec.dtype, column)  # type: ignore[arg-type]
+            if isinstance(column, bytes)
+            else column
+            for column, spec in zip(columns[len(info) :], output.specs, strict=True)
+        ]
+        return ReplaySample(info, output.unflatten(leaves))
+
+    def _take(self, batch_size: int, batches: int) -> list[ReplaySample]:
+        infos, data = zip(*self._pieces, strict=True)
+        info = SampleInfo(*map(np.concatenate, zip(*infos, strict=True)))
+        joined = ReplaySample(info, self._format.concatenate(list(data)))
+        if self._at_random and len(infos) > 1:  # so that any part of a batch is a fair sample too
+            joined = self._select(joined, self._random.permutation(len(info.key)))
+        if batch_size == len(info.key):
+            self._pieces = []
+            return [joined]
+        end = batches * batch_size
+        taken = [slice(first, first + batch_size) for first in range(0, end, batch_size)]
+        self._pieces = [self._select(joined, slice(end, None))] if end < len(info.key) else []
+        return [self._select(joined, rows) for rows in taken]
+
+    def _select(self, batch: ReplaySample, rows: Array | slice) -> ReplaySample:
+        output = self._format.output
+        info = SampleInfo(*[field[rows] for field in batch.info])
+        leaves = [_rows_of(leaf, rows) for leaf in output.flatten(batch.data)]
+        return ReplaySample(info, output.unflatten(leaves))
+
+
+def _credit(links: list[Link]) -> int:
+    return sum(link.status.credit for link in links)
+
+
+def _rows_of(leaf: Any, rows: Array | slice) -> Any:
+    if isinstance(rows, slice):
+        return leaf[rows]
+    if isinstance(leaf, np.ndarray):
+        return leaf.take(rows, axis=0)
+    chosen = [leaf[row] for row in rows]
+    return Ragged(chosen, leaf.spec) if isinstance(leaf, Ragged) else chosen

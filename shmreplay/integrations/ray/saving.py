@@ -1,0 +1,91 @@
+"""The checkpoints of a sharded table: a folder with an ordinary checkpoint for each shard.
+
+The work is done by Ray tasks on the shards' nodes, so that their actors go on answering.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shmreplay.checkpoint import fitting
+from shmreplay.checkpoint.reading import Checkpoint
+from shmreplay.checkpointers import DefaultCheckpointer
+from shmreplay.coordinator import finding
+from shmreplay.coordinator.checkpointing import request_checkpoint
+from shmreplay.errors import CheckpointError, ServerStoppedError
+from shmreplay.handle import TableHandle
+
+_SHARD_FOLDER = re.compile(r"shard-[0-9]+-of-([0-9]+)")
+
+
+def shard_folder(root: str, number: int, shards: int) -> str:
+    """A key names its shard, so items cannot be dealt out among another number of them."""
+    for name in os.listdir(root) if os.path.isdir(root) else ():
+        if (match := _SHARD_FOLDER.fullmatch(name)) and int(match[1]) != shards:
+            raise CheckpointError(
+                f"{root!r} holds the checkpoints of {match[1]} shards, and this server has "
+                f"{shards}; start as many with nodes=, or choose another path"
+            )
+    return os.path.join(root, f"shard-{number}-of-{shards}")
+
+
+def shard_checkpointer(whole: DefaultCheckpointer, number: int, shards: int) -> DefaultCheckpointer:
+    part = copy.copy(whole)
+    part.path = shard_folder(whole.path, number, shards)
+    if fallback := whole.fallback_checkpoint_path:
+        part.fallback_checkpoint_path = shard_folder(fallback, number, shards)
+    return part
+
+
+def save(server: str, number: int, shards: int, table: str, root: str) -> None:
+    TableHandle(server, table).save(shard_folder(root, number, shards))
+
+
+def verify(server: str, number: int, shards: int, table: str, root: str, pickles: bool) -> None:
+    saved = Checkpoint(shard_folder(root, number, shards)).table(table)
+    fitting.check_fit(saved, TableHandle(server, table)._attached(), pickles)
+    saved.verify()
+
+
+def load(server: str, number: int, shards: int, table: str, root: str, pickles: bool) -> None:
+    TableHandle(server, table).load(shard_folder(root, number, shards), allow_pickle=pickles)
+
+
+def checkpoint(server: str, number: int, shards: int) -> None:
+    if (record := finding.live_server(server)) is None:
+        raise ServerStoppedError(f"server {server!r} is not running")
+    request_checkpoint(record)
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _run(work: Callable[..., None], *arguments: Any) -> None:
+    work(*arguments)
+
+
+def on_each(places: list[tuple[str, str]], work: Callable[..., None], *arguments: Any) -> None:
+    """Given each shard's node and server. Waits for them all, and raises the first one's error."""
+    tasks = [
+        _run.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
+            work, server, number, len(places), *arguments
+        )
+        for number, (node, server) in enumerate(places)
+    ]
+    ray.wait(tasks, num_returns=len(tasks))
+    for number, task in enumerate(tasks):
+        try:
+            ray.get(task)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            raise ServerStoppedError(
+                f"shard {number} was lost during its {work.__name__}; try again once `info` shows "
+                "every shard"
+            ) from error

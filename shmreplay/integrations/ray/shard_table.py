@@ -1,0 +1,140 @@
+"""What is done to one shard of a table: by its actor, or directly by a process on its node."""
+
+from __future__ import annotations
+
+import bisect
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmreplay import _core
+from shmreplay.errors import (
+    DeadlineExceededError,
+    ReplayError,
+    ServerStoppedError,
+    TableFinishedError,
+)
+from shmreplay.index.attachment import Attachment
+from shmreplay.index.config import KEY_SPAN
+from shmreplay.storage.spec import is_fixed
+from shmreplay.storage.values import Array
+
+MOST_SHARDS = 1024
+KEYS_PER_SHARD = KEY_SPAN // MOST_SHARDS
+"""A key divided by this is the number of its shard."""
+
+Update = tuple[bytes, bytes]
+"""Keys and priorities. Arrays travel as bytes, which pickle several times faster."""
+
+
+class Status(NamedTuple):
+    size: int
+    mass: float
+    """What the shard's share of a batch is proportional to."""
+    credit: int
+    """How many samples its limiter allows now."""
+    room: int
+    """How many inserts."""
+    largest_batch: int
+    finished: bool
+
+
+class ShardTable:
+    """No operation waits for the limiter, so that a blocked caller never holds up the actor."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        assert attachment.format
+        self._core, self._config = attachment.core, attachment.config
+        self._format = attachment.format
+        self._fixed = [is_fixed(spec) for spec in self._format.output.specs]
+        self._random = _core.Random(secrets.randbits(64))
+
+    def serve(
+        self, updates: list[Update], operation: str, arguments: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...] | str, Any]:
+        """The fields of a `Status`, or why the shard is of no use; and the result or the error."""
+        result = None
+        try:
+            for update in updates:
+                self.update(*update)
+            try:
+                result = getattr(self, operation)(*arguments)
+            except (ServerStoppedError, DeadlineExceededError):
+                raise
+            except Exception as error:
+                result = error
+            return self._status(), result
+        except (ServerStoppedError, DeadlineExceededError) as error:
+            return str(error), result  # The server has ended, or a stopped process has its lock.
+
+    def _status(self) -> tuple[Any, ...]:
+        core = self._core
+        weight, size = core.total_weight(0), core.size()
+        mass = weight if self._config.sampler.kind == "prioritized" else size
+        room = _most(core.can_insert)
+        return size, mass, self._credit(), room, core.largest_batch(), core.finished()
+
+    def _credit(self) -> int:
+        credit = _most(self._core.can_sample)
+        if self._config.max_times_sampled:  # Any draw may be an item's last.
+            spare = self._core.size() - self._config.limiter.min_size_to_sample + 1
+            return max(0, min(credit, spare))
+        return credit
+
+    def ping(self) -> bool:
+        return True
+
+    def draw(self, count: int, seed: int) -> tuple[int, list[Any]]:
+        """How many samples were allowed, and the columns of up to `count`: info, then data."""
+        allowed = self._credit()
+        if not (count := min(count, allowed)):
+            return allowed, []
+        try:
+            pinned = self._core.draw(_core.Random(seed), count, 0, piecewise=True)
+        except (DeadlineExceededError, TableFinishedError):  # Another learner was first.
+            return 0, []
+        leaves = self._format.gather(self._core, pinned, None, True)
+        columns = [field.tobytes() for field in pinned.info()]
+        columns += [
+            leaf.tobytes() if fixed else leaf
+            for leaf, fixed in zip(leaves, self._fixed, strict=True)
+        ]
+        return allowed if len(pinned) == count else len(pinned), columns
+
+    def extend(
+        self, count: int, fixed: list[Array], blobs: Any, priorities: Array | None
+    ) -> tuple[Any, ReplayError | None]:
+        """The keys of the items that went in, and the error, unless it is the limiter's."""
+        row = self._format.row
+        layout = row.list_layout(row.fixed)
+        try:
+            keys = self._core.extend(self._random, layout, fixed, (count,), blobs, priorities, 0)
+        except ReplayError as error:
+            return error.keys, None if isinstance(error, DeadlineExceededError) else error
+        return keys, None
+
+    def update(self, keys: bytes, priorities: bytes) -> int:
+        return self._core.mutate(None, np.frombuffer(keys, np.int64), np.frombuffer(priorities), 0)
+
+    def delete(self, keys: Array) -> int:
+        return self._core.mutate(keys, None, None, 0)
+
+    def counters(self) -> tuple[dict[str, int], bool]:
+        self._core.check_server()
+        return self._core.counters(), self._core.finished()
+
+    def finish(self) -> bool:
+        self._core.finish(0)
+        return True
+
+    def reset(self) -> bool:
+        self._core.reset(0)
+        return True
+
+
+def _most(allows: Callable[[int], bool]) -> int:
+    if allows(_core.MAX_BATCH):
+        return _core.MAX_BATCH
+    return bisect.bisect(range(1, _core.MAX_BATCH), False, key=lambda count: not allows(count))

@@ -1,0 +1,235 @@
+"""Starting a shard on each node, and finding the shards by name."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shmreplay.arguments import Deadline, real_number
+from shmreplay.checkpointers import DefaultCheckpointer
+from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
+from shmreplay.integrations.ray import saving
+from shmreplay.integrations.ray.checks import check_shardable
+from shmreplay.integrations.ray.cluster_handle import ClusterHandle
+from shmreplay.integrations.ray.links import Links, Pauses, require_cluster
+from shmreplay.integrations.ray.shard_actor import Plan, ShardActor
+from shmreplay.integrations.ray.shard_table import MOST_SHARDS
+from shmreplay.server import _checked_tables
+from shmreplay.table import Table, checked_name
+
+_DEFAULT_NAME = "default"
+_ACTOR_PREFIX = "shmreplay/"
+_LONGEST_NAME = 256
+_LEAST_WAIT_FOR_PLAN = 2.0
+
+# It takes no CPU of Ray's, so that a node that is full of actors still gets its shard back. It
+# must take something, as Ray ignores the soft affinity of an actor that needs no resource.
+_Actor: Any = ray.remote(num_cpus=0, memory=1 << 20, max_restarts=-1)(ShardActor)
+
+
+class ShardedServer:
+    """Starts a Ray actor on each node, which owns an ordinary `Server` with all the tables.
+
+    `nodes` are Ray's node ids, by default those of all live nodes. A shard that takes more than
+    `patience` seconds to answer counts as lost until it does. `timeout` is for the start. The
+    shards end on `stop()`, or with this process.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        checkpointer: DefaultCheckpointer | None = None,
+        name: str = _DEFAULT_NAME,
+        nodes: Sequence[str] | None = None,
+        patience: float = 2.0,
+        timeout: float | None = None,
+    ) -> None:
+        tables = _checked_tables(tables)
+        for table in tables:
+            check_shardable(table._config)
+        if "/" in checked_name("a server", name) or len(name) > _LONGEST_NAME:
+            raise ValueError(
+                f"the name of a sharded server has at most {_LONGEST_NAME} characters and no '/', "
+                f"unlike {name!r}"
+            )
+        if not isinstance(checkpointer, DefaultCheckpointer | None):
+            raise TypeError(f"checkpointer must be a DefaultCheckpointer, not {checkpointer!r}")
+        if real_number("patience", patience) <= 0:
+            raise ValueError(f"patience must be above 0 seconds, not {patience}")
+        deadline = Deadline(timeout)
+        require_cluster()
+        if name in _shard_actors():
+            raise ValueError(f"a sharded server named {name!r} is running; choose another name=")
+        configs = {table.name: table._config for table in tables}
+        self._plan = Plan(name, secrets.token_hex(4), _checked_nodes(nodes), configs, patience)
+        self._checkpointer = checkpointer
+        self._owner_pid = os.getpid()
+        self._actors: list[Any] = []
+        atexit.register(self.stop)
+        try:
+            for number, node in enumerate(self._plan.homes):
+                # Soft, so that the shard of a dead node starts again on another.
+                placed = _Actor.options(
+                    name=f"{_ACTOR_PREFIX}{name}/{number}",
+                    scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
+                )
+                self._actors.append(placed.remote(self._plan, number, tables, checkpointer))
+            self._await_start(deadline)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _await_start(self, deadline: Deadline) -> None:
+        for number, actor in enumerate(self._actors):
+            try:
+                failure = ray.get(actor.failure.remote(), timeout=deadline.left())
+            except TimeoutError:
+                raise DeadlineExceededError(
+                    f"shard {number} did not start within {deadline.timeout:g} s"
+                ) from None
+            except RayError as error:
+                raise ServerStoppedError(
+                    f"shard {number} could not start; every node needs the same shmreplay: {error}"
+                ) from None
+            if failure:
+                raise failure
+
+    @property
+    def name(self) -> str:
+        return self._plan.name
+
+    def _running(self) -> list[Any]:
+        if not self._actors:
+            raise ServerStoppedError(f"sharded server {self.name!r} has stopped")
+        return self._actors
+
+    def attach(self, table: str, *, seed: int | None = None) -> ClusterHandle:
+        return ClusterHandle(self._plan, table, self._running(), seed)
+
+    def checkpoint(self) -> str:
+        """Has every shard save its tables now, and returns the checkpointer's folder."""
+        if self._checkpointer is None:
+            raise ValueError("this server has no checkpointer=; give it one, or use handle.save")
+        links = Links(self._plan, next(iter(self._plan.tables)), self._running())
+        saving.on_each(links.places("nothing was saved"), saving.checkpoint)
+        return self._checkpointer.path
+
+    def stop(self) -> None:
+        """Returns when the shards that answer have freed everything. Can be repeated.
+
+        Raises the error of a last checkpoint that failed.
+        """
+        if os.getpid() != self._owner_pid:
+            return
+        actors, self._actors = self._actors, []
+        atexit.unregister(self.stop)
+        if not actors or not ray.is_initialized():
+            return
+        try:
+            asked = {actor.failure.remote(): actor for actor in actors}
+            answers, _ = ray.wait(list(asked), num_returns=len(asked), timeout=self._plan.patience)
+            stops = [asked[answer].stop.remote() for answer in answers]
+            ray.wait(stops, num_returns=len(stops) or 1)
+        finally:
+            for actor in actors:  # The coordinator of one that was silent ends with it.
+                ray.kill(actor)
+        pauses = Pauses(self._plan.patience)
+        while self.name in _shard_actors() and pauses.sleep():  # so that the name can be reused
+            pass
+        for stop in stops:
+            try:
+                ray.get(stop)
+            except RayTaskError as error:
+                raise error.cause from None
+            except RayError:
+                pass  # It had died already.
+
+    def __enter__(self) -> ShardedServer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a server stays in the process that made it; pass server.attach(table)")
+
+    def __repr__(self) -> str:
+        tables, shards = list(self._plan.tables), len(self._plan.homes)
+        return f"ShardedServer({tables}, name={self.name!r}, shards={shards})"
+
+
+def _checked_nodes(nodes: Sequence[str] | None) -> list[str]:
+    # By address, so that a later run gives each machine the shard whose checkpoint it has.
+    known = sorted(ray.nodes(), key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
+    live = [node["NodeID"] for node in known if node["Alive"]]
+    if isinstance(nodes, str):
+        raise TypeError("nodes is a list of node ids; pass [node]")
+    nodes = live if nodes is None else list(nodes)
+    if not 0 < len(nodes) <= MOST_SHARDS:
+        raise ValueError(f"a table has from 1 to {MOST_SHARDS:,} shards, not {len(nodes):,}")
+    for node in nodes:
+        if node not in live:
+            raise ValueError(f'{node!r} is not the "NodeID" of a live node in ray.nodes()')
+    return nodes
+
+
+def _shard_actors() -> dict[str, dict[int, str]]:
+    """The names of the actors in this Ray namespace, by server and shard."""
+    servers: dict[str, dict[int, str]] = {}
+    for name in ray.util.list_named_actors():
+        server, _, number = name.removeprefix(_ACTOR_PREFIX).partition("/")
+        if name.startswith(_ACTOR_PREFIX) and number.isdecimal():
+            servers.setdefault(server, {})[int(number)] = name
+    return servers
+
+
+def attach(table: str, *, timeout: float | None = 10.0, seed: int | None = None) -> ClusterHandle:
+    """Finds "SERVER/TABLE", or the "TABLE" of the server that was given no name.
+
+    It looks in this process's Ray namespace, and waits up to `timeout` seconds.
+    """
+    if not isinstance(table, str):
+        raise TypeError(f"a table is found by its name, not by a {type(table).__name__}")
+    require_cluster()
+    server, name = table.split("/", 1) if "/" in table else (_DEFAULT_NAME, table)
+    pauses = Pauses(timeout)
+    while True:
+        actors = {}
+        for number, actor_name in _shard_actors().get(server, {}).items():
+            with contextlib.suppress(ValueError):  # it has just ended
+                actors[number] = ray.get_actor(actor_name)
+        plan = _ask_for_plan(list(actors.values()), pauses)
+        # A shard that is not there may be about to start.
+        if (plan and len(actors) == len(plan.homes)) or not pauses.sleep():
+            break
+    if plan is None:
+        raise TableNotFoundError(
+            f"found no table {table!r}, as no shard of a server {server!r} answers; the sharded "
+            f"servers in Ray namespace {ray.get_runtime_context().namespace!r} are "
+            f'{list(_shard_actors())}, and their tables are named "SERVER/TABLE"'
+        )
+    return ClusterHandle(plan, name, [actors.get(n) for n in range(len(plan.homes))], seed)
+
+
+def _ask_for_plan(actors: list[Any], deadline: Deadline) -> Plan | None:
+    """From whichever shard answers first."""
+    asked = [actor.plan.remote() for actor in actors]
+    while asked:
+        left = deadline.left()
+        seconds = None if left is None else max(left, _LEAST_WAIT_FOR_PLAN)
+        ready, asked = ray.wait(asked, timeout=seconds)
+        if not ready:
+            break
+        with contextlib.suppress(RayError):
+            plan: Plan = ray.get(ready[0])
+            return plan
+    return None
