@@ -1,5 +1,6 @@
 """Batches on a CUDA device. `torch.cuda._sleep` holds a stream back, so that a race would show."""
 
+import gc
 import threading
 
 import numpy as np
@@ -58,6 +59,17 @@ def test_a_slow_learner_s_batch_is_not_reused_under_it(drained, own_stream):
             torch.cuda._sleep(SLOW)
             sums.append(batch.data.sum(1))
         check_sums(sums)
+
+
+def test_a_batch_s_memory_is_freed_without_the_garbage_collector(drained):
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        held = [torch.cuda.memory_allocated() for _ in ReplayDataset(drained, BATCH, device="cuda")]
+    finally:
+        gc.enable()
+    assert max(held) - before <= 5 * BATCH * WIDTH * 4
 
 
 def test_pieces_timeouts_and_a_short_last_batch_keep_a_queue_s_order(serve):

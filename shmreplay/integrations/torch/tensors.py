@@ -29,20 +29,25 @@ def to_tensors(batch: Nest, device: Device | None = None, *, fill: Any = None) -
 
 
 def convert(nest: Nest, fill: Any, move: Move | None) -> Nest:
-    def convert_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic) and not is_boxed(leaf.dtype):
-            leaf = as_tensor(np.asarray(leaf))
-        if isinstance(leaf, torch.Tensor):
-            return move(leaf) if move else leaf
-        if isinstance(leaf, SampleInfo):
-            return SampleInfo(*convert(tuple(leaf), None, None))
-        if not isinstance(leaf, Ragged):
-            return leaf
-        if fill is None or is_boxed(leaf.spec.dtype):
-            return [convert_leaf(part) for part in leaf]
-        return Padded(*map(convert_leaf, leaf.padded(fill)))
+    return optree.tree_map(
+        lambda leaf: _convert_leaf(leaf, fill, move),
+        nest,
+        is_leaf=lambda node: isinstance(node, SampleInfo),
+    )
 
-    return optree.tree_map(convert_leaf, nest, is_leaf=lambda node: isinstance(node, SampleInfo))
+
+def _convert_leaf(leaf: Any, fill: Any, move: Move | None) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic) and not is_boxed(leaf.dtype):
+        leaf = as_tensor(np.asarray(leaf))
+    if isinstance(leaf, torch.Tensor):
+        return move(leaf) if move else leaf
+    if isinstance(leaf, SampleInfo):
+        return SampleInfo(*convert(tuple(leaf), None, None))
+    if not isinstance(leaf, Ragged):
+        return leaf
+    if fill is None or is_boxed(leaf.spec.dtype):
+        return convert(list(leaf), fill, move)
+    return Padded(*convert(leaf.padded(fill), None, move))
 
 
 def as_tensor(array: Array) -> torch.Tensor:
