@@ -1,5 +1,6 @@
 """The `shmreplay` command."""
 
+import contextlib
 import io
 import logging
 import signal
@@ -17,3 +18,6 @@ def main() -> None:
         app(prog_name="shmreplay")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        with contextlib.suppress(OSError):  # it has been reported, and exit would flush again
+            sys.stdout.close()

@@ -17,6 +17,7 @@ class OneLineErrors(TyperGroup):
         options["standalone_mode"] = False
         try:
             code = super().main(*arguments, **options)
+            sys.stdout.flush()
         except Exception as error:
             text.complain(_explain(error))
             code = getattr(error, "exit_code", 1)

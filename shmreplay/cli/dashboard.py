@@ -109,13 +109,14 @@ def _activity(watch: Watch, width: int, graph_height: int) -> Table:
         rows.add_row(title, Group(*lines))
     limiter = watch.attachment.config.limiter
     limited = status.of_limiter(limiter)["max_diff"] is not None
-    rows.add_row(
-        "Ratio",
-        f"{_figure(watch.rates()['samples_per_insert'])} samples per insert now, "
-        f"{text.brief(facts['sampled'] / max(1, facts['inserted']))} overall"
-        + f", target {limiter.samples_per_insert:g}"
-        * limited,
-    )
+    ratios = [
+        f"{text.brief(facts['sampled'] / max(1, facts['inserted']))} samples per insert so far"
+    ]
+    if (now := watch.rates()["samples_per_insert"]) is not None:
+        ratios.append(f"{text.brief(now)} now")
+    if limited:
+        ratios.append(f"target {limiter.samples_per_insert:g}")
+    rows.add_row("Ratio", ", ".join(ratios))
     states = [*(status.hindrances(facts) or ["ready; nobody waits"]), ""][:_STATE_LINES]
     rows.add_row("State", Text("\n".join(states), status.colour_of(facts)))
     return rows

@@ -173,9 +173,10 @@ class Group:
                 yield member(f"lengths{axis}{suffix}", lengths)
 
 
-def _bytes_of(value: str | bytes) -> Array:
+def _bytes_of(value: str | bytes | None) -> Array:
+    """None is an object in the padding of a window."""
     data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
-    return np.frombuffer(data, np.uint8)
+    return np.frombuffer(data or b"", np.uint8)
 
 
 def _suffix(path: nests.Path) -> str:

@@ -85,6 +85,8 @@ def _shape(value: Any) -> list[int | None]:
 
 
 def _summary(value: Any, spec: Spec) -> str:
+    if value is None:  # an object in the padding of a window
+        return "None"
     if isinstance(value, bytes) and spec.dtype.kind == "O":
         return f"<pickle of {text.counted(len(value), 'byte')}>"
     if isinstance(value, str | bytes):

@@ -17,7 +17,7 @@ def say(line: str) -> None:
 
 
 def complain(line: str) -> None:
-    print(f"shmreplay: {plain(line)}", file=sys.stderr)
+    print(f"shmreplay: {plain(line)}", file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:

@@ -28,6 +28,7 @@ SIGNATURES = {
 }
 SEQUENCES = {
     "windows": (Spec((None,), "int64"), Windows(2)),
+    "padded": (Spec((), object), Windows(2, pad=True)),
     "episodes": (Spec((2,), "int64"), Episodes()),
     "transitions": ({"observation": Spec((), "int64"), "action": Spec((), "int8")}, Transitions()),
 }
@@ -166,6 +167,15 @@ def test_sequence_items_are_shown_as_they_are_sampled(emptied, exported):
     assert exported("episodes")["data"].tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert exported("transitions")["data.next_observation"].tolist() == [11]
     assert values("transitions")[0]["reward"] == 0.5
+
+
+def test_the_padding_of_a_window_of_objects_is_empty(emptied, exported):
+    with emptied("padded").stream() as stream:
+        stream.append(Bomb())
+    assert "bytes>, None]" in run("peek", "padded")
+    arrays = exported("padded")
+    assert arrays["data.mask"].tolist() == [[True, False]]
+    assert arrays["lengths2.steps"].tolist() == [len(arrays["data.steps"]), 0]
 
 
 def test_items_without_a_signature_are_grouped_by_structure(emptied, exported):

@@ -174,6 +174,15 @@ def test_a_closed_pipe_is_quiet(open_table):
         assert (process.stderr.read(), process.wait()) == ("", -signal.SIGPIPE)
 
 
+def test_output_that_cannot_be_written_is_one_line_of_error():
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [*COMMAND, "metrics"], stdout=full, stderr=subprocess.PIPE, text=True, env=buffered
+        )
+    assert (result.returncode, result.stderr) == (1, "shmreplay: No space left on device\n")
+
+
 def test_the_shell_completes_table_names(server_name, serve):
     serve(*map(make_table, (f"{server_name}-a", f"{server_name}$(x)", HOSTILE)), name=server_name)
     words = {"COMP_WORDS": f"shmreplay info {server_name}", "COMP_CWORD": "2"}
