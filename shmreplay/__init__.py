@@ -6,7 +6,7 @@ import pkgutil
 # the installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from shmreplay import item_selectors, rate_limiters, reverb_types, selectors, storage
+from shmreplay import checkpointers, item_selectors, rate_limiters, reverb_types, selectors, storage
 from shmreplay import structured_writer as structured
 from shmreplay.client import Client, Writer
 from shmreplay.compat.sampling_datasets import TimestepDataset, TrajectoryDataset
@@ -64,6 +64,7 @@ __all__ = [
     "Windows",
     "Writer",
     "attach",
+    "checkpointers",
     "item_selectors",
     "rate_limiters",
     "reverb_types",

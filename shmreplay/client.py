@@ -18,6 +18,7 @@ from shmreplay.compat.connection import CONNECT_TIMEOUT, Connection
 from shmreplay.compat.destination import Destination, as_priority
 from shmreplay.compat.patterns import Config
 from shmreplay.compat.writer import StepCopier, Writer
+from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.errors import SignatureError
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.storage.nests import Nest
@@ -129,8 +130,6 @@ class Client:
 
     def checkpoint(self) -> str:
         """Has the server's checkpointer save every table, and returns the checkpoint's path."""
-        from shmreplay.coordinator.checkpointing import request_checkpoint
-
         return request_checkpoint(self._connection.server(CONNECT_TIMEOUT))
 
     def writer(

@@ -6,8 +6,8 @@ import collections
 import contextlib
 import logging
 import os
+import sys
 import threading
-import time
 import weakref
 
 from shmreplay.arguments import Deadline, real_number, whole_number
@@ -40,10 +40,10 @@ def may_flush_after(error: BaseException | None) -> bool:
 
 
 class Backlog:
-    """Inserts items in order: at once if the limiter allows, and otherwise from a thread.
+    """Inserts each table's items in order: at once if its limiter allows, or else from a thread.
 
-    The thread exists only while items wait. It ends at an error, and leaves the item in place; the
-    writer's next call then tries that item itself, and so raises the error if it still stands.
+    A table has a thread only while items wait for it. The thread ends at an error, and leaves the
+    item in place; the writer's next call tries that item itself, and so raises what still stands.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -53,13 +53,11 @@ class Backlog:
         _backlogs.add(self)
 
     def _forget_items(self) -> None:
-        self._items: collections.deque[Item] = collections.deque()
-        self._bytes = 0
+        self._waiting: dict[Destination, collections.deque[Item]] = {}
+        self._sending: dict[Destination, _Sender] = {}
+        self._count = self._bytes = 0
         self._changed = threading.Condition()
-        self._sending = False
-        self._timed_out = False
-        self._vouched = False
-        self._warned = False
+        self._timed_out = self._vouched = self._warned = False
 
     def destination(self, table: str) -> Destination:
         if table not in self._destinations:
@@ -68,33 +66,31 @@ class Backlog:
 
     def add(self, item: Item) -> None:
         """Waits while the backlog is full. If it raises, the item was not taken."""
-        if not self._items:
+        to = item.destination
+        if to not in self._waiting:
             try:
                 return item.insert(0)
             except DeadlineExceededError:
                 pass
-        size = item.size()
         with self._changed:
             self._resume()
-            while len(self._items) >= MOST_ITEMS or self._bytes >= MOST_BYTES:
-                if not self._changed.wait(_WARN_AFTER) and not self._warned:
-                    self._warned = True
-                    _log.warning("a writer's backlog is full: %s", self._explain())
+            while self._count >= MOST_ITEMS or self._bytes >= MOST_BYTES:
+                if not self._changed.wait(_WARN_AFTER):
+                    self._warn("a writer's backlog is full")
                 self._resume()
-            self._items.append(item)
-            self._bytes += size
-            self._resume()
+            self._waiting.setdefault(to, collections.deque()).append(item)
+            self._count += 1
+            self._bytes += item.size()
+            self._start_sender(to)
 
     def flush(self, most_left: int, timeout_ms: float | None) -> None:
-        if type(most_left) is not int or most_left < 0:
-            most_left = whole_number("block_until_num_items", most_left, 0)
+        most_left = whole_number("block_until_num_items", most_left, 0, sys.maxsize)
         timeout = seconds_of(timeout_ms)
-        if len(self._items) > most_left and not self._wait(most_left, timeout):
-            self._timed_out = True
+        self._timed_out = self._count > most_left and not self._wait(most_left, timeout)
+        if self._timed_out:
             raise DeadlineExceededError(
                 f"timed out after {timeout_ms:g} ms: {self._explain()}; they stay queued"
             )
-        self._timed_out = False
 
     def close(self) -> None:
         """Waits for no limiter. What is left goes in later, and the process stays to see to it.
@@ -102,77 +98,96 @@ class Backlog:
         A caller who closes after a timeout has given up, and would not expect exit to wait.
         """
         self._vouched = not self._timed_out
-        self._wait(0, 0)
+        # The threads log what a stopped server or a finished table can no longer take.
+        with contextlib.suppress(*_FAILED_WAITS):
+            self._wait(0, 0)
 
     def _wait(self, most_left: int, timeout: float | None) -> bool:
         deadline = Deadline(timeout)
         with self._changed:
             while True:
                 self._resume()
-                if len(self._items) <= most_left:
+                if self._count <= most_left:
                     return True
                 if not deadline.passed():
                     self._changed.wait(deadline.left())
-                # A timeout is for waiting on the limiter, not on the thread.
-                elif not (self._items[0].destination.core.can_insert(1) and self._changed.wait(1)):
+                    continue
+                # A timeout is for waiting on a limiter, not on a thread that has yet to wake.
+                admitted = any(to.core.can_insert(1) for to in self._waiting)
+                if not (admitted and self._changed.wait(_SLICE)):
                     return False
 
     def _explain(self) -> str:
         with self._changed:
-            tables = sorted({item.destination.name for item in self._items})
-            return f"{len(self._items):,} items wait for tables {tables} to be sampled"
+            return ", ".join(
+                f"{len(items):,} items wait for table {to.name!r} to be sampled"
+                for to, items in self._waiting.items()
+            )
+
+    def _warn(self, about: str) -> None:
+        if not self._warned:
+            self._warned = True
+            _log.warning("%s: %s", about, self._explain())
+
+    # These three need the lock.
 
     def _resume(self) -> None:
-        """With the lock held."""
-        if self._sending:
-            return
-        with contextlib.suppress(DeadlineExceededError):
-            while self._items:
-                self._items[0].insert(0)
-                self._bytes -= self._items.popleft().size()
-        if self._items:
-            self._sending = True
-            try:
-                _Sender(target=self._send, name="shmreplay writer", daemon=False).start()
-            except RuntimeError:
-                self._sending = False
-                raise
+        for to in self._waiting.keys() - self._sending.keys():
+            with contextlib.suppress(DeadlineExceededError):
+                while to in self._waiting:
+                    self._waiting[to][0].insert(0)
+                    self._remove_first(to)
+            self._start_sender(to)
 
-    def _send(self) -> None:
+    def _start_sender(self, to: Destination) -> None:
+        if to in self._waiting and to not in self._sending:
+            sender = _Sender(target=self._send, args=[to], name="shmreplay writer", daemon=False)
+            sender.start()
+            self._sending[to] = sender
+
+    def _remove_first(self, to: Destination) -> None:
+        self._bytes -= self._waiting[to].popleft().size()
+        self._count -= 1
+        if not self._waiting[to]:
+            del self._waiting[to]
+            self._sending.pop(to, None)
+        self._changed.notify_all()
+
+    def _send(self, to: Destination) -> None:
+        with self._changed:
+            if self._sending.get(to) is not threading.current_thread():
+                return  # Ctrl-C came between this thread's start and its record
+            items = self._waiting[to]
         try:
-            while self._send_first():
+            while self._insert_patiently(items[0]):
                 with self._changed:
-                    self._bytes -= self._items.popleft().size()
-                    self._changed.notify_all()
-                    if not self._items:
-                        self._sending = False
+                    self._remove_first(to)
+                    if not items:
                         return
             reason = "the process is ending"
         except Exception as error:
             reason = str(error)
         with self._changed:
-            _log.warning("%d items of a writer have not gone in: %s", len(self._items), reason)
-            self._sending = False
+            _log.warning("%d items have not gone into table %r: %s", len(items), to.name, reason)
+            self._sending.pop(to, None)
             self._changed.notify_all()
 
-    def _send_first(self) -> bool:
+    def _insert_patiently(self, item: Item) -> bool:
         """False if the process should end without it."""
-        ending_since = None
+        patience = None
         while True:
             with contextlib.suppress(DeadlineExceededError):
-                self._items[0].insert(_SLICE)
+                item.insert(_SLICE)
                 return True
             if not _process_is_ending():
                 continue
             if self._connection.ends_with_this_process():
                 return False
-            ending_since = ending_since or time.monotonic()
-            if time.monotonic() - ending_since >= EXIT_PATIENCE:
+            patience = patience or Deadline(EXIT_PATIENCE)
+            if patience.passed():
                 if not self._vouched:
                     return False
-                if not self._warned:
-                    self._warned = True
-                    _log.warning("a closed writer holds up the exit: %s", self._explain())
+                self._warn("a closed writer holds up the exit")
 
 
 class _Sender(threading.Thread):

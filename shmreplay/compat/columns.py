@@ -14,6 +14,7 @@ from shmreplay.compat.leaves import Kind, Value
 from shmreplay.storage.nests import Path
 from shmreplay.storage.values import Array
 
+_new = object.__new__
 _EXPIRED = (
     "a reference has expired: its column has received num_keep_alive_refs newer values, or was "
     "cleared by end_episode"
@@ -117,7 +118,7 @@ class TrajectoryColumn:
 
 def column_of(references: list[Reference], squeeze: bool) -> TrajectoryColumn:
     """Skips the checks, for references that are known to come from one column."""
-    column = object.__new__(TrajectoryColumn)
+    column = _new(TrajectoryColumn)
     column._references = references
     column.is_squeezed = squeeze
     return column
@@ -145,17 +146,16 @@ def collect(columns: list[Any]) -> tuple[list[Value], int, list[Episode]]:
                 "the leaves of a trajectory must be columns, such as writer.history['x'][-1], "
                 f"not {type(column).__name__}"
             )
-        steps = []
-        for reference in column._references:
+        references = column._references
+        for reference in references:
             if reference.value is None:
                 raise ValueError(_EXPIRED)
-            steps.append(reference.value)
             episodes[reference.episode] = None
         if column.is_squeezed:
             squeezed += 1
-            values.append(steps[0])
-        elif steps:
-            values.append(leaves.stack_alike(steps))
+            values.append(references[0].value)
+        elif references:
+            values.append(leaves.stack_alike([reference.value for reference in references]))
         else:
             raise ValueError(f"column {len(values)} of the trajectory is empty")
     if not values:

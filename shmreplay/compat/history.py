@@ -58,7 +58,7 @@ class ColumnHistory:
     def __getitem__(self, index: int | slice | Sequence[int]) -> TrajectoryColumn:
         length = self._clock.length
         if type(index) is int and self._end == length and -len(self._steps) <= index < 0:
-            if reference := self._steps[index]:
+            if (reference := self._steps[index]) is not None:
                 return column_of([reference], True)
         elif isinstance(index, slice):
             # Unlike a list's, this slice is never quietly shorter than its start asks for.
