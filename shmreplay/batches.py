@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -16,8 +18,8 @@ from shmreplay.errors import DeadlineExceededError, TableFinishedError
 from shmreplay.index.attachment import Attachment
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 
-# How long a prefetching thread waits before it looks whether it is still wanted.
-_THREAD_WAIT = 1.0
+# How long close() waits for a prefetching thread, which notices within a slice of its wait.
+_CLOSING_TIME = 1.0
 # How long a consumer gives a thread that was blocked to notice new items.
 _WAKE_UP_TIME = 0.05
 
@@ -37,19 +39,26 @@ class Batches(Iterator[ReplaySample]):
         timeout: float | None,
     ) -> None:
         self._attachment, self._random = attachment, random
-        self._batch_size = self._missing = _core.batch_size(batch_size)
+        self._batch_size = _core.batch_size(batch_size)
         self._drop_last, self._timeout = drop_last, seconds(timeout)
         self._pieces: list[ReplaySample] = []
-        self._ended = False
+        self._ended = self._closed = False
         self._pid = os.getpid()
         self._in_use = threading.Lock()
 
     def __next__(self) -> ReplaySample:
         self._check_process()
-        return self._draw(self._timeout)
+        try:
+            return self._draw(self._timeout)
+        except DeadlineExceededError:
+            raise self._timed_out() from None  # the core knows the last piece's timeout alone
 
     def close(self) -> None:
-        self._ended = True
+        """Ends the iteration, and drops the pieces drawn so far."""
+        self._ended = self._closed = True
+
+    def _missing(self) -> int:
+        return self._batch_size - sum(len(piece.info.key) for piece in self._pieces)
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
@@ -58,24 +67,27 @@ class Batches(Iterator[ReplaySample]):
             )
 
     def _timed_out(self) -> DeadlineExceededError:
+        core = self._attachment.core
+        reason = core.missing_for_sample(self._missing() or self._batch_size)
+        if (holder := core.lock_holder()) and _is_stopped(holder):
+            reason = f"process {holder} holds its lock and is stopped; resume or kill it"
         return DeadlineExceededError(
             f"timed out after {self._timeout:g} s waiting for a batch from table "
-            f"{self._attachment.config.name!r}: "
-            f"{self._attachment.core.missing_for_sample(self._missing)}"
+            f"{self._attachment.config.name!r}: {reason}"
         )
 
     def _draw(self, timeout: float | None) -> ReplaySample:
         deadline = Deadline(timeout)
         if not self._in_use.acquire(timeout=-1 if timeout is None else timeout):
-            raise self._timed_out()
+            raise DeadlineExceededError
         try:
-            while self._missing and not self._ended:
-                self._draw_piece(deadline)
-            pieces, short = self._pieces, self._missing
-            self._pieces, self._missing = [], self._batch_size
+            missing = self._missing()
+            while missing and not self._ended:
+                missing -= self._draw_piece(missing, deadline)
+            pieces, self._pieces = self._pieces, []
         finally:
             self._in_use.release()
-        if not pieces or (short and self._drop_last):
+        if self._closed or not pieces or (missing and self._drop_last):
             raise StopIteration
         if len(pieces) == 1:
             return pieces[0]
@@ -84,16 +96,34 @@ class Batches(Iterator[ReplaySample]):
         data = self._attachment.format.concatenate([piece.data for piece in pieces])
         return ReplaySample(SampleInfo(*map(np.concatenate, fields)), data)
 
-    def _draw_piece(self, deadline: Deadline) -> None:
+    def _draw_piece(self, missing: int, deadline: Deadline) -> int:
         core = self._attachment.core
         try:
-            pinned = core.draw(self._random, self._missing, deadline.left(), piecewise=True)
+            pinned = core.draw(
+                self._random,
+                missing,
+                deadline.left(),
+                piecewise=True,
+                while_waiting=self._leave_if_closed,
+            )
         except TableFinishedError:
             self._ended = True
-            return
+            return 0
         assert self._attachment.format
         self._pieces.append(ReplaySample(pinned.info(), self._attachment.format.read(core, pinned)))
-        self._missing -= len(pinned)
+        return len(pinned)
+
+    def _leave_if_closed(self) -> None:
+        if self._closed:
+            raise TableFinishedError
+
+
+def _is_stopped(pid: int) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 class PrefetchedBatches(Iterator[ReplaySample]):
@@ -104,7 +134,10 @@ class PrefetchedBatches(Iterator[ReplaySample]):
         self._shelf = _Shelf(batches, ahead)
         # The thread does not refer to this object, so dropping the iterator ends the thread.
         weakref.finalize(self, self._shelf.close)
-        threading.Thread(target=self._shelf.fill, name="shmreplay prefetch", daemon=True).start()
+        self._thread = threading.Thread(
+            target=self._shelf.fill, name="shmreplay prefetch", daemon=True
+        )
+        self._thread.start()
 
     def __next__(self) -> ReplaySample:
         self._batches._check_process()
@@ -113,6 +146,7 @@ class PrefetchedBatches(Iterator[ReplaySample]):
     def close(self) -> None:
         """Ends the thread, and drops what it has drawn."""
         self._shelf.close()
+        self._thread.join(_CLOSING_TIME)
 
 
 class _Shelf:
@@ -125,6 +159,7 @@ class _Shelf:
 
     def close(self) -> None:
         if os.getpid() == self._batches._pid:
+            self._batches.close()
             with self._changed:
                 self._closed = True
                 self._ready.clear()
@@ -141,18 +176,18 @@ class _Shelf:
                 self._changed.wait_for(self._wants_more)
                 if self._closed:
                     return
-            result: ReplaySample | Exception
+            # No local keeps an error: once raised again, it refers to the consumer's iterator.
             try:
-                result = self._batches._draw(_THREAD_WAIT if self._blocked else 0)
+                self._put(self._batches._draw(None if self._blocked else 0))
             except Exception as error:
-                result = error
-            with self._changed:
-                self._blocked = isinstance(result, DeadlineExceededError)
-                if not self._blocked:
-                    self._ready.append(result)
-                self._changed.notify_all()
-            if isinstance(result, StopIteration):
-                return
+                self._put(error)
+
+    def _put(self, result: ReplaySample | Exception) -> None:
+        with self._changed:
+            self._blocked = isinstance(result, DeadlineExceededError)
+            if not self._blocked and not self._closed:
+                self._ready.append(result)
+            self._changed.notify_all()
 
     def take(self) -> ReplaySample:
         timeout = self._batches._timeout
@@ -165,9 +200,8 @@ class _Shelf:
                 raise StopIteration
             if not self._ready:
                 raise self._batches._timed_out()
-            result = self._ready.popleft()
-            self._closed = isinstance(result, StopIteration)
+            self._closed = isinstance(self._ready[0], StopIteration)
             self._changed.notify_all()
-        if isinstance(result, Exception):
-            raise result
-        return result
+            if isinstance(self._ready[0], Exception):
+                raise cast(Exception, self._ready.popleft())
+            return cast(ReplaySample, self._ready.popleft())
