@@ -21,9 +21,13 @@ def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -
 def real_number(name: str, value: Any, *, finite: bool = True) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if math.isnan(value) or (finite and math.isinf(value)):
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
+    if math.isnan(number) or (finite and math.isinf(number)):
         raise ValueError(f"{name} must be a {'finite ' * finite}number, not {value}")
-    return float(value)
+    return number
 
 
 def seconds(timeout: Any) -> float | None:

@@ -63,9 +63,13 @@ class SampleToInsertRatio(RateLimiter):
         ratio = real_number("samples_per_insert", samples_per_insert)
         start = ratio * whole_number("min_size_to_sample", min_size_to_sample, 1)
         if isinstance(error_buffer, tuple | list):
+            if len(error_buffer) != 2:
+                raise ValueError(f"error_buffer must be a number or a pair, not {error_buffer}")
             low, high = error_buffer
         else:
             buffer = real_number("error_buffer", error_buffer, finite=False)
+            if buffer < 0:
+                raise ValueError(f"error_buffer must not be negative, and is {buffer}")
             low, high = start - buffer, start + buffer
         super().__init__(ratio, min_size_to_sample, low, high)
         if high - low < 2 * max(1.0, ratio):

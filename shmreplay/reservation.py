@@ -33,6 +33,7 @@ class Reservation:
     def __enter__(self) -> Nest:
         if self._open:
             raise RuntimeError("this reservation is in use; call reserve() again for another row")
+        self.key = None
         reservation = _core.Reservation(self._table, self._priority, self._timeout)
         item = reservation.views(self._row.layout)
         self._open = (reservation, item, self._row.schema.flatten(item))
@@ -55,6 +56,10 @@ class Reservation:
     def _copy_assigned(self, item: Nest, views: list[Any]) -> None:
         """`item["reward"] = 1.0` replaces the view where its writer meant to fill it."""
         schema = self._row.schema
-        for leaf, value in enumerate(schema.flatten(item)):
-            if value is not views[leaf]:
-                views[leaf][...] = schema.coerce(leaf, value)
+        assigned = [
+            (views[leaf], schema.coerce(leaf, value).copy())  # it may be another leaf's view
+            for leaf, value in enumerate(schema.flatten(item))
+            if value is not views[leaf]
+        ]
+        for view, value in assigned:
+            view[...] = value

@@ -233,7 +233,5 @@ def _describe(signature: Any, items: Items | None) -> Any:
         if items is not None:
             raise ValueError("with items=, a table needs the signature of one step")
         return None
-    make_format(
-        schema, items._config() if items else None
-    )  # for its checks
+    make_format(schema, items._config() if items else None)  # for its checks
     return schema.to_json()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -41,10 +42,12 @@ class Outputs:
                 target[...] = array
 
 
-def _target(schema: Schema, leaf: int, value: object, batch_size: int) -> Array:
+def _target(schema: Schema, leaf: int, value: Any, batch_size: int) -> Array:
     name, spec = schema.names[leaf], schema.specs[leaf]
     if not isinstance(value, np.ndarray) and not is_tensor(value):
         raise TypeError(f"in out, {name} must be an array or a tensor, not {type(value).__name__}")
+    if is_tensor(value) and (value.is_conj() or value.is_neg()):  # as_array would copy it
+        raise ValueError(f"in out, {name} is a conjugate or negative view; pass a plain tensor")
     array = as_array(value)
     shape = (batch_size, *spec.shape)
     if array.shape != shape or array.dtype != spec.dtype:
