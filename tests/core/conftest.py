@@ -1,5 +1,6 @@
 import pytest
-from support import audit
+from core_support import waiters
+from support import audit, wait_until
 
 from shmreplay import Server
 from shmreplay.storage import Memmap, SharedMemory
@@ -28,6 +29,7 @@ def empty(shared_server):
         names.add(name)
         handle = shared_server.attach(name, seed=0)
         handle.reset()
+        wait_until(lambda: not waiters(handle))  # an earlier test may have killed one
         return handle
 
     yield attach

@@ -1,0 +1,414 @@
+"""A server's life, and finding its tables by name."""
+
+import contextlib
+import gc
+import json
+import logging
+import os
+import re
+import signal
+import stat
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from core_support import (
+    blocked,
+    forked,
+    has_ended,
+    in_fork,
+    in_thread,
+    running,
+    stop_while_it_holds_the_lock,
+)
+from support import NUMBER, make_table, run_python, wait_until, with_own_mounts
+
+import shmreplay
+from shmreplay import Server, ServerStoppedError, Table, TableNotFoundError
+from shmreplay.coordinator import registry
+from shmreplay.storage import Memmap
+
+# Serves one table until a line comes, and then runs that line.
+OWNER = """
+    import os, sys, time
+    from shmreplay import Server, Spec, Table, storage
+    table, name, directory = sys.argv[1:]
+    place = storage.Memmap(directory) if directory else None
+    queue = Table.queue(table, 10, signature=Spec((), "int64"), storage=place)
+    server = Server([queue], name=name or None)
+    print(server.name, server.pid, flush=True)
+    exec(input())
+"""
+
+
+@contextlib.contextmanager
+def owned_server(table, name="", directory=""):
+    """Another process, with its server's name and its coordinator's id."""
+    with running(OWNER, table, name, directory, start_new_session=True) as owner:
+        name, pid = owner.stdout.readline().split()
+        yield owner, name, int(pid)
+    wait_until(lambda: has_ended(int(pid)))
+
+
+def files_of(server_name):
+    return sorted(Path("/dev/shm").glob(f"*{registry.server_id(server_name)}*"))
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: has_ended(pid))
+
+
+@pytest.fixture
+def table_name(server_name):
+    """A name that no other server on this machine uses."""
+    return f"table of {server_name}"
+
+
+def test_a_server_is_a_private_process_and_stop_frees_all_of_it(storage):
+    with Server([make_table(storage=storage)]) as server:
+        folder = getattr(storage, "directory", None)
+        data_files = list(Path(folder).iterdir()) if folder else []
+        assert len(data_files) == (2 if folder else 0)
+        files = files_of(server.name) + data_files
+        assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
+        coordinator = psutil.Process(server.pid)
+        assert coordinator.ppid() == os.getpid()
+        descriptors = Path(f"/proc/{server.pid}/fd").iterdir()
+        assert not any("socket" in os.readlink(fd) for fd in descriptors if int(fd.name) > 2)
+        assert server.restored_from is None
+        waiting = in_thread(server.wait)
+        with pytest.raises(TableNotFoundError, match=r"no table 'typo'; it has \['replay'\]"):
+            server.attach("typo")
+        assert not waiting.done()
+    waiting.result(30)
+    assert not coordinator.is_running()
+    assert not any(file.exists() for file in files)
+    server.stop()
+    with pytest.raises(ServerStoppedError):
+        server.attach("replay")
+
+
+def test_inserts_and_samples_need_nothing_from_the_coordinator(serve):
+    server = serve(make_table(max_size=100_000))
+    table = server.attach("replay")
+    os.kill(server.pid, signal.SIGSTOP)
+    table.extend(np.arange(100_000))
+    assert len(table.sample(10).data) == 10
+    server.stop()
+    assert files_of(server.name) == []
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_every_call_raises_soon_after_the_server_has_ended(serve, ending):
+    server = serve(*(Table.queue(name, 1, signature=NUMBER) for name in ("full", "empty")))
+    full, empty = server.attach("full"), server.attach("empty")
+    key = full.insert(1)
+    waits = [blocked(full, full.insert, 2), blocked(empty, empty.sample, 1)]
+    server.stop() if ending == "stop" else kill(server.pid)
+    for wait in waits:
+        assert isinstance(wait.exception(2), ServerStoppedError)
+    for call, *arguments in [
+        (empty.insert, 1),
+        (empty.extend, [1]),
+        (empty.reserve().__enter__,),
+        (full.sample, 1),
+        (full.borrow, 1),
+        (next, full.batches(1)),
+        (full.update_priorities, key, 1),
+        (full.delete, key),
+        (full.get, [key]),
+        (full.keys,),
+        (full.finish,),
+        (full.reset,),
+        (len, full),
+        (getattr, full, "info"),
+    ]:
+        with pytest.raises(ServerStoppedError, match="stopped" if ending == "stop" else "died"):
+            call(*arguments)
+    server.stop()
+    assert files_of(server.name) == []
+
+
+def test_stop_does_not_wait_for_a_stopped_lock_holder(serve):
+    server = serve(make_table())
+    table = server.attach("replay")
+    keys = np.tile(table.extend(np.arange(100)), 100)
+
+    def update():
+        while True:
+            table.update_priorities(keys, keys)
+
+    with forked(update) as holder:
+        stop_while_it_holds_the_lock(table, holder)
+        inserting = in_thread(table.insert, 1)
+        server.stop()
+        assert isinstance(inserting.exception(2), ServerStoppedError)
+    assert files_of(server.name) == []
+
+
+@pytest.mark.parametrize(
+    "last_words",
+    [
+        "pass",
+        "os._exit(1)",
+        "os.kill(os.getpid(), 9)",
+        "os.killpg(0, 15)",
+        "os.execvp('sleep', ['sleep', '100'])",
+        "os.kill(os.getpid(), 9) if os.fork() else sys.stdin.read()",
+    ],
+)
+def test_a_server_frees_everything_when_its_owner_ends_in_any_way(tmp_path, last_words):
+    with owned_server("replay", directory=tmp_path) as (owner, name, pid):
+        table = shmreplay.attach(f"{name}/replay")
+        assert files_of(name)
+        print(last_words, file=owner.stdin, flush=True)
+        wait_until(lambda: has_ended(pid))
+        assert files_of(name) == list(tmp_path.iterdir()) == []
+        with pytest.raises(ServerStoppedError):
+            table.insert(1)
+
+
+def test_neither_a_forked_childs_exit_nor_its_stop_nor_ctrl_c_ends_the_server():
+    program = """
+        import os, signal, sys
+        from shmreplay import Server, Table
+        signal.signal(signal.SIGINT, lambda *_: None)
+        with Server([Table.queue("queue", 5)]) as server:
+            if os.fork() == 0:
+                server.stop()
+                sys.exit()
+            os.wait()
+            os.killpg(0, signal.SIGINT)
+            server.attach("queue").insert(1)
+            print(os.getpgid(server.pid) != os.getpgid(0))
+    """
+    result = run_python(program, start_new_session=True)
+    assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+def test_a_server_outlives_its_object_and_the_thread_that_started_it():
+    program = """
+        import gc, threading, time, shmreplay
+        thread = threading.Thread(target=shmreplay.Server, args=([shmreplay.Table.queue("q", 5)],))
+        thread.start()
+        thread.join()
+        gc.collect()
+        time.sleep(0.2)  # several of the coordinator's looks at its owner
+        shmreplay.attach("q", timeout=0).insert(1)
+    """
+    assert run_python(program).stderr == ""
+
+
+def test_an_attachers_exit_removes_nothing(serve):
+    server = serve(make_table())
+    server.attach("replay").extend(np.arange(10))
+    program = "import shmreplay, sys; t = shmreplay.attach(sys.argv[1]); t.borrow(1); print(len(t))"
+    for _ in range(2):
+        result = run_python(program, f"{server.name}/replay")
+        assert (result.stdout, result.stderr) == ("10\n", "")
+
+
+def test_the_next_server_sweeps_a_killed_job_and_spares_a_live_one(serve, tmp_path):
+    live = serve(make_table())
+    live.attach("replay").insert(7)
+    live_files = files_of(live.name)
+    with owned_server("replay", directory=tmp_path) as (owner, name, pid):
+        kill(pid)
+        kill(owner.pid)
+    assert files_of(name)
+    serve(make_table())
+    assert files_of(name) == list(tmp_path.iterdir()) == []
+    assert files_of(live.name) == live_files
+    assert live.attach("replay").sample(1).data == 7
+
+
+def test_a_live_servers_name_and_port_are_refused_until_it_stops(server_name, serve):
+    first = serve(make_table(), name=server_name)
+    old = first.attach("replay")
+    old.insert(7)
+    with pytest.raises(ValueError, match=f"{server_name}' is running, .* process {os.getpid()}"):
+        serve(make_table(), name=server_name)
+    with pytest.raises(ValueError, match=f"port {first.port} belongs to server '{server_name}'"):
+        serve(make_table(), port=first.port)
+    assert shmreplay.attach(f"{server_name}/replay").sample(1).data == 7
+    first.stop()
+    assert serve(make_table(), name=server_name, port=first.port).port == first.port
+    assert len(shmreplay.attach(f"{server_name}/replay")) == 0
+    with pytest.raises(ServerStoppedError):
+        old.insert(1)
+
+
+def test_a_killed_named_servers_tables_stay_until_they_are_resumed(server_name, serve):
+    first = serve(make_table(), name=server_name)
+    old = first.attach("replay")
+    key = old.insert(7)
+    kill(first.pid)
+    first.stop()
+    with pytest.raises(ValueError, match=r"resume=True .* `shmreplay clean`"):
+        serve(make_table(), name=server_name)
+    with pytest.raises(TableNotFoundError, match="has died, and resume=True"):
+        shmreplay.attach(f"{server_name}/replay", timeout=0)
+    second = serve(make_table(), name=server_name, resume=True)
+    assert (second.restored_from, second.attach("replay").get([key]).data) == ("memory", 7)
+    with pytest.raises(ServerStoppedError):
+        old.insert(1)
+
+
+def test_clients_carry_on_when_the_names_are_removed_under_them(serve):
+    server = serve(Table.queue("queue", 1, signature=NUMBER))
+    queue = server.attach("queue")
+    for file in files_of(server.name):
+        file.unlink()
+    reading = blocked(queue, queue.sample, 1)
+    in_fork(queue.insert, 7)
+    assert reading.result(30).data == 7
+    with pytest.raises(TableNotFoundError, match=f"'{server.name}' .* removed .* logout"):
+        shmreplay.attach(f"{server.name}/queue", timeout=0)
+    server.stop()
+    assert files_of(server.name) == []
+
+
+def test_a_table_that_could_not_fit_is_refused_with_both_byte_counts():
+    program = """
+        import os
+        from shmreplay import OutOfSpaceError, Server, Spec, Table
+        try:
+            Server([Table.queue("queue", 100, signature=Spec((2**20,), "uint8"))])
+        except OutOfSpaceError as error:
+            print(error, os.listdir("/dev/shm"))
+    """
+    output = run_python(program, prefix=with_own_mounts(**{"/dev/shm": "32m"})).stdout
+    needed, free = map(int, re.findall(r"(\d+) bytes", output.replace(",", "")))
+    assert 100 * 2**20 < needed < 120 * 2**20
+    assert 31 * 2**20 < free <= 32 * 2**20
+    assert "--shm-size" in output
+    assert output.endswith(" []\n")
+
+
+def test_a_memmap_folder_that_cannot_be_made_is_named_and_nothing_is_left(tmp_path, server_name):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="file/folder"):
+        Server([make_table(storage=Memmap(tmp_path / "file/folder"))], name=server_name)
+    assert files_of(server_name) == []
+
+
+def test_the_most_tables_that_a_server_holds_fit_the_usual_limit_on_open_files():
+    program = """
+        from shmreplay import Server, Spec, Table
+        from shmreplay.server import MOST_TABLES
+        names = [str(number) for number in range(MOST_TABLES)]
+        with Server([Table.queue(name, 1, signature=Spec((), "int8")) for name in names]) as server:
+            for name in names:
+                server.attach(name).insert(1)
+    """
+    run_python(program, prefix=["sh", "-c", 'ulimit -S -n 1024 && exec "$@"', "sh"])
+
+
+def test_handles_and_servers_leave_no_descriptor_or_mapping_behind():
+    def held():
+        gc.collect()
+        process = psutil.Process()
+        mappings = [m for m in process.memory_maps(grouped=False) if "shmreplay." in m.path]
+        return process.num_fds(), len(mappings)
+
+    before = held()
+    with Server([make_table()]) as server:
+        for _ in range(50):
+            with shmreplay.attach(f"{server.name}/replay") as table:
+                table.insert(1)
+                table.borrow(1)
+    assert held() <= before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("suffix", [".rows", ".json"])
+def test_a_file_of_another_owner_is_refused(suffix):
+    with owned_server("replay") as (_, name, _):
+        (file,) = (file for file in files_of(name) if file.suffix == suffix)
+        os.chown(file, 12345, -1)
+        with pytest.raises(PermissionError, match="belongs to another user"):
+            shmreplay.attach(f"{name}/replay", timeout=0)
+        os.chown(file, 0, -1)
+
+
+def test_a_server_of_another_layout_version_is_refused(table_name):
+    with owned_server(table_name) as (_, name, _):
+        (record,) = (file for file in files_of(name) if file.suffix == ".json")
+        text = record.read_text()
+        record.write_text(json.dumps(json.loads(text) | {"layout_version": 999}))
+        for address in (table_name, f"{name}/{table_name}"):
+            with pytest.raises(Exception, match=r"layout version 999.*same release"):
+                shmreplay.attach(address, timeout=0)
+        record.write_text(text)
+        (control,) = (file for file in files_of(name) if file.suffix == ".control")
+        with control.open("r+b") as header:
+            header.seek(8)  # past the magic number
+            header.write((999).to_bytes(4, "little"))
+        with pytest.raises(Exception, match="layout version 999"):
+            shmreplay.attach(table_name, timeout=0)
+
+
+def server_of(table):
+    return re.fullmatch(r"TableHandle\('([^/]*)/.*", repr(table))[1]
+
+
+def test_a_bare_name_means_the_nearest_ancestors_server(table_name, serve):
+    with owned_server(table_name):
+        own = serve(make_table(table_name))
+        assert server_of(shmreplay.attach(table_name)) == own.name
+        assert server_of(in_fork(in_fork, shmreplay.attach, table_name)) == own.name
+
+        def serve_a_nearer_one():
+            with Server([make_table(table_name)]) as nearer:
+                return nearer.name, server_of(in_fork(shmreplay.attach, table_name))
+
+        nearer, found = in_fork(serve_a_nearer_one)
+        assert found == nearer
+
+
+def test_a_bare_name_falls_back_on_the_only_unnamed_server(table_name, server_name, caplog):
+    with owned_server(table_name, server_name):
+        with pytest.raises(TableNotFoundError, match=f"live tables .*'{server_name}/{table_name}'"):
+            shmreplay.attach(table_name, timeout=0)
+        with owned_server(table_name) as (_, first, _):
+            with caplog.at_level(logging.INFO, "shmreplay"):
+                assert server_of(shmreplay.attach(table_name)) == first
+            assert first in caplog.text
+            with owned_server(table_name) as (_, second, _):
+                with pytest.raises(TableNotFoundError, match="several servers") as caught:
+                    shmreplay.attach(table_name)
+                assert all(f"{name}/{table_name}" in str(caught.value) for name in (first, second))
+
+
+def test_the_variable_names_a_server_and_confines_bare_names(server_name, serve, monkeypatch):
+    unnamed, _ = serve(make_table(), make_table("other")), serve(make_table())
+    with pytest.raises(TableNotFoundError, match="several servers"):
+        shmreplay.attach("replay")
+    monkeypatch.setenv("SHMREPLAY_SERVER", server_name)
+    assert serve(make_table()).name == server_name
+    assert server_of(shmreplay.attach("replay")) == server_name
+    with pytest.raises(TableNotFoundError, match="SHMREPLAY_SERVER confines"):
+        shmreplay.attach("other", timeout=0)
+    assert server_of(shmreplay.attach(f"{unnamed.name}/other")) == unnamed.name
+
+
+def test_attach_waits_for_the_table_to_appear(table_name, serve):
+    began = time.monotonic()
+    with pytest.raises(TableNotFoundError, match=f"found no table '{table_name}'"):
+        shmreplay.attach(table_name, timeout=0.05)
+    assert time.monotonic() - began >= 0.05
+    attaching = in_thread(shmreplay.attach, table_name, timeout=None)
+    server = serve(make_table(table_name))
+    assert server_of(attaching.result(30)) == server.name
+
+
+def test_names_are_text_and_never_paths(server_name, serve):
+    names = ["a/b", "../../etc", " é 表\n", "x" * 1024, "A", "a"]
+    server = serve(*map(make_table, names), name=f"-m .. é {server_name}")
+    for number, name in enumerate(names):
+        shmreplay.attach(name).insert(number)
+    for number, name in enumerate(names):
+        assert shmreplay.attach(f"{server.name}/{name}").sample(5).data.tolist() == [number] * 5
