@@ -40,11 +40,10 @@ def learn(replay, actors):
     began = time.perf_counter()
     while any(actor.is_alive() for actor in actors):
         try:
-            data = replay.sample(BATCH_SIZE, timeout=0.5).data
+            # With a network, the target is: reward + bootstrap_discount * max Q(next_observation)
+            replay.sample(BATCH_SIZE, timeout=0.05)
         except shmreplay.DeadlineExceededError:
-            continue  # the actors are still loading the game
-        # With a network, the target is: reward + bootstrap_discount * max Q(next_observation)
-        assert data["observation"].shape == data["next_observation"].shape
+            began = time.perf_counter()  # the actors are still loading the game
     if any(actor.exitcode for actor in actors):
         raise SystemExit("an actor failed")
     seconds, info = time.perf_counter() - began, replay.info

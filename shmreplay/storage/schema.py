@@ -28,8 +28,8 @@ class Schema:
         self.numbers: Nest = nests.transform(signature, self._add_leaf, unwrap_space)
         """The nest, with each leaf's number in its place."""
         self.names = [nests.name_of(path) for path in self.paths]
-        self._structure = _core.Structure(self.numbers)
-        self.unflatten: Callable[[list[Any]], Nest] = self._structure.unflatten
+        self.structure = _core.Structure(self.numbers)
+        self.unflatten: Callable[[list[Any]], Nest] = self.structure.unflatten
 
     def _add_leaf(self, path: Path, leaf: Any) -> int:
         try:
@@ -60,7 +60,7 @@ class Schema:
 
     def flatten(self, nest: Nest) -> list[Any]:
         """The values at this schema's leaves, or a SignatureError that names the field."""
-        leaves = self._structure.flatten(nest)
+        leaves = self.structure.flatten(nest)
         return list(nests.match(self.numbers, nest)) if leaves is None else leaves
 
     def coerce(self, leaf: int, value: Any, lead: Lead = ()) -> Array:

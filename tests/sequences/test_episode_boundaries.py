@@ -17,6 +17,7 @@ from shmreplay import (
 )
 
 STEP = {"observation": NUMBER, "action": NUMBER}
+ROBOT = {"observation": {"arm": {"camera": NUMBER, "angle": NUMBER}, "armed": NUMBER}, "action": ()}
 FRAME = {"observation": Spec((84, 84), "uint8"), "action": NUMBER}
 
 
@@ -32,6 +33,8 @@ def server():
         make_table("whole", items=Episodes()),
         make_table("one step", STEP, items=Transitions()),
         make_table("three steps", STEP, items=Transitions(3, 0.5)),
+        make_table("arm", ROBOT, items=Transitions(frame_stack=2, stacked="arm")),
+        make_table("camera", ROBOT, items=Transitions(frame_stack=2, stacked=["arm.camera"])),
         make_table("frames", FRAME, 1000, items=Transitions(3, frame_stack=4)),
         make_table(
             "paced",
@@ -176,6 +179,18 @@ def test_n_steps_stop_at_the_end_of_the_episode(attach, terminated, truncated, b
     assert data["reward"].dtype == data["bootstrap_discount"].dtype == np.float32
     assert data["action"].tolist() == [10, 11, 12]
     assert data["next_observation"].tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("table", "angle"), [("arm", [[1, 2]]), ("camera", [2])])
+def test_stacked_names_a_leaf_or_all_the_leaves_of_a_part(attach, table, angle):
+    handle = attach(table)
+    first, second = ({"arm": {"camera": n, "angle": n}, "armed": n} for n in (1, 2))
+    with handle.stream() as stream:
+        stream.start(first)
+        stream.step((), 0.0, second, False, False)
+    seen = contents(handle)["next_observation"]
+    assert (seen["arm"]["camera"].tolist(), seen["armed"].tolist()) == ([[1, 2]], [2])
+    assert seen["arm"]["angle"].tolist() == angle
 
 
 def test_stacked_frames_are_stored_once(attach):

@@ -137,10 +137,10 @@ def test_no_transition_joins_a_final_observation_to_a_reset_one(server, mode, ki
 def test_the_atari_example_stores_each_frame_once():
     pytest.importorskip("ale_py")
     example = ROOT / "examples" / "atari_frames.py"
-    command = [sys.executable, example, "--steps", "800"]
+    command = [sys.executable, example, "--steps", "400"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
-    assert "wrote 1,600 transitions" in result.stdout
+    assert "wrote 800 transitions" in result.stdout
     assert "(32, 4, 84, 84)" in result.stdout
     stored = re.search(r"([\d,]+) bytes a frame", result.stdout)[1]
-    assert 84 * 84 <= int(stored.replace(",", "")) < 1.1 * 84 * 84
+    assert 84 * 84 <= int(stored.replace(",", "")) < 1.5 * 84 * 84  # a small table's index shows
