@@ -31,7 +31,7 @@ class LifeLine:
 class Structure:
     def __init__(self, numbers: Any, /) -> None:
         """From a nest whose leaves are the numbers from 0, each once."""
-    def flatten(self, nest: Any, /) -> list[Any] | None:
+    def flatten(self, nest: Any, /, same_types: bool = False) -> list[Any] | None:
         """None unless the nest is plainly of this structure."""
     def unflatten(self, leaves: list[Any], /) -> Any: ...
 
@@ -45,6 +45,15 @@ class Layout:
         /,
     ) -> None:
         """Each leaf is (dtype, shape, offset in the row). The functions take the uncommon cases."""
+
+class BlobLayout:
+    def __init__(self, leaves: list[Any], prefix: bytes, most_bytes: int, /) -> None:
+        """Each leaf is (dtype, shape). With dtype None, its value is (lengths, bytes)."""
+    def pack(self, values: list[Any], boxes_are_encoded: bool, /) -> list[Any] | None:
+        """The pieces of a blob, or None unless each value can be stored just as it is."""
+    def unpack(self, blob: _Array, start: int, /) -> list[Any]: ...
+    def unpack_run(self, structure: Structure, blobs: list[_Array], items: list[Any], /) -> None:
+        """Appends the nests of the blobs from len(items) on, while they have this prefix."""
 
 class Random:
     def __init__(self, seed: int, /) -> None: ...
@@ -102,6 +111,8 @@ class Table:
     def lock_holder(self) -> int: ...
     def gather(self, layout: Layout, rows: _Array, out: Any, /) -> Any:
         """Copies pinned rows; row 0 is zeros. None if `out` cannot be used as it is."""
+    def copy_blobs(self, rows: _Array, /) -> list[Any]:
+        """Copies of the blobs of pinned rows, with None for a row that has none."""
     def blobs(self, rows: _Array, owner: object, /) -> list[_Array | None]:
         """Read-only views of the blobs of pinned rows, which keep `owner` alive."""
 

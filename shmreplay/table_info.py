@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shmreplay.index.attachment import Attachment
@@ -97,12 +97,18 @@ class TableInfo:
     epoch: int = 0
     """How many epochs a `WithoutReplacement` sampler has completed."""
     finished: bool = False
+    allocated_bytes: int = field(default=0, compare=False)
+    """The memory, and with Memmap the disk, that the table holds now: its index and its data."""
 
 
 def info_of(attachment: Attachment) -> TableInfo:
     """Takes no lock."""
     core = attachment.core
-    return make_info(attachment.config, attachment.signature, core.counters(), core.finished())
+    usage = core.usage()
+    info = make_info(attachment.config, attachment.signature, core.counters(), core.finished())
+    return replace(
+        info, allocated_bytes=usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"]
+    )
 
 
 def make_info(

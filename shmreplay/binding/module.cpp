@@ -16,6 +16,7 @@ NB_MODULE(_core, module) {
   });
 
   bind_structures(module);
+  bind_blobs(module);
   bind_nests(module);
   nb::class_<Table> table = bind_table(module);
   bind_writing(module, table);

@@ -5,8 +5,6 @@
 namespace shmreplay {
 namespace {
 
-constexpr int kMostDimensions = 32;  // NumPy 1.26's
-
 bool overflowed(double wide, float narrow) { return std::isinf(narrow) && !std::isinf(wide); }
 
 template <class Number>
@@ -24,6 +22,7 @@ bool store_real(u64& scalar, int type_number, double value) {
 // Little-endian, so the low bytes of a value that fits are the value.
 bool store_integer(u64& scalar, int type_number, u64 bytes, i64 value) {
   if (type_number == NPY_BOOL) return (value == 0 || value == 1) && store(scalar, value);
+  if (type_number == NPY_FLOAT32) return store(scalar, static_cast<float>(value));
   if (!PyTypeNum_ISINTEGER(type_number))
     return store_real(scalar, type_number, static_cast<double>(value));
   const i64 beyond = value >> (8 * bytes - 1);
@@ -55,10 +54,7 @@ Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest
   for (const nb::handle entry : leaf_list) {
     Leaf leaf{nb::borrow(entry[0]), nb::cast<std::vector<npy_intp>>(entry[1]),
               nb::cast<u64>(entry[2]), 0};
-    if (!PyArray_DescrCheck(leaf.dtype.ptr()) || PyDataType_REFCHK(leaf.descr()) ||
-        leaf.shape.size() + Lead::kMostAxes > kMostDimensions) {
-      fail(Fault::value, "a row cannot hold this leaf");
-    }
+    check_leaf(leaf.dtype, leaf.shape.size() + Lead::kMostAxes);
     leaf.bytes = nb::cast<u64>(leaf.dtype.attr("itemsize"));
     for (const npy_intp size : leaf.shape) leaf.bytes *= static_cast<u64>(size);
     end_ = std::max(end_, leaf.offset + leaf.bytes);
@@ -73,13 +69,7 @@ nb::object Layout::array(size_t number, const Lead& lead, char* data, nb::handle
   npy_intp shape[kMostDimensions];
   const npy_intp* const end =
       std::copy(leaf.shape.begin(), leaf.shape.end(), std::copy_n(lead.sizes, lead.rank, shape));
-  leaf.dtype.inc_ref();
-  nb::object result = checked(
-      PyArray_NewFromDescr(&PyArray_Type, leaf.descr(), static_cast<int>(end - shape), shape,
-                           nullptr, data, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
-  if (data && PyArray_SetBaseObject(as_array(result), owner.inc_ref().ptr()))
-    throw nb::python_error();
-  return result;
+  return make_array(leaf.dtype, shape, static_cast<size_t>(end - shape), data, owner, writable);
 }
 
 Values::Values(const Layout& layout, Lead leading_axes) : lead(leading_axes), layout_(layout) {
@@ -111,12 +101,8 @@ bool Values::has_shape(size_t number, PyArrayObject* array) {
 
 bool Values::take_array(size_t leaf) {
   const nb::handle object = sources_[leaf].object;
-  if (!PyArray_CheckExact(object.ptr())) return false;
-  PyArray_Descr* const wanted = layout_.leaves[leaf].descr();
-  PyArray_Descr* const given = PyArray_DESCR(as_array(object));
-  const bool same_type =
-      given == wanted || (given->kind == wanted->kind && PyArray_EquivTypes(given, wanted));
-  if (!same_type || !has_shape(leaf, as_array(object))) return false;
+  if (!is_array_of(layout_.leaves[leaf].dtype, object) || !has_shape(leaf, as_array(object)))
+    return false;
   point(leaf, PyArray_DATA(as_array(object)));
   return true;
 }

@@ -8,8 +8,6 @@ namespace {
 
 constexpr double kLongestTimeout = 1e9;  // seconds
 
-std::string dtype_name(nb::handle array) { return nb::str(array.attr("dtype")).c_str(); }
-
 void require_array(nb::handle array) {
   if (!PyArray_Check(array.ptr())) throw nb::type_error("expected a NumPy array");
 }
@@ -29,6 +27,24 @@ double parse_number(nb::handle number, const char* what) {
 
 }  // namespace
 
+void check_leaf(nb::handle dtype, size_t rank) {
+  if (!PyArray_DescrCheck(dtype.ptr()) ||
+      PyDataType_REFCHK(reinterpret_cast<PyArray_Descr*>(dtype.ptr())) || rank > kMostDimensions) {
+    fail(Fault::value, "shared memory cannot hold this leaf");
+  }
+}
+
+nb::object make_array(nb::handle dtype, const npy_intp* shape, size_t rank, char* data,
+                      nb::handle owner, bool writable) {
+  auto* const descr = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
+  nb::object array =
+      checked(PyArray_NewFromDescr(&PyArray_Type, descr, static_cast<int>(rank), shape, nullptr,
+                                   data, data && writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (data && PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()))
+    throw nb::python_error();
+  return array;
+}
+
 nb::object retype_tuple(nb::handle type, nb::handle tuple) {
   const nb::object arguments = checked(PyTuple_Pack(1, tuple.ptr()));
   return checked(
@@ -41,7 +57,7 @@ std::vector<i64> parse_keys(nb::handle array) {
   if (!PyArray_ISINTEGER(as_array(array))) {
     throw nb::type_error(
         text("keys must be integers below 2**63, as insert and sample give them, not ",
-             dtype_name(array))
+             attribute_text(array, "dtype"))
             .c_str());
   }
   const std::vector<i64> keys =
@@ -57,9 +73,9 @@ std::vector<i64> parse_keys(nb::handle array) {
 std::vector<double> parse_priorities(nb::handle array) {
   require_array(array);
   if (!PyArray_CanCastSafely(PyArray_TYPE(as_array(array)), NPY_FLOAT64)) {
-    throw nb::type_error(
-        text("priorities must be real numbers that fit a float64, not ", dtype_name(array))
-            .c_str());
+    throw nb::type_error(text("priorities must be real numbers that fit a float64, not ",
+                              attribute_text(array, "dtype"))
+                             .c_str());
   }
   return to_vector<double>(array);
 }
@@ -74,7 +90,7 @@ ParsedPriorities::ParsedPriorities(nb::handle priorities, size_t count)
   many_ = parse_priorities(priorities);
   if (PyArray_NDIM(as_array(priorities)) != 1 || many_.size() != count) {
     fail(Fault::value, "priorities must be one number or have shape (", count, ",), not ",
-         nb::str(priorities.attr("shape")).c_str());
+         attribute_text(priorities, "shape"));
   }
 }
 

@@ -76,6 +76,26 @@ std::vector<Element> to_vector(nb::handle object) {
   return {first, first + PyArray_SIZE(as_array(array))};
 }
 
+constexpr size_t kMostDimensions = 32;  // NumPy 1.26's
+
+// Throws unless plain bytes can stand for arrays of that dtype and rank.
+void check_leaf(nb::handle dtype, size_t rank);
+
+// A new array, or with `data` a view that keeps `owner` alive.
+nb::object make_array(nb::handle dtype, const npy_intp* shape, size_t rank, char* data,
+                      nb::handle owner, bool writable);
+
+inline bool is_array_of(nb::handle dtype, nb::handle value) {
+  if (!PyArray_CheckExact(value.ptr())) return false;
+  auto* const wanted = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+  PyArray_Descr* const given = PyArray_DESCR(as_array(value));
+  return given == wanted || (given->kind == wanted->kind && PyArray_EquivTypes(given, wanted));
+}
+
+inline std::string attribute_text(nb::handle object, const char* name) {
+  return nb::cast<std::string>(checked(PyObject_Str(nb::getattr(object, name).ptr())));
+}
+
 // An instance of a tuple subclass, such as a namedtuple, without running its Python constructor.
 nb::object retype_tuple(nb::handle type, nb::handle tuple);
 
@@ -146,6 +166,7 @@ class HandleRandom {
 void set_python_error(const Error& error);
 
 void bind_structures(nb::module_& module);
+void bind_blobs(nb::module_& module);
 void bind_nests(nb::module_& module);
 nb::class_<Table> bind_table(nb::module_& module);
 void bind_writing(nb::module_& module, nb::class_<Table>& table);

@@ -160,15 +160,45 @@ nb::object gather_rows(Table& table, const Layout& layout, nb::handle row_array,
   return data;
 }
 
+nb::object bytes_view(char* data, u64 bytes, nb::handle owner, bool writable) {
+  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+  const auto length = static_cast<npy_intp>(bytes);
+  return make_array(dtype, &length, 1, data, owner, writable);
+}
+
 nb::object blob_view(Table& table, u32 row, nb::handle owner) {
   const u64 blob = row ? table.memory.blobs[row] : 0;
   if (!blob) return nb::none();
-  const npy_intp length = static_cast<npy_intp>(table.index.rows.arena.length(blob));
-  nb::object view =
-      checked(PyArray_New(&PyArray_Type, 1, &length, NPY_UINT8, nullptr,
-                          table.memory.arena_data().read_only() + blob, 0, 0, nullptr));
-  if (PyArray_SetBaseObject(as_array(view), owner.inc_ref().ptr())) throw nb::python_error();
-  return view;
+  return bytes_view(table.memory.arena_data().read_only() + blob,
+                    table.index.rows.arena.length(blob), owner, false);
+}
+
+// The copies lie in one array, as the leaves of a batch do.
+nb::list copy_blobs(Table& table, nb::handle row_array) {
+  struct Copy {
+    u64 blob, bytes, place;
+  };
+  std::vector<Copy> copies;
+  u64 total = 0;
+  for (const u32 row : parse_rows(table, row_array))
+    copies.push_back({row ? table.memory.blobs[row] : 0, 0, 0});
+  for (Copy& copy : copies) {
+    if (!copy.blob) continue;
+    copy = {copy.blob, table.index.rows.arena.length(copy.blob), total};
+    total += round_up(copy.bytes, Blob::kAlignment);
+  }
+  const nb::object batch = new_array<u8>(total);
+  char* const start = elements<char>(batch);
+  {
+    PythonCaller caller;
+    if (total >= kLongCopyBytes) caller.let_threads_run();
+    for (const Copy& copy : copies)
+      std::memcpy(start + copy.place, table.memory.arena_data().data() + copy.blob, copy.bytes);
+  }
+  nb::list views;
+  for (const Copy& copy : copies)
+    views.append(copy.blob ? bytes_view(start + copy.place, copy.bytes, batch, true) : nb::none());
+  return views;
 }
 
 // The base of one borrowed item's views. Its end releases that item alone.
@@ -254,6 +284,7 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
       .def("look_up", look_up, some, any, nb::arg("fitting_only") = true)
       .def("keys", list_keys, any)
       .def("gather", gather_rows, some, some, any)
+      .def("copy_blobs", copy_blobs)
       .def("blobs", [](Table& self, nb::handle rows, nb::handle owner) {
         nb::list views;
         for (const u32 row : parse_rows(self, rows)) views.append(blob_view(self, row, owner));

@@ -3,11 +3,14 @@
 namespace shmreplay {
 namespace {
 
-nb::object flatten(const Structure& structure, nb::handle nest) {
+nb::object flatten(const Structure& structure, nb::handle nest, bool same_types) {
   nb::object leaves = checked(PyList_New(static_cast<Py_ssize_t>(structure.leaf_count())));
-  const bool fits = structure.walk(nest.ptr(), [&](size_t leaf, PyObject* value) {
-    PySequence_Fast_ITEMS(leaves.ptr())[leaf] = Py_NewRef(value);
-  });
+  const bool fits = structure.walk(
+      nest.ptr(),
+      [&](size_t leaf, PyObject* value) {
+        PySequence_Fast_ITEMS(leaves.ptr())[leaf] = Py_NewRef(value);
+      },
+      same_types);
   return fits ? leaves : nb::none();
 }
 
@@ -61,7 +64,7 @@ bool Structure::has_same_fields(const Node& node, PyObject* nest) {
 void bind_structures(nb::module_& module) {
   nb::class_<Structure>(module, "Structure")
       .def(nb::init<nb::handle>(), nb::arg().none())
-      .def("flatten", flatten, nb::arg().none())
+      .def("flatten", flatten, nb::arg().none(), nb::arg("same_types") = false)
       .def("unflatten", unflatten);
 }
 

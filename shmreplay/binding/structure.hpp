@@ -12,10 +12,11 @@ class Structure {
 
   size_t leaf_count() const { return seen_.size(); }
 
-  // Calls found(leaf number, value). False if the nest is not plainly of this structure.
+  // Calls found(leaf number, value). False if the nest is not plainly of this structure. Unless
+  // same_types, one kind of sequence may stand for another.
   template <class Found>
-  bool walk(PyObject* nest, Found found) const {
-    return walk(root_, nest, found);
+  bool walk(PyObject* nest, Found found, bool same_types = false) const {
+    return walk(root_, nest, found, same_types);
   }
 
   // The nest of make(leaf number).
@@ -38,7 +39,7 @@ class Structure {
   static bool has_same_fields(const Node& node, PyObject* nest);
 
   template <class Found>
-  static bool walk(const Node& node, PyObject* nest, Found& found) {
+  static bool walk(const Node& node, PyObject* nest, Found& found, bool same_types) {
     const auto size = static_cast<Py_ssize_t>(node.children.size());
     if (node.kind == Node::Kind::leaf) return found(node.leaf, nest), true;
     if (node.kind == Node::Kind::none) return nest == Py_None;
@@ -47,17 +48,20 @@ class Structure {
       if (PyDict_GET_SIZE(nest) != size) return false;
       for (size_t i = 0; i < node.children.size(); ++i) {
         PyObject* const child = PyDict_GetItem(nest, node.keys[i].ptr());
-        if (!child || !walk(node.children[i], child, found)) return false;
+        if (!child || !walk(node.children[i], child, found, same_types)) return false;
       }
       return true;
     }
     const auto* const type = reinterpret_cast<PyObject*>(Py_TYPE(nest));
-    const bool sequence = PyTuple_CheckExact(nest) || PyList_CheckExact(nest) ||
-                          type == node.tuple_type.ptr() || type == node.alike_type.ptr() ||
-                          has_same_fields(node, nest);
+    const bool own_type = node.tuple_type                 ? type == node.tuple_type.ptr()
+                          : node.kind == Node::Kind::list ? PyList_CheckExact(nest)
+                                                          : PyTuple_CheckExact(nest);
+    const bool sequence =
+        own_type || (!same_types && (PyTuple_CheckExact(nest) || PyList_CheckExact(nest) ||
+                                     type == node.alike_type.ptr() || has_same_fields(node, nest)));
     if (!sequence || PySequence_Fast_GET_SIZE(nest) != size) return false;
     for (size_t i = 0; i < node.children.size(); ++i) {
-      if (!walk(node.children[i], PySequence_Fast_ITEMS(nest)[i], found)) return false;
+      if (!walk(node.children[i], PySequence_Fast_ITEMS(nest)[i], found, same_types)) return false;
     }
     return true;
   }

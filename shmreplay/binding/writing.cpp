@@ -131,8 +131,7 @@ nb::object mutate(Table& table, nb::handle deleted_keys, nb::handle updated_keys
     priorities = parse_priorities(new_priorities);
     if (!PyArray_SAMESHAPE(as_array(updated_keys), as_array(new_priorities))) {
       fail(Fault::value, "keys and priorities must have the same shape, not ",
-           nb::str(updated_keys.attr("shape")).c_str(), " and ",
-           nb::str(new_priorities.attr("shape")).c_str());
+           attribute_text(updated_keys, "shape"), " and ", attribute_text(new_priorities, "shape"));
     }
     table.index.selectors.check_priorities(priorities.data(), priorities.size());
   }

@@ -22,6 +22,8 @@ class Episodes {
         items_(memory.items),
         free_(memory.header, memory.episodes) {}
 
+  bool in_use() const { return free_.used() != 0; }
+
   // For a slot that is not yet live. Takes up to two spare records.
   void join(u32 slot, EpisodeToken& token) {
     if (!token.id) token.id = ++header_.episodes_issued;
@@ -40,18 +42,25 @@ class Episodes {
   }
 
   // In a transaction.
-  void count_insert(u32 slot) {
-    if (!order_[slot].episode) ++header_.counters.episodes;
-    for_each(slot, [&](u32 record) {
-      if (records_[record].id && records_[record].live_items++ == 0) ++header_.counters.episodes;
-    });
+  void count_inserts(Slots slots) {
+    u64 begun = slots.count;
+    for (size_t i = 0; in_use() && i < slots.count; ++i) {
+      begun -= order_[slots.first[i]].episode != 0;
+      for_each(slots.first[i], [&](u32 record) {
+        begun += records_[record].id && records_[record].live_items++ == 0;
+      });
+    }
+    header_.counters.episodes += begun;
   }
 
-  void count_removal(u32 slot) {
-    u64 ended = !order_[slot].episode;
-    for_each(slot, [&](u32 record) {
-      ended += records_[record].id && --records_[record].live_items == 0;
-    });
+  void count_removals(Slots slots) {
+    u64 ended = slots.count;
+    for (size_t i = 0; in_use() && i < slots.count; ++i) {
+      ended -= order_[slots.first[i]].episode != 0;
+      for_each(slots.first[i], [&](u32 record) {
+        ended += records_[record].id && --records_[record].live_items == 0;
+      });
+    }
     header_.counters.episodes -= ended;
     header_.counters.deleted_episodes += ended;
   }

@@ -95,7 +95,7 @@ class Described(Format):
     def gather(
         self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
-        return [[described.decode(blob) for blob in copy_blobs(table, pinned.rows())]]
+        return [described.decode_all(copy_blobs(table, pinned.rows()))]
 
     def borrow(self, table: _core.Table, pinned: _core.Pinned) -> list[ReplaySample]:
         samples = pinned.borrow(self.row.layout, True)

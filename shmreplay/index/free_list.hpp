@@ -1,5 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
 #include "index/layout.hpp"
 
 namespace shmreplay {
@@ -12,15 +16,21 @@ class FreeList {
   FreeList(Header& header, Record* records) : header_(header), records_(records) {}
 
   // Memory::require_spare() comes first.
+  void take(size_t count, u32* entries) {
+    const size_t reused = std::min<size_t>(count, header_.derived.free_count[kPool]);
+    u32 entry = header_.derived.free_head[kPool];
+    for (size_t i = 0; i < reused; ++i, entry = records_[entry].*kLink) entries[i] = entry;
+    header_.derived.free_head[kPool] = entry;
+    header_.derived.free_count[kPool] -= static_cast<u32>(reused);
+    if (reused == count) return;
+    std::iota(entries + reused, entries + count, used() + 1);
+    header_.used[kPool] += count - reused;
+    order_stores();  // repair looks no further than used
+  }
+
   u32 take() {
-    const u32 entry = header_.derived.free_head[kPool];
-    if (!entry) {
-      const u64 fresh = ++header_.used[kPool];
-      order_stores();  // repair looks no further than used
-      return static_cast<u32>(fresh);
-    }
-    header_.derived.free_head[kPool] = records_[entry].*kLink;
-    --header_.derived.free_count[kPool];
+    u32 entry;
+    take(1, &entry);
     return entry;
   }
 
@@ -28,6 +38,18 @@ class FreeList {
     records_[entry].*kLink = header_.derived.free_head[kPool];
     header_.derived.free_head[kPool] = entry;
     ++header_.derived.free_count[kPool];
+  }
+
+  // Gives the entries of a list that is linked through the same field, and calls visit(record).
+  template <class Visit>
+  void give_all(u32 entry, Visit visit) {
+    u32 head = header_.derived.free_head[kPool], count = 0;
+    for (; entry; ++count) {
+      visit(records_[entry]);
+      entry = std::exchange(records_[entry].*kLink, std::exchange(head, entry));
+    }
+    header_.derived.free_head[kPool] = head;
+    header_.derived.free_count[kPool] += count;
   }
 
   u32 used() const { return static_cast<u32>(header_.used[kPool]); }

@@ -14,15 +14,15 @@ class HighestPriority {
   explicit HighestPriority(Memory& memory)
       : bounds_(memory.priority_bounds), items_(memory.items), derived_(memory.header.derived) {}
 
-  void note(u32 slot, double priority) {
-    if (priority >= derived_.highest) {
-      derived_.highest = priority;
-      derived_.highest_slot = slot;
-    }
-    u32 node = slot / kFan;
-    for (u32 level = 0; level < bounds_.count && bounds_.level[level][node] < priority; ++level) {
-      bounds_.level[level][node] = priority;
-      node /= kFan;
+  // After these live items' priorities were set.
+  void note(Slots slots) {
+    for (const u32 slot : slots) {
+      const double priority = items_[slot].priority;
+      if (priority >= derived_.highest) {
+        derived_.highest = priority;
+        derived_.highest_slot = slot;
+      }
+      if (bounds_.level[0][slot / kFan] < priority) raise_bounds(slot / kFan, priority);
     }
   }
 
@@ -43,6 +43,13 @@ class HighestPriority {
 
  private:
   static constexpr u32 kFan = 32;
+
+  void raise_bounds(u32 node, double priority) {
+    for (u32 level = 0; level < bounds_.count && bounds_.level[level][node] < priority; ++level) {
+      bounds_.level[level][node] = priority;
+      node /= kFan;
+    }
+  }
 
   double positive_priority(u32 slot) const {
     return items_[slot].state == State::live ? std::max(items_[slot].priority, 0.0) : 0;

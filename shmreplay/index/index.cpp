@@ -42,9 +42,10 @@ void Index::require_slots(size_t count) {
 }
 
 void Index::take(State state, size_t count, u32* slots) {
-  for (size_t i = 0; i < count; ++i) {
-    slots[i] = free_.take();
-    Item& item = items_[slots[i]];
+  free_.take(count, slots);
+  Item* const items = items_;
+  for (const u32 slot : Slots{slots, count}) {
+    Item& item = items[slot];
     item.state = state;
     item.times_sampled = 0;
     item.epoch_mark = 0;
@@ -71,40 +72,72 @@ void Index::count_item(const Item& item, int change) {
   memory.by_draws_left[std::min(left, memory.most_draws_left)] += static_cast<u32>(change);
 }
 
-// The newcomer joins before the remover chooses, so it can be the one to go.
-void Index::admit(u32 slot, Random& random) {
-  Item& item = items_[slot];
-  if (item.state == State::reserved) --counters_.reserved;
-  log.set(item.state, State::live);
-  order_[slot].older = counters_.newest;
-  order_[slot].newer = 0;
-  log.set(counters_.newest ? order_[counters_.newest].newer : counters_.oldest, slot);
-  counters_.newest = slot;
-  ++counters_.size;
-  key_map.add(slot);
-  selectors.add(slot);
-  episodes.count_insert(slot);
-  count_item(item, +1);
-  if (counters_.size > memory.config.max_size) {
-    double probability;
-    remove(selectors.choose(kRemover, random, probability));
-    ++counters_.evicted;
-  }
+void Index::set_states(Slots slots, State state) {
+  log.set_each(
+      slots.count, [&](size_t i) -> State& { return items_[slots.first[i]].state; }, state);
 }
 
-void Index::remove(u32 slot) {
-  Item& item = items_[slot];
-  const Order place = order_[slot];
-  log.set(item.state, State::removed);
-  log.set(place.older ? order_[place.older].newer : counters_.oldest, place.newer);
-  log.set(place.newer ? order_[place.newer].older : counters_.newest, place.older);
-  --counters_.size;
-  key_map.remove(slot);
-  selectors.remove(slot);
-  episodes.count_removal(slot);
-  count_item(item, -1);
-  ++derived_.lingering;
-  if (item.pins == 0) doom(slot);
+// Newcomers join before the remover chooses, so one of them can be the one to go.
+void Index::admit(Slots slots, Random& random) {
+  u32 newest = counters_.newest, reserved = 0, foreign = 0;
+  log.set(newest ? order_[newest].newer : counters_.oldest, slots.first[0]);
+  for (size_t i = 0; i < slots.count; ++i) {
+    const u32 slot = slots.first[i];
+    reserved += items_[slot].state == State::reserved;
+    foreign += items_[slot].form == Form::foreign;
+    order_[slot].older = std::exchange(newest, slot);
+    order_[slot].newer = i + 1 < slots.count ? slots.first[i + 1] : 0;
+    key_map.add(slot);
+  }
+  set_states(slots, State::live);
+  counters_.newest = newest;
+  counters_.reserved -= reserved;
+  counters_.size += static_cast<u32>(slots.count);
+  counters_.inserted += slots.count;
+  selectors.add(slots);
+  episodes.count_inserts(slots);
+  for (size_t i = 0; (foreign || memory.by_draws_left) && i < slots.count; ++i)
+    count_item(items_[slots.first[i]], +1);
+  if (counters_.size <= memory.config.max_size) return;
+  const u32 excess = counters_.size - memory.config.max_size;
+  counters_.evicted += excess;
+  if (memory.config.remover.kind == SelectorKind::fifo) return remove_oldest(excess);
+  double probability;
+  remove(selectors.choose(kRemover, random, probability));
+}
+
+// Together, newcomers must lead to the same table as one by one: either they evict nothing, or they
+// evict older items whose going does not depend on them.
+size_t Index::most_to_admit_together() const {
+  const u32 most = memory.config.max_size;
+  const bool in_order = memory.config.remover.kind == SelectorKind::fifo && !episodes.in_use();
+  return in_order ? most : std::max<u32>(1, most - counters_.size);
+}
+
+void Index::remove_oldest(size_t count) {
+  u32 slots[kChunk];
+  u32 slot = counters_.oldest;
+  for (size_t i = 0; i < count; ++i, slot = order_[slot].newer) slots[i] = slot;
+  if (count) remove_neighbours({slots, count});
+}
+
+void Index::remove_neighbours(Slots slots) {
+  const u32 older = order_[slots.first[0]].older, newer = order_[slots.end()[-1]].newer;
+  set_states(slots, State::removed);
+  log.set(older ? order_[older].newer : counters_.oldest, newer);
+  log.set(newer ? order_[newer].older : counters_.newest, older);
+  counters_.size -= static_cast<u32>(slots.count);
+  derived_.lingering += static_cast<u32>(slots.count);
+  selectors.remove(slots);
+  episodes.count_removals(slots);
+  for (size_t i = 0; (derived_.foreign || memory.by_draws_left) && i < slots.count; ++i)
+    count_item(items_[slots.first[i]], -1);
+  u32 doomed = derived_.doomed;
+  for (const u32 slot : slots) {
+    key_map.remove(slot);
+    if (items_[slot].pins == 0) items_[slot].chain = std::exchange(doomed, slot);
+  }
+  derived_.doomed = doomed;
 }
 
 void Index::doom(u32 slot) {
@@ -114,17 +147,23 @@ void Index::doom(u32 slot) {
 
 // The doomed list and the free list each reverse the order, so a ring is reused in ring order.
 void Index::free_doomed() {
-  while (const u32 slot = derived_.doomed) {
-    Item& item = items_[slot];
-    derived_.doomed = item.chain;
-    rows.clear(slot);
-    episodes.leave(slot);
-    if (item.state == State::reserved) --counters_.reserved;
-    if (item.state == State::removed) --derived_.lingering;
+  if (!derived_.doomed) return;
+  if (memory.runs || !rows.arena.empty() || episodes.in_use()) {
+    for (u32 slot = derived_.doomed; slot; slot = items_[slot].chain) {
+      rows.clear(slot);
+      episodes.leave(slot);
+    }
     order_stores();
-    item.state = State::free;
-    free_.give(slot);
   }
+  u32 reserved = 0, removed = 0;
+  free_.give_all(std::exchange(derived_.doomed, 0), [&](Item& item) {
+    reserved += item.state == State::reserved;
+    removed += item.state == State::removed;
+    item.state = State::free;
+    crash_point();
+  });
+  counters_.reserved -= reserved;
+  derived_.lingering -= removed;
 }
 
 bool Index::sweep(u32 client) {
@@ -140,15 +179,19 @@ void Index::publish(const u32* slots, size_t count, Priorities priorities, Rando
   const u32 born = age_clock();
   for (size_t i = 0; i < count; free_doomed()) {
     const Transaction transaction(header);
-    for (const size_t end = std::min(count, i + kChunk); i < end; ++i) {
-      const u32 slot = slots[i];
-      items_[slot].key = keys[i] = counters_.next_key++;
-      items_[slot].priority = priorities.values ? priorities.values[i * priorities.stride]
-                                                : selectors.default_priority();
-      order_[slot].born = born;
-      if (memory.stamps) memory.stamps[slot] = ++header.stamps_issued;
-      admit(slot, random);
-      ++counters_.inserted;
+    for (const size_t end = std::min(count, i + kChunk); i < end;) {
+      const Slots group{slots + i, std::min(end - i, most_to_admit_together())};
+      const double highest = priorities.values ? 0 : selectors.default_priority();
+      const Priorities given = priorities.values ? priorities : Priorities{&highest, 0};
+      i64 key = counters_.next_key;
+      for (const u32 slot : group) {
+        items_[slot].key = keys[i] = key++;
+        items_[slot].priority = given.values[i++ * given.stride];
+        order_[slot].born = born;
+        if (memory.stamps) memory.stamps[slot] = ++header.stamps_issued;
+      }
+      counters_.next_key = key;
+      admit(group, random);
       selectors.end_epoch_if_done();
     }
   }
@@ -202,8 +245,9 @@ void Index::carry_out_replacement(Random& random) {
   Replacement& replacement = header.replacement;
   for (; replacement.phase == Replacement::Phase::clearing; free_doomed()) {
     const Transaction transaction(header);
-    for (u32 i = 0; i < kChunk && counters_.oldest; ++i, ++counters_.deleted)
-      remove(counters_.oldest);
+    const u32 count = std::min(kChunk, counters_.size);
+    remove_oldest(count);
+    counters_.deleted += count;
     if (counters_.oldest) continue;
     const u32 reserved = counters_.reserved;
     counters_ = replacement.counters;
@@ -220,8 +264,7 @@ void Index::carry_out_replacement(Random& random) {
       const u32 next = order_[slot].newer;
       log.set(order_[slot].newer, 0);
       order_stores();
-      admit(slot, random);
-      ++counters_.inserted;
+      admit({&slot, 1}, random);
       slot = next;
     }
     log.set(replacement.next, slot);

@@ -94,10 +94,14 @@ class Index {
   static bool is_free(const Item& item) { return item.state == State::free; }
 
   // In a transaction.
-  void admit(u32 slot, Random& random);
-  void remove(u32 slot);
+  void admit(Slots slots, Random& random);
+  void remove(u32 slot) { remove_neighbours({&slot, 1}); }
+  void remove_oldest(size_t count);
+  void remove_neighbours(Slots slots);  // that follow each other in the order of insertion
+  void set_states(Slots slots, State state);
   void count_sample(u32 slot, size_t index, const Infos& infos);
 
+  size_t most_to_admit_together() const;
   void count_item(const Item& item, int change);
   void doom(u32 slot);
   // Outside a transaction, since it opens its own.

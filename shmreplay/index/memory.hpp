@@ -16,6 +16,15 @@ struct Shortfall {
   u64 more = 0;  // entries that the same call is likely to need next
 };
 
+// Work on several slots goes in passes, each a short loop with its decisions made beforehand.
+struct Slots {
+  const u32* first;
+  size_t count;
+
+  const u32* begin() const { return first; }
+  const u32* end() const { return first + count; }
+};
+
 // A tree kept as one array to a level, leaves first. The top level is a single group.
 template <class Node>
 struct Levels {

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "index/power.hpp"
+
 namespace shmreplay {
 
 Selectors::Selectors(Memory& memory)
@@ -16,6 +18,9 @@ Selectors::Selectors(Memory& memory)
       highest_(memory) {}
 
 void Selectors::check_priorities(const double* priorities, size_t count) const {
+  const bool mild =
+      is_mild_exponent(config(kSampler).exponent) && is_mild_exponent(config(kRemover).exponent);
+  if (mild && std::all_of(priorities, priorities + count, is_mild_base)) return;
   for (size_t i = 0; i < count; ++i) {
     if (!std::isfinite(priorities[i])) {
       fail(Fault::value, "a priority must be a finite number, not ", priorities[i]);
@@ -23,10 +28,9 @@ void Selectors::check_priorities(const double* priorities, size_t count) const {
   }
   for (const Role role : {kSampler, kRemover}) {
     if (!trees_[role].exists()) continue;
-    const bool mild = std::abs(config(role).exponent) <= 8;
     for (size_t i = 0; i < count; ++i) {
       const double priority = priorities[i];
-      if (mild && priority >= 1e-30 && priority <= 1e30) continue;
+      if (mild && is_mild_base(priority)) continue;
       if (priority < 0) {
         fail(Fault::value, "a Prioritized table takes no negative priority, and got ", priority,
              "; pass its absolute value");
@@ -50,13 +54,34 @@ void Selectors::place_member(u32 slot, u32 place) {
   memory_.member_places[slot] = place;
 }
 
-void Selectors::add_member(u32 slot) {
-  u32 place = derived_.members++;
-  if (memory_.items[slot].epoch_mark != epoch_mark()) {
-    if (derived_.undrawn != place) place_member(memory_.members[derived_.undrawn], place);
-    place = derived_.undrawn++;
+void Selectors::add_members(Slots slots) {
+  u32 members = derived_.members, undrawn = derived_.undrawn;
+  const u8 drawn = epoch_mark();
+  for (const u32 slot : slots) {
+    u32 place = members++;
+    if (memory_.items[slot].epoch_mark != drawn) {
+      if (undrawn != place) place_member(memory_.members[undrawn], place);
+      place = undrawn++;
+    }
+    place_member(slot, place);
   }
-  place_member(slot, place);
+  derived_.members = members;
+  derived_.undrawn = undrawn;
+}
+
+// The gap moves to the end of the undrawn, and then to the end of all.
+void Selectors::remove_members(Slots slots) {
+  u32 members = derived_.members, undrawn = derived_.undrawn;
+  for (const u32 slot : slots) {
+    u32 gap = memory_.member_places[slot];
+    if (gap < undrawn) {
+      place_member(memory_.members[--undrawn], gap);
+      gap = undrawn;
+    }
+    if (gap != --members) place_member(memory_.members[members], gap);
+  }
+  derived_.members = members;
+  derived_.undrawn = undrawn;
 }
 
 void Selectors::move_to_drawn(u32 slot) {
@@ -71,44 +96,45 @@ void Selectors::end_epoch_if_done() {
   derived_.undrawn = derived_.members;
 }
 
-void Selectors::add(u32 slot) {
-  const double priority = memory_.items[slot].priority;
-  highest_.note(slot, priority);
-  if (memory_.members) add_member(slot);
-  for (const Role role : {kSampler, kRemover}) {
-    if (trees_[role].exists()) trees_[role].set_priority(slot, priority);
-    if (tournaments_[role].exists()) tournaments_[role].replay(slot);
+void Selectors::replay(Slots slots) {
+  for (Tournament& tournament : tournaments_) {
+    if (!tournament.exists()) continue;
+    for (const u32 slot : slots) tournament.replay(slot);
   }
 }
 
-void Selectors::remove(u32 slot) {
-  if (memory_.members) {
-    if (memory_.member_places[slot] < derived_.undrawn) move_to_drawn(slot);
-    const u32 last = --derived_.members;
-    if (memory_.member_places[slot] != last)
-      place_member(memory_.members[last], memory_.member_places[slot]);
+void Selectors::add(Slots slots) {
+  const Item* const items = memory_.items;
+  highest_.note(slots);
+  if (memory_.members) add_members(slots);
+  for (SumTree& tree : trees_) {
+    if (!tree.exists()) continue;
+    for (const u32 slot : slots) tree.set_priority(slot, items[slot].priority);
   }
-  for (const Role role : {kSampler, kRemover}) {
-    if (trees_[role].exists()) trees_[role].set_weight(slot, 0);
-    if (tournaments_[role].exists()) tournaments_[role].replay(slot);
+  replay(slots);
+}
+
+void Selectors::remove(Slots slots) {
+  if (memory_.members) remove_members(slots);
+  for (SumTree& tree : trees_) {
+    if (!tree.exists()) continue;
+    for (const u32 slot : slots) tree.set_weight(slot, 0);
   }
+  replay(slots);
 }
 
 // Not logged: each priority is a single store, and a killed call may have applied a prefix.
 void Selectors::update(const u32* slots, const double* priorities, size_t count) {
   for (size_t i = 0; i < count; ++i) {
-    const u32 slot = slots[i];
-    memory_.items[slot].priority = priorities[i];
+    memory_.items[slots[i]].priority = priorities[i];
     crash_point();
-    highest_.note(slot, priorities[i]);
     if (!memory_.stamps) continue;
     const u64 stamp = ++memory_.header.stamps_issued;
     order_stores();
-    memory_.stamps[slot] = stamp;
-    for (Tournament& tournament : tournaments_) {
-      if (tournament.exists()) tournament.replay(slot);
-    }
+    memory_.stamps[slots[i]] = stamp;
+    replay({slots + i, 1});
   }
+  highest_.note({slots, count});
   for (SumTree& tree : trees_) {
     if (!tree.exists()) continue;
     for (size_t i = 0; i < count; ++i) tree.prefetch(slots[i]);
@@ -147,18 +173,28 @@ u32 Selectors::choose(Role role, Random& random, double& probability) {
   return memory_.members[random.below(candidates)];
 }
 
+// Any slot is tried first, because its item has to be read anyway. Where it holds none, a member
+// is drawn instead, so every item has the same chance. In a full table that is rare.
+void Selectors::choose_uniformly(Random& random, size_t count, u32* slots) const {
+  const Item* const items = memory_.items;
+  const u32 used = static_cast<u32>(memory_.header.used[kSlots]), size = derived_.members;
+  const bool dense = size >= used - used / 4;
+  for (size_t i = 0; i < count; ++i) {
+    slots[i] = dense ? 1 + random.below(used) : 0;
+    __builtin_prefetch(items + slots[i], 1);
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if (items[slots[i]].state != State::live) slots[i] = memory_.members[random.below(size)];
+  }
+}
+
 void Selectors::choose_many(Random& random, size_t count, u32* slots, double* probabilities) {
   const SelectorKind kind = config(kSampler).kind;
   if (kind == SelectorKind::prioritized && trees_[kSampler].total() > 0) {
     trees_[kSampler].draw(random, count, slots, probabilities);
   } else if (kind == SelectorKind::prioritized || kind == SelectorKind::uniform) {
     const u32 size = derived_.members;
-    const u32* const members = memory_.members;
-    for (size_t i = 0; i < count; ++i) {
-      slots[i] = random.below(size);
-      __builtin_prefetch(members + slots[i]);
-    }
-    for (size_t i = 0; i < count; ++i) slots[i] = members[slots[i]];
+    choose_uniformly(random, count, slots);
     std::fill_n(probabilities, count, 1.0 / size);
   } else {
     double probability;
@@ -173,8 +209,8 @@ void Selectors::rebuild() {
   highest_.clear(used);
   for (u32 slot = 1; slot <= used; ++slot) {
     if (memory_.items[slot].state != State::live) continue;
-    highest_.note(slot, memory_.items[slot].priority);
-    if (memory_.members) add_member(slot);
+    highest_.note({&slot, 1});
+    if (memory_.members) add_members({&slot, 1});
   }
   crash_point();
   for (const Role role : {kSampler, kRemover}) {

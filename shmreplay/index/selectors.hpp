@@ -20,9 +20,9 @@ class Selectors {
   // The sum of a Prioritized sampler's weights; 0 under any other sampler.
   double total_weight() { return trees_[kSampler].exists() ? trees_[kSampler].total() : 0; }
 
-  // Each is called after the item's own fields have changed.
-  void add(u32 slot);
-  void remove(u32 slot);
+  // Each is called after the items' own fields have changed.
+  void add(Slots slots);
+  void remove(Slots slots);
   // Sets the priorities of up to kChunk live items, in order.
   void update(const u32* slots, const double* priorities, size_t count);
 
@@ -47,7 +47,10 @@ class Selectors {
     return role == kSampler ? memory_.config.sampler : memory_.config.remover;
   }
   void place_member(u32 slot, u32 place);
-  void add_member(u32 slot);
+  void add_members(Slots slots);
+  void remove_members(Slots slots);
+  void replay(Slots slots);
+  void choose_uniformly(Random& random, size_t count, u32* slots) const;
 
   Memory& memory_;
   Derived& derived_;

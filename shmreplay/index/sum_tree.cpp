@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "index/power.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -11,21 +13,23 @@ double sum_of_group(const double* child) {
          ((child[1] + child[5]) + (child[3] + child[7]));
 }
 
-// The child whose share of the group holds the target, which becomes relative to that child.
-u32 choose_child(const double* child, double& target) {
-  double before[9] = {0};
-  u32 chosen = 0;
-  for (u32 i = 0; i < 8; ++i) {
-    before[i + 1] = before[i] + child[i];
-    chosen += before[i + 1] <= target;
-  }
-  // Rounding can carry the target past the group's end; it then belongs to the last with a weight.
-  if (chosen == 8) {
-    do --chosen;
-    while (chosen > 0 && child[chosen] == 0);
-  }
-  target -= before[chosen];
-  return chosen;
+// Two draws side by side, which every x86-64 and aarch64 processor does in one register.
+using Pair = double __attribute__((vector_size(16)));
+using PairMask = i64 __attribute__((vector_size(16)));
+
+// Finds the children whose shares of their groups hold the targets, which become relative to them.
+// It halves a group three times, with no branch, in the order in which sum_of_group() adds.
+void choose_children(const double*& one, const double*& other, Pair& targets) {
+  const auto child = [&](int number) { return Pair{one[number], other[number]}; };
+  const auto pass_over = [&](Pair share, int distance) {
+    const PairMask beyond = targets >= share;
+    targets -= reinterpret_cast<Pair>(reinterpret_cast<PairMask>(share) & beyond);
+    one += beyond[0] & distance;
+    other += beyond[1] & distance;
+  };
+  pass_over((child(0) + child(4)) + (child(2) + child(6)), 1);
+  pass_over(child(0) + child(4), 2);
+  pass_over(child(0), 4);
 }
 
 }  // namespace
@@ -36,7 +40,11 @@ double SumTree::weigh(double priority) const {
 }
 
 void SumTree::weigh(const double* priorities, size_t count, double* weights) const {
-  for (size_t i = 0; i < count; ++i) weights[i] = weigh(priorities[i]);
+  const bool in_bulk = exponent_ != 1 && is_mild_exponent(exponent_);
+  if (in_bulk) raise_all(priorities, count, exponent_, weights);
+  for (size_t i = 0; i < count; ++i) {
+    if (!in_bulk || !is_mild_base(priorities[i])) weights[i] = weigh(priorities[i]);
+  }
 }
 
 void SumTree::refresh() {
@@ -70,23 +78,37 @@ double SumTree::total() {
 
 void SumTree::draw(Random& random, size_t count, u32* slots, double* probabilities) {
   const double sum = total();
-  double targets[kChunk];
-  for (size_t i = 0; i < count; ++i) {
-    slots[i] = 0;
-    targets[i] = random.fraction() * sum;
+  const size_t pairs = (count + 1) / 2;
+  Pair targets[kChunk / 2];
+  u32 nodes[kChunk];
+  for (size_t i = 0; i < pairs; ++i) {
+    targets[i] = Pair{random.fraction(), random.fraction()} * sum;
+    nodes[2 * i] = nodes[2 * i + 1] = 0;
   }
   u32 level = 0;  // the lowest that is a single group
   while (slots_used_ >> 3 * (level + 1)) ++level;
   // The whole batch descends together, so that its cache misses overlap.
   for (++level; level-- > 0;) {
-    const double* const nodes = levels_.level[level];
+    const double* const weights = levels_.level[level];
     const double* const below = levels_.level[level ? level - 1 : 0];
-    for (size_t i = 0; i < count; ++i) {
-      slots[i] = 8 * slots[i] + choose_child(nodes + u64{8} * slots[i], targets[i]);
-      if (level) __builtin_prefetch(below + u64{8} * slots[i]);
+    const i64 last = static_cast<i64>(slots_used_ >> 3 * level);
+    for (size_t i = 0; i < pairs; ++i) {
+      const double* chosen[2] = {weights + u64{8} * nodes[2 * i],
+                                 weights + u64{8} * nodes[2 * i + 1]};
+      choose_children(chosen[0], chosen[1], targets[i]);
+      for (size_t lane = 0; lane < 2; ++lane) {
+        const i64 node = std::min<i64>(chosen[lane] - weights, last);
+        nodes[2 * i + lane] = static_cast<u32>(node);
+        if (level) __builtin_prefetch(below + 8 * node);
+      }
     }
   }
-  for (size_t i = 0; i < count; ++i) probabilities[i] = levels_.level[0][slots[i]] / sum;
+  for (size_t i = 0; i < count; ++i) {
+    const double weight = levels_.level[0][slots[i] = nodes[i]];
+    probabilities[i] = weight / sum;
+    // Rounding can carry a target past the last weight of its group.
+    if (weight == 0) draw(random, 1, slots + i, probabilities + i);
+  }
 }
 
 void SumTree::rebuild(const Item* items) {

@@ -32,6 +32,7 @@ class SumTree {
     if (stale_.count == StaleGroups::kCapacity) refresh();
   }
 
+  // Items tend to arrive with the same priority.
   void set_priority(u32 slot, double priority) {
     if (priority != last_priority_) {
       last_weight_ = weigh(priority);

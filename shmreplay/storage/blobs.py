@@ -3,86 +3,77 @@
 A blob is a run of pieces, each of which starts at a multiple of 16 bytes. The first holds, as
 int64, the size of every varying dimension of every leaf. Then comes each leaf: numbers as one
 piece, in C order; text, bytes and objects as the int64 length of each element, and then all the
-elements.
+elements. The core lays out the arrays; here, other values become arrays.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 import pickle
-import struct
 from typing import Any
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.errors import SignatureError
-from shmreplay.storage.spec import Spec, is_boxed, least_shape
+from shmreplay.storage.spec import MOST_ITEM_BYTES, Spec, is_boxed, least_shape
 from shmreplay.storage.values import Array, check_size, coerce, object_array
 
 Pieces = list[Any]
 """Bytes and C-contiguous arrays, which the core copies into a blob."""
 
-ALIGNMENT = 16
-
-
-def aligned(offset: int) -> int:
-    return -(-offset // ALIGNMENT) * ALIGNMENT
-
 
 class BlobCodec:
-    def __init__(self, specs: list[Spec], names: list[str]) -> None:
-        self._leaves = [
-            (spec, name, [axis for axis, size in enumerate(spec.shape) if size is None])
-            for spec, name in zip(specs, names, strict=True)
-        ]
-        self._sizes = struct.Struct(f"<{sum(len(axes) for _, _, axes in self._leaves)}q")
+    """A `prefix` is a piece that comes before all others."""
+
+    def __init__(self, specs: list[Spec], names: list[str], prefix: bytes = b"") -> None:
+        self._specs, self._names = specs, names
+        self.boxed = [leaf for leaf, spec in enumerate(specs) if is_boxed(spec.dtype)]
+        leaves = [(None if is_boxed(spec.dtype) else spec.dtype, spec.shape) for spec in specs]
+        self.layout = _core.BlobLayout(leaves, prefix, MOST_ITEM_BYTES)
 
     def encode(self, values: list[Any]) -> Pieces:
         """Checks and converts one value for each leaf."""
-        sizes: list[int] = []
-        pieces: Pieces = [b""]
-        total = 0
-        for (spec, name, varying), value in zip(self._leaves, values, strict=True):
-            array = coerce(value, spec, name)
-            sizes += [array.shape[axis] for axis in varying]
-            if is_boxed(spec.dtype):
-                elements = [_to_bytes(element, spec, name) for element in array.flat]
-                lengths = list(map(len, elements))
-                check_size(total := total + sum(lengths), "the item")
-                pieces += [np.array(lengths, np.int64), b"".join(elements)]
-            else:
-                check_size(total := total + array.nbytes, "the item")
-                pieces.append(array)
-        pieces[0] = self._sizes.pack(*sizes)
+        pieces = self.layout.pack(values, False)
+        if pieces is None:
+            pieces = self.layout.pack(self._convert(values), True)
+        assert pieces is not None
         return pieces
+
+    def _convert(self, values: list[Any]) -> list[Any]:
+        converted: list[Any] = []
+        total = 0
+        for spec, name, value in zip(self._specs, self._names, values, strict=True):
+            array = coerce(value, spec, name)
+            check_size(total := total + array.nbytes, "the item")
+            if not is_boxed(spec.dtype):
+                converted.append(array)
+                continue
+            elements = [_to_bytes(element, spec, name) for element in array.flat]
+            lengths = list(map(len, elements))
+            check_size(total := total + sum(lengths), "the item")
+            converted.append((np.array(lengths, np.int64).reshape(array.shape), b"".join(elements)))
+        return converted
 
     def decode(self, blob: Array | None, start: int = 0, *, unpickle: bool = True) -> list[Any]:
         """The leaves: views of the blob, and new objects. With no blob, their blanks.
 
-        Without `unpickle`, an object comes as the bytes of its pickle.
+        Without `unpickle`, an object comes as the bytes of its pickle. Raises ValueError if the
+        blob is too short for its sizes.
         """
         if blob is None:
-            return [blank(spec) for spec, _, _ in self._leaves]
-        sizes = iter(self._sizes.unpack_from(blob.data, start))
-        offset = start + self._sizes.size
-        values: list[Any] = []
-        for spec, _, _ in self._leaves:
-            shape = [next(sizes) if size is None else size for size in spec.shape]
-            offset = aligned(offset)
-            if not is_boxed(spec.dtype):
-                values.append(np.ndarray(shape, spec.dtype, blob, offset))
-                offset += values[-1].nbytes
-                continue
-            lengths: Array = np.ndarray(math.prod(shape), np.int64, blob, offset)
-            first = aligned(offset + lengths.nbytes)
-            bounds = list(itertools.accumulate(lengths.tolist(), initial=first))
+            return [blank(spec) for spec in self._specs]
+        values = self.layout.unpack(blob, start)
+        for leaf in self.boxed:
+            lengths, data = values[leaf]
+            bounds = itertools.accumulate(lengths.ravel().tolist(), initial=0)
             elements = [
-                _from_bytes(blob[begin:end].tobytes(), spec, unpickle)
+                _from_bytes(data[begin:end].tobytes(), self._specs[leaf], unpickle)
                 for begin, end in itertools.pairwise(bounds)
             ]
-            values.append(object_array(elements).reshape(shape) if shape else elements[0])
-            offset = bounds[-1]
+            values[leaf] = (
+                object_array(elements).reshape(lengths.shape) if lengths.ndim else elements[0]
+            )
         return values
 
 

@@ -6,26 +6,64 @@ The blob's first piece is the length of a JSON schema, as uint32, and that schem
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 import struct
 from typing import Any
 
-from shmreplay.storage.blobs import BlobCodec, Pieces, aligned
+from shmreplay.errors import SignatureError
+from shmreplay.storage import nests
+from shmreplay.storage.blobs import BlobCodec, Pieces
 from shmreplay.storage.nests import Nest
-from shmreplay.storage.schema import Schema
+from shmreplay.storage.schema import Schema, inferred_spec
 from shmreplay.storage.spec import Spec
 from shmreplay.storage.values import Array
 
 _LENGTH = struct.Struct("<I")
+_REMEMBERED = 256
+
+
+class _Writer:
+    """For the items of one structure."""
+
+    def __init__(self, outline: Schema) -> None:
+        self.outline = outline
+        self._codecs: dict[tuple[tuple[int, Any], ...], BlobCodec] = {}
+        self._latest: BlobCodec | None = None
+
+    def encode(self, leaves: list[Any]) -> Pieces:
+        pieces = self._latest.layout.pack(leaves, False) if self._latest else None
+        if pieces is not None:
+            return pieces
+        specs = map(inferred_spec, leaves, self.outline.names)
+        kinds = tuple((len(spec.shape), spec.dtype) for spec in specs)
+        if (codec := self._codecs.get(kinds)) is None:
+            if len(self._codecs) >= _REMEMBERED:
+                self._codecs.clear()
+            schema = Schema(self.outline.unflatten([Spec([None] * n, kind) for n, kind in kinds]))
+            text = json.dumps(schema.to_json(), separators=(",", ":")).encode()
+            codec = self._codecs[kinds] = _codec(schema, text)
+        self._latest = codec
+        return codec.encode(leaves)
+
+
+_recent_writers: collections.deque[_Writer] = collections.deque(maxlen=16)
 
 
 def encode(item: Nest) -> Pieces:
-    exact = Schema.infer(item)
-    schema = Schema(exact.unflatten([Spec([None] * len(s.shape), s.dtype) for s in exact.specs]))
-    text = json.dumps(schema.to_json(), separators=(",", ":")).encode()
-    codec = BlobCodec(schema.specs, schema.names)
-    return [_LENGTH.pack(len(text)) + text, *codec.encode(schema.flatten(item))]
+    for writer in tuple(_recent_writers):
+        leaves = writer.outline.structure.flatten(item, True)
+        if leaves is not None:
+            try:
+                return writer.encode(leaves)
+            except SignatureError:
+                pass  # what stands for a leaf may be a nest; a real fault is raised again below
+    anything = Spec((), object)
+    writer = _Writer(Schema(nests.transform(item, lambda path, leaf: anything)))
+    pieces = writer.encode(writer.outline.flatten(item))
+    _recent_writers.appendleft(writer)
+    return pieces
 
 
 def decode(blob: Array) -> Nest:
@@ -35,12 +73,34 @@ def decode(blob: Array) -> Nest:
 
 
 def decode_flat(blob: Array) -> tuple[Schema, list[Any]]:
+    schema, codec = _read_description(blob)
+    return schema, codec.decode(blob, unpickle=False)
+
+
+def decode_all(blobs: list[Array]) -> list[Nest]:
+    """The same as `decode` for each, with one call for a run of items that share a description."""
+    items: list[Nest] = []
+    while len(items) < len(blobs):
+        schema, codec = _read_description(blob := blobs[len(items)])
+        if codec.boxed:
+            items.append(schema.unflatten(codec.decode(blob, unpickle=False)))
+        else:
+            codec.layout.unpack_run(schema.structure, blobs, items)
+    return items
+
+
+def _read_description(blob: Array) -> tuple[Schema, BlobCodec]:
     end = _LENGTH.size + _LENGTH.unpack_from(blob.data)[0]
-    schema, codec = _parse(blob[_LENGTH.size : end].tobytes())
-    return schema, codec.decode(blob, aligned(end), unpickle=False)
+    if end > len(blob):
+        raise ValueError("a blob is shorter than its description")
+    return _parse(blob[_LENGTH.size : end].tobytes())
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=_REMEMBERED)
 def _parse(text: bytes) -> tuple[Schema, BlobCodec]:
     schema = Schema.from_json(json.loads(text))
-    return schema, BlobCodec(schema.specs, schema.names)
+    return schema, _codec(schema, text)
+
+
+def _codec(schema: Schema, text: bytes) -> BlobCodec:
+    return BlobCodec(schema.specs, schema.names, _LENGTH.pack(len(text)) + text)

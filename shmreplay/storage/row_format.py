@@ -99,7 +99,7 @@ class RowFormat:
 
 
 def copy_blobs(table: _core.Table, rows: Array) -> list[Any]:
-    return [None if view is None else view.copy() for view in table.blobs(rows, table)]
+    return table.copy_blobs(rows)
 
 
 def split_rows(value: Any, lead: Lead, name: str) -> tuple[list[Any], Lead]:

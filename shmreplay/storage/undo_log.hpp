@@ -29,6 +29,20 @@ class UndoLog {
     store(field, static_cast<Field>(value), control_, 0);
   }
 
+  // Sets field_of(i), for each i below count.
+  template <class FieldOf, class Field>
+  void set_each(size_t count, FieldOf field_of, Field value) {
+    const u32 length = shared_.length;
+    if (length + count > kCapacity) __builtin_trap();
+    for (size_t i = 0; i < count; ++i)
+      shared_.entries[length + i] = entry_for(field_of(i), control_, 0);
+    order_stores();
+    shared_.length = length + static_cast<u32>(count);
+    order_stores();
+    for (size_t i = 0; i < count; ++i) field_of(i) = value;
+    order_stores();
+  }
+
   void set_in_arena(u64& field, u64 value) { store(field, value, arena_, kInArena); }
 
   // Can be repeated, should its caller die too.
@@ -45,15 +59,21 @@ class UndoLog {
  private:
   static constexpr u64 kInArena = 16;
 
+  template <class Field>
+  static Shared::Entry entry_for(const Field& field, const char* base, u64 flag) {
+    const u64 offset = static_cast<u64>(reinterpret_cast<const char*>(&field) - base);
+    return {offset << 5 | flag | sizeof(Field), static_cast<u64>(field)};
+  }
+
   // Volatile keeps the stores in this order: the entry, its count, the field.
   template <class Field>
   void store(Field& field, Field value, const char* base, u64 flag) {
     const u32 length = shared_.length;
     if (length == kCapacity) __builtin_trap();  // dying here rolls the transaction back
-    const u64 offset = static_cast<u64>(reinterpret_cast<const char*>(&field) - base);
+    const Shared::Entry old = entry_for(field, base, flag);
     volatile Shared::Entry& entry = shared_.entries[length];
-    entry.place = offset << 5 | flag | sizeof(Field);
-    entry.value = static_cast<u64>(field);
+    entry.place = old.place;
+    entry.value = old.value;
     crash_point();
     static_cast<volatile u32&>(shared_.length) = length + 1;
     static_cast<volatile Field&>(field) = value;
