@@ -20,7 +20,7 @@ from shmreplay.handle import TableHandle
 from shmreplay.index.attachment import Attachment
 from shmreplay.table import Table, checked_name
 
-MOST_TABLES = 256
+MOST_TABLES = 200  # each takes four descriptors, and the usual limit is 1,024
 
 
 class Server:
