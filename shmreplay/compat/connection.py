@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from typing import Any
@@ -67,7 +68,12 @@ class Connection:
                 return attachment
             except ServerStoppedError:
                 self._tables = {}
-        server = self.server(CONNECT_TIMEOUT if timeout is None else timeout)
+        if self._server:
+            with contextlib.suppress(ServerStoppedError, UnknownTableError):
+                return self._open(self._server, name)
+        return self._open(self.server(CONNECT_TIMEOUT if timeout is None else timeout), name)
+
+    def _open(self, server: Record, name: str) -> Attachment:
         try:
             attachment = self._tables[name] = finding.open_table(server, name)
         except TableNotFoundError as error:
