@@ -59,17 +59,18 @@ class Round:
         self._consumers_killed = 0
 
     def run(self, kills):
+        goal = self._figures["kills"] + kills
         if not self._path.exists():
             self._handles["ring"].save(self._path)
         try:
             for seat in range(len(SEATS)):
                 self._start(seat)
-            for _ in range(kills - len(SEATS)):
-                self._start(self._strike())
+            while (left := goal - len(SEATS) - self._figures["kills"]) > 0:
+                for seat in self._strike(min(left, self._random.randint(1, 4))):
+                    self._start(seat)
             for seat in range(len(SEATS)):
                 self._await_progress(seat)
-            for seat in range(len(SEATS)):
-                self._kill(seat)
+            self._kill(range(len(SEATS)))
         finally:
             for pid in self._pids.values():
                 os.kill(pid, signal.SIGKILL)
@@ -97,28 +98,29 @@ class Round:
         finally:
             os._exit(1)
 
-    def _strike(self):
-        """Kills one worker, sometimes while another is stopped, and returns its seat."""
-        seat = self._random.randrange(len(SEATS))
+    def _strike(self, count):
+        """Kills that many workers, sometimes while another is stopped, and returns their seats."""
+        seats = self._random.sample(range(len(SEATS)), count)
         choice = self._random.random()
-        if choice < 0.5 and (holder := self._catch_lock_holder()) is not None:
-            self._figures["kills of a lock holder"] += 1
-            return self._kill(holder)
-        if choice > 0.6:  # the others may be hit as they start
-            self._await_progress(seat)
-        time.sleep(self._random.random() * 0.002)
-        if choice < 0.85:
-            return self._kill(seat)
-        others = [pid for other, pid in self._pids.items() if other != seat]
+        if choice < 0.6 and (holder := self._catch_lock_holder()) is not None:
+            self._figures["kills aimed at a lock holder"] += 1
+            return self._kill([holder, *(seat for seat in seats if seat != holder)][:count])
+        if choice > 0.6:  # otherwise it may be hit as it starts
+            self._await_progress(seats[0])
+        if choice < 0.8:
+            return self._kill(seats)
+        others = [pid for seat, pid in self._pids.items() if seat not in seats]
         with self._stopped(self._random.choice([*others, self._soak.server.pid])):
-            return self._kill(seat)
+            return self._kill(seats)
 
     def _catch_lock_holder(self):
         """Leaves stopped, and returns the seat of, a worker that is inside a critical section."""
-        core = core_of(self._random.choice(list(self._handles.values())))
+        cores = [core_of(handle) for handle in self._handles.values()]
+        self._random.shuffle(cores)
         seats = {pid: seat for seat, pid in self._pids.items()}
-        for _ in range(100):
-            time.sleep(0.00005)
+        for core in cores * 40:
+            if core is cores[0]:
+                time.sleep(0.00005)
             if (pid := core.lock_holder()) in seats:
                 os.kill(pid, signal.SIGSTOP)
                 os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
@@ -143,14 +145,19 @@ class Round:
         finally:
             os.kill(pid, signal.SIGCONT)
 
-    def _kill(self, seat):
-        self._require_no_failure()
-        os.kill(pid := self._pids.pop(seat), signal.SIGKILL)
-        if not os.WIFSIGNALED(status := os.waitpid(pid, 0)[1]) or os.WTERMSIG(status) != 9:
-            raise Fault(f"{self._name(seat)} ended by itself, with wait status {status}")
-        self._figures["kills"] += 1
-        self._consumers_killed += SEATS[seat][1] is Worker.consume
-        return seat
+    def _kill(self, seats):
+        """A moment apart, so that a later one can be hit while it repairs after an earlier."""
+        for seat in seats:
+            self._require_no_failure()
+            os.kill(self._pids[seat], signal.SIGKILL)
+            time.sleep(self._random.random() * 0.0005)
+        for seat in seats:
+            code = os.waitstatus_to_exitcode(os.waitpid(self._pids.pop(seat), 0)[1])
+            if code != -signal.SIGKILL or self._book.failed[seat]:
+                raise Fault(f"{self._name(seat)} failed, and ended with {code}")
+            self._figures["kills"] += 1
+            self._consumers_killed += SEATS[seat][1] is Worker.consume
+        return seats
 
     def _name(self, seat):
         return f"the worker in seat {seat} ({SEATS[seat][1].__name__} on {SEATS[seat][0]})"
@@ -192,7 +199,8 @@ class Round:
         for seat, (role, _) in enumerate(SEATS):
             acknowledged, missing = self._book.tally(seat)
             self._figures["acknowledged items"] += acknowledged
-            self._figures["of those, traced one by one"] += acknowledged if role != "ring" else 0
+            if role != "ring":
+                self._figures["acknowledged items traced one by one"] += acknowledged
             unread[role] += missing
         if unread["kept"]:
             raise Fault(f"{unread['kept']} acknowledged inserts were lost")

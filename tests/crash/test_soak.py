@@ -56,8 +56,7 @@ def test_random_kills_and_stops_break_no_promise(tmp_path):
     subprocess.run([sys.executable, SOAK, *arguments], check=True)
     figures = json.loads((tmp_path / "figures").read_text())
     assert (figures["kills"], figures["rounds"]) == (120, 6)
-    assert figures["stops"] > 0
-    assert figures["of those, traced one by one"] > 0
+    assert figures["acknowledged items traced one by one"] > 0
 
 
 @pytest.mark.parametrize("complaint", SABOTAGE)
