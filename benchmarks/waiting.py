@@ -1,0 +1,137 @@
+"""The costs of starting, of waiting and of waking up."""
+
+from __future__ import annotations
+
+import multiprocessing
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from benchmarks.results import OURS, Check, Row
+from benchmarks.settings import Settings
+from benchmarks.timing import Figure
+from benchmarks.workloads import VECTOR
+from shmreplay import Server, Spec, Table, TableFinishedError
+
+FORK = multiprocessing.get_context("fork")
+
+NEW_PROCESS = """
+import sys, time, numpy
+began = time.perf_counter()
+import shmreplay
+imported = time.perf_counter()
+shmreplay.attach(sys.argv[1])
+print(imported - began, time.perf_counter() - imported)
+"""
+
+
+def rows(settings: Settings) -> Iterator[Row]:
+    yield wake_up(settings)
+    yield idling(settings)
+    yield starting(settings)
+
+
+def _median_round_trip(send: Callable[[], Any], receive: Callable[[], Any]) -> Callable[[], float]:
+    def turn() -> float:
+        trips = []
+        for _ in range(100):
+            time.sleep(0.0005)  # so that the other process is asleep
+            began = time.perf_counter()
+            send()
+            receive()
+            trips.append(time.perf_counter() - began)
+        return Figure.of(trips).median
+
+    return turn
+
+
+def wake_up(settings: Settings) -> Row:
+    """A round trip, in which each of two processes wakes the other once."""
+    queues = [Table.queue(name, 4, signature=Spec((), "int64")) for name in ("ping", "pong")]
+    ping_semaphore, pong_semaphore = FORK.Semaphore(0), FORK.Semaphore(0)
+
+    def echo_semaphore() -> None:
+        while ping_semaphore.acquire():
+            pong_semaphore.release()
+
+    def echo_table() -> None:
+        while ping.sample(1):
+            pong.insert(0)
+
+    with Server(queues) as server:
+        ping, pong = server.attach("ping"), server.attach("pong")
+        echoes = [FORK.Process(target=echo) for echo in (echo_semaphore, echo_table)]
+        for echo in echoes:
+            echo.start()
+        turns = {
+            OURS: _median_round_trip(lambda: ping.insert(0), lambda: pong.sample(1)),
+            "semaphores": _median_round_trip(ping_semaphore.release, pong_semaphore.acquire),
+        }
+        try:
+            return settings.times("wake-up, there and back", turns).within(OURS, "semaphores", 2)
+        finally:
+            for echo in echoes:
+                echo.kill()
+                echo.join()
+
+
+def _cpu_seconds(pid: int) -> float:
+    """From the scheduler's own clock: psutil's counts whole ticks of 10 ms."""
+    tasks = [thread.id for thread in psutil.Process(pid).threads()]
+    total = 0
+    for task in tasks:
+        with open(f"/proc/{pid}/task/{task}/schedstat") as statistics:
+            total += int(statistics.read().split()[0])
+    return total / 1e9
+
+
+def idling(settings: Settings) -> Row:
+    seconds = 0.3 if settings.quick else 5.0
+
+    def wait_for_items() -> None:
+        try:
+            replay.sample(1)
+        except TableFinishedError:
+            return
+
+    with Server([VECTOR.table()]) as server:
+        replay = server.attach("replay")
+        sampler = FORK.Process(target=wait_for_items)
+        sampler.start()
+        time.sleep(0.5)
+        pids = {"blocked client": sampler.pid, "idle coordinator": server.pid}
+        before = {side: _cpu_seconds(pid) for side, pid in pids.items()}
+        time.sleep(seconds)
+        shares = {
+            side: 100 * (_cpu_seconds(pid) - before[side]) / seconds for side, pid in pids.items()
+        }
+        replay.finish()
+        sampler.join()
+    figures = {side: Figure.of([share]) for side, share in shares.items()}
+    return Row(
+        "waiting",
+        "% of a core",
+        figures,
+        [Check(side, share, at_most=1) for side, share in shares.items()],
+    )
+
+
+def starting(settings: Settings) -> Row:
+    """The server has three prioritized tables of a million items."""
+    signatures = (None, Spec((None, None), "float32"), VECTOR.table().info.signature)
+    tables = [VECTOR.table(f"t{n}", True, signature=kind) for n, kind in enumerate(signatures)]
+    limits = {"import beyond NumPy": 50, "attach": 10, "server start": 500}
+    runs = []
+    for _ in range(settings.rounds(9)):
+        began = time.perf_counter()
+        with Server(tables):
+            start = time.perf_counter() - began
+            output = subprocess.check_output([sys.executable, "-c", NEW_PROCESS, "t2"])
+        runs.append([1e3 * seconds for seconds in (*map(float, output.split()), start)])
+    figures = dict(zip(limits, map(Figure.of, zip(*runs, strict=True)), strict=True))
+    checks = [Check(side, figures[side].median, at_most=limit) for side, limit in limits.items()]
+    return Row("starting", "ms", figures, checks)
