@@ -19,6 +19,7 @@ from shmreplay.storage.values import Array, object_array
 
 DESCRIBED = Spec((None,), "uint8")
 """The column of the items that describe themselves. Other rows are empty in it."""
+BLOBS_AT_ONCE = 4096
 
 _PICKLED_NONE = b"N."
 

@@ -53,10 +53,9 @@ def publishing(path: str, deadline: Deadline) -> Iterator[str]:
             folder = path
             sync(os.path.dirname(path))
     finally:
-        try:
-            _remove_unused_data(folder) if folder == path else _remove(folder)
-        finally:
-            del lock  # a traceback would keep it
+        with contextlib.suppress(OSError, CheckpointError):  # the next save tries again
+            (_remove_unused_data if folder == path else _remove)(folder)
+        del lock  # a traceback would keep it
 
 
 def _take_turn(path: str, deadline: Deadline) -> tuple[str, _core.LifeLine]:
@@ -64,7 +63,7 @@ def _take_turn(path: str, deadline: Deadline) -> tuple[str, _core.LifeLine]:
     parent, name = os.path.split(path)
     while True:
         exists = os.path.lexists(path)
-        folder = path if exists else os.path.join(parent, f".{name}.shmreplay-unfinished")
+        folder = path if exists else os.path.join(parent, f".{name[:50]}.shmreplay-unfinished")
         if exists:
             _check_replaceable(path)
         else:

@@ -44,6 +44,7 @@ RUN_FIELDS = {
     "bootstrap_discount": "float32",
 }
 EPISODE_FIELDS = {"episode_item": "uint32", "episode": "uint32"}
+FORMS = 5
 FOREIGN = 2
 """The form of an item that does not fit its table's signature, and so describes itself."""
 

@@ -16,7 +16,7 @@ from shmreplay.arguments import whole_number
 from shmreplay.checkpoint import folders, manifest
 from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
 from shmreplay.checkpoint.batches import read_batch
-from shmreplay.checkpoint.columns import DESCRIBED, Column, open_column, piece_bytes
+from shmreplay.checkpoint.columns import BLOBS_AT_ONCE, DESCRIBED, Column, open_column, piece_bytes
 from shmreplay.errors import CheckpointError
 from shmreplay.index.config import ITEM_KINDS, SELECTOR_KINDS, TableConfig
 from shmreplay.index.formats import make_format
@@ -27,7 +27,14 @@ from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import is_fixed
 from shmreplay.storage.values import Array
 
-_MOST_BLOBS_AT_ONCE = 4096
+_FAULTS_OF_A_MANIFEST = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    IndexError,
+    OverflowError,
+    RuntimeError,
+)
 
 
 class Checkpoint:
@@ -51,7 +58,7 @@ class Checkpoint:
             raise
         except KeyError as error:
             raise damaged(manifest_path, f"it lacks {error}") from None
-        except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
+        except _FAULTS_OF_A_MANIFEST as error:
             raise damaged(manifest_path, error) from None
 
     def table(self, name: str | None = None) -> SavedTable:
@@ -165,7 +172,7 @@ class SavedTable:
         )
         yield "times_sampled", counted, "it holds samples that the counters lack"
         yield "tie_rank", fields["tie_rank"] < 2**62, "a rank is out of range"
-        yield "form", forms <= (0 if self.config.items else manifest.FOREIGN), "a form is unknown"
+        yield "form", forms < (1 if self.config.items else manifest.FORMS), "a form is unknown"
         fitting = (forms != manifest.FOREIGN) & (self.schema is not None)
         yield "form", fitting | (self._described is not None), "an item has no data"
         items = fields["episode_item"]
@@ -176,12 +183,13 @@ class SavedTable:
             return
         start, length, anchor = (fields[n].astype(np.int64) for n in ("start", "length", "anchor"))
         yield "start", (start + length).max(initial=0) == self.rows, "items and steps end apart"
-        if shape.kind == "transitions":
-            fits = (anchor + 1 < length) & (length <= shape.length + (shape.frame_stack or 1))
-        else:
-            fits = (anchor < length) & (length <= shape.length)
-            fits &= (length == shape.length) | (shape.pad or shape.kind == "episodes")
-        yield "length", fits, f"an item has a length or an anchor that {shape.kind} cannot have"
+        transitions = shape.kind == "transitions"
+        shortest = 2 if transitions else 1 if shape.pad else shape.length
+        longest = shape.length + (shape.frame_stack or 1) * transitions
+        if shape.kind == "episodes":  # an earlier load may have lowered max_length
+            longest = self.rows
+        yield "length", (shortest <= length) & (length <= longest), "an item's length is wrong"
+        yield "anchor", anchor + transitions < length, "an anchor lies outside its item"
 
     def _bytes_before(self, row: int) -> int:
         return sum(column.bytes_before(row) for column in self._columns)
@@ -193,7 +201,7 @@ class SavedTable:
         plain = self._described is None and all(is_fixed(leaf.spec) for leaf in self.leaves)
         begin = 0
         while begin < self.rows:
-            ends = range(begin + 1, self.rows + 1)[: None if plain else _MOST_BLOBS_AT_ONCE]
+            ends = range(begin + 1, self.rows + 1)[: None if plain else BLOBS_AT_ONCE]
             before = self._bytes_before(begin)
             end = ends[bisect.bisect_left(ends[:-1], before + limit, key=self._bytes_before)]
             values = [c.read(begin, end, d) for c, d in zip(self._columns, digests, strict=True)]
@@ -235,16 +243,18 @@ class SavedTable:
         """The batch that a handle would give of the items at these places in `fields`.
 
         Objects come as the bytes of their pickles. If any item does not fit the signature, the
-        batch is a list of items. Only `verify` compares the data with its checksums.
+        batch is a list, in which such an item is the pair (form, item). Only `verify` compares
+        the data with its checksums.
         """
-        places = np.arange(len(self))[np.asarray(places, np.int64)]
-        if self.schema and not (self.fields["form"][places] == manifest.FOREIGN).any():
+        places = np.asarray(places, np.int64)
+        foreign = self.fields["form"][places] == manifest.FOREIGN
+        places = places % max(1, len(self))
+        if self.schema and not foreign.any():
             return read_batch(self.schema, self.config.items, self.leaves, self.fields, places)
         return [self._read_item(place) for place in places.tolist()]
 
     def _read_item(self, place: int) -> Nest:
         if self._describes_itself(place):
-            self.fields  # noqa: B018 (checks that the column exists)
             assert self._described
             return self._decode(place, self._described.read(place, place + 1)[0])
         assert self.schema

@@ -16,14 +16,19 @@ from shmreplay import _core
 from shmreplay.arguments import Deadline
 from shmreplay.checkpoint import folders, manifest
 from shmreplay.checkpoint.arrays import ArrayWriter, Progress
-from shmreplay.checkpoint.columns import DESCRIBED, ColumnWriter, piece_bytes, raw_codec
+from shmreplay.checkpoint.columns import (
+    BLOBS_AT_ONCE,
+    DESCRIBED,
+    ColumnWriter,
+    piece_bytes,
+    raw_codec,
+)
 from shmreplay.errors import OutOfSpaceError
 from shmreplay.index.attachment import Attachment
 from shmreplay.storage.kinds import absolute_path
 from shmreplay.storage.row_format import NO_LEAVES
 from shmreplay.storage.values import Array
 
-_BLOBS_AT_ONCE = 4096
 _NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -116,7 +121,7 @@ class _Source:
     def _pieces(self) -> Iterator[tuple[int, int, list[Array | None]]]:
         limit, row_bytes = piece_bytes(len(self._leaves)), self._row.row_bytes
         has_blobs = bool(self._row.variable or self._described)
-        step = _BLOBS_AT_ONCE if has_blobs else max(1, limit // max(1, row_bytes))
+        step = BLOBS_AT_ONCE if has_blobs else max(1, limit // max(1, row_bytes))
         for begin in range(0, len(self._rows), step):
             rows = self._rows[begin : begin + step]
             if not has_blobs:

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from shmreplay.coordinator.checkpointing import CheckpointPolicy, Requests
@@ -53,6 +54,23 @@ def check_folder(policy: CheckpointPolicy) -> None:
             f"checkpoints cannot be kept in {policy.folder!r} ({error}); give the checkpointer "
             "a folder that you can write to"
         ) from None
+
+
+def add_checkpoint(
+    policy: CheckpointPolicy, tables: list[Attachment], progress: Callable[[int, int], None]
+) -> str:
+    """Older ones go only once the new one is complete."""
+    from shmreplay.checkpoint import folders, save
+
+    os.makedirs(policy.folder, 0o700 if policy.private else 0o777, exist_ok=True)
+    folders.remove_unfinished(policy.folder)
+    path = folders.next_in_series(policy.folder)
+    save(tables, path, progress=progress, timeout=_WAIT_FOR_LOCK)
+    try:
+        folders.prune(policy.folder, policy.keep)
+    except OSError as error:
+        _log.warning("an old checkpoint could not be removed: %s", error)
+    return path
 
 
 class _Superseded(Exception):
@@ -105,7 +123,7 @@ class Saver:
                 raise _Superseded
 
         try:
-            outcome = {"path": self._add_to_series(yield_if_ending)}
+            outcome = {"path": add_checkpoint(self._policy, self._tables, yield_if_ending)}
         except _Superseded:
             raise
         except Exception as error:
@@ -113,17 +131,3 @@ class Saver:
         self._requests.answer(self._waiting, outcome)
         self._waiting = []
         return outcome
-
-    def _add_to_series(self, progress: Any) -> str:
-        from shmreplay.checkpoint import folders, save
-
-        root = self._policy.folder
-        os.makedirs(root, 0o700 if self._policy.private else 0o777, exist_ok=True)
-        folders.remove_unfinished(root)
-        path = folders.next_in_series(root)
-        save(self._tables, path, progress=progress, timeout=_WAIT_FOR_LOCK)
-        try:
-            folders.prune(root, self._policy.keep)
-        except OSError as error:
-            _log.warning("an old checkpoint could not be removed: %s", error)
-        return path

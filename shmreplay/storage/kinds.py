@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
 
 from shmreplay.arguments import whole_number
@@ -49,4 +50,6 @@ def absolute_path(path: str | os.PathLike[str]) -> str:
     """A path that means the same to the coordinator, which has another working directory."""
     if not os.fspath(path):
         raise ValueError("the path is empty; pass '.' for the working directory")
-    return os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+    if re.match(r"\w+://", text := os.fsdecode(path)):
+        raise ValueError(f"the path must be on a mounted file system, and {text!r} is a URL")
+    return os.path.abspath(os.path.expanduser(text))

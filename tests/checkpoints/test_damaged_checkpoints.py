@@ -1,0 +1,217 @@
+"""Whatever is wrong with a checkpoint, the error names the file and the table stays as it was."""
+
+import copy
+import json
+import os
+import random
+import re
+import shutil
+
+import numpy as np
+import pytest
+import xxhash
+from saved_tables import every_table, fill, read_manifest, state, write_manifest
+from support import usage
+
+from shmreplay import CheckpointError, Server, checkpoint
+
+DAMAGED = ["fixed", "variable", "described", "transitions"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(every_table()) as running:
+        fill(running)
+        yield running
+
+
+class Saved:
+    def __init__(self, handle, path):
+        self.handle, self.path = handle, path
+        handle.save(path)
+        self._before = self._state()
+        self.manifest = read_manifest(path)
+        self.table = self.manifest["tables"][0]
+        self.files = [path / "manifest.json", *sorted(path.rglob("*.npy"))]
+
+    def _state(self):
+        return state(self.handle), usage(self.handle)["rows_in_use"]
+
+    def is_refused(self, *words):
+        with pytest.raises(CheckpointError) as refusal:
+            self.handle.load(self.path)
+        assert all(str(word) in str(refusal.value) for word in words), refusal.value
+        assert self._state() == self._before
+
+    def rewrite(self, entry, change):
+        """Changes an array, and keeps its checksum right. Returns its file's name."""
+        array = np.load(path := self.path / entry["file"])
+        change(array)
+        path.write_bytes(path.read_bytes()[: -array.nbytes] + array.tobytes())
+        entry["xxh3_64"] = xxhash.xxh3_64_hexdigest(array.tobytes())
+        write_manifest(self.path, self.manifest)
+        return path.name
+
+
+@pytest.fixture
+def save(server, tmp_path):
+    return lambda name: Saved(server.attach(name), tmp_path / "saved")
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+def test_any_file_that_is_cut_off_grown_flipped_or_missing_is_named(save, name):
+    saved, numbers = save(name), random.Random(0)
+    for file in saved.files:
+        whole = file.read_bytes()
+        versions = [b"", whole[: len(whole) // 2], whole[:-1], whole + b"\0"]
+        for place in (0, 20, len(whole) - 1, numbers.randrange(len(whole))):
+            flipped = bytearray(whole)
+            flipped[place] ^= 1 << numbers.randrange(8)
+            versions.append(flipped)
+        for version in versions:
+            file.write_bytes(version)
+            saved.is_refused(file.name)
+        file.unlink()
+        saved.is_refused(file.name)
+        os.mkfifo(file)
+        saved.is_refused(file.name)
+        file.unlink()
+        file.write_bytes(whole)
+    saved.handle.load(saved.path)
+
+
+def test_a_changed_digit_in_the_manifest_is_noticed(save):
+    saved = save("fixed")
+    saved.table["counters"]["sampled"] += 1
+    saved.files[0].write_text(json.dumps(saved.manifest))
+    saved.is_refused("manifest.json", "checksum")
+
+
+def test_a_damaged_checkpoint_does_not_fix_an_inferred_signature(server, save):
+    saved = save("fixed")
+    image = saved.path / saved.table["leaves"][1]["values"]["file"]
+    image.write_bytes(image.read_bytes()[:-1] + b"\xff")
+    with pytest.raises(CheckpointError, match="checksum"):
+        server.attach("uninferred").load(saved.path)
+    assert server.attach("uninferred").signature is None
+
+
+@pytest.mark.parametrize(
+    "form", ["../outside/{name}", "{outside}/{name}", "a/../../outside/{name}"]
+)
+def test_a_path_that_leaves_the_folder_is_refused(save, tmp_path, form):
+    saved = save("fixed")
+    shutil.copytree(saved.path / saved.manifest["data"], tmp_path / "outside")
+    entry = saved.table["fields"]["key"]
+    entry["file"] = form.format(outside=tmp_path / "outside", name=os.path.basename(entry["file"]))
+    write_manifest(saved.path, saved.manifest)
+    saved.is_refused("manifest.json", "inside the checkpoint's folder")
+
+
+@pytest.mark.parametrize("count", [2**31 - 1, 10**30])
+def test_absurd_sizes_are_refused_before_anything_is_allocated(save, count):
+    saved = save("fixed")
+    counters = saved.table["counters"]
+    counters["inserted"] += count - counters["size"]
+    counters["size"] = saved.table["rows"] = count
+    for entry in saved.table["fields"].values():
+        entry["shape"] = [count]
+    write_manifest(saved.path, saved.manifest)
+    saved.is_refused("is damaged")
+
+
+def places(node, path=()):
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield (*path, key)
+            yield from places(node[key], (*path, key))
+
+
+@pytest.mark.parametrize("name", ["variable", "transitions"])
+def test_nonsense_anywhere_in_a_manifest_is_refused_or_harmless(save, name):
+    saved, numbers = save(name), random.Random(1)
+    data = state(saved.handle)[2:]
+    nonsense = [None, -1, 2**40, 10**400, 0.5, float("nan"), "x", [], [[1]], {}, {"dict": 1}, True]
+    refused = 0
+    for *parents, key in places(saved.manifest):
+        for value in numbers.sample(nonsense, 3):
+            node = changed = copy.deepcopy(saved.manifest)
+            for parent in parents:
+                node = node[parent]
+            node[key] = value
+            write_manifest(saved.path, changed)
+            try:
+                saved.handle.load(saved.path)
+            except CheckpointError as error:
+                assert str(saved.path) in str(error)
+                refused += 1
+            else:
+                assert state(saved.handle)[2:] == data
+    assert refused > 300
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "fault"),
+    [
+        ("fixed", "key", 5, "same key"),
+        ("fixed", "priority", np.nan, "not finite"),
+        ("fixed", "times_sampled", 1000, "counters lack"),
+        ("fixed", "tie_rank", 2**64 - 1, "out of range"),
+        ("fixed", "form", 2, "no data"),
+        ("fixed", "form", 99, "unknown"),
+        ("transitions", "start", 2**32 - 1, "steps"),
+        ("transitions", "anchor", 4, "anchor"),
+        ("transitions", "episode", 2**31, "out of range"),
+        ("transitions", "episode_item", 2**31, "order"),
+        ("windows", "length", 4, "length"),
+        ("episodes", "length", 0, "length"),
+    ],
+)
+def test_items_that_make_no_sense_are_refused_despite_their_checksums(
+    save, name, field, value, fault
+):
+    saved = save(name)
+    file = saved.rewrite(saved.table["fields"][field], lambda array: array[:2].fill(value))
+    saved.is_refused(file, fault)
+
+
+@pytest.mark.parametrize(
+    ("leaf", "role", "value"),
+    [
+        ("tokens", "shapes", -2),
+        ("tokens", "shapes", 2),
+        ("chunks", "shapes", 2**62),
+        ("text", "lengths", -1),
+        ("text", "lengths", 2**62),
+        ("text", "values", 0xFF),
+    ],
+)
+def test_variable_leaves_that_overrun_or_are_no_text_are_refused(save, leaf, role, value):
+    saved = save("variable")
+    [entry] = [found[role] for found in saved.table["leaves"] if found["path"] == [leaf]]
+    saved.is_refused(saved.rewrite(entry, lambda array: array.fill(value)))
+
+
+@pytest.mark.parametrize("part", [slice(0, 4), slice(4, 20), "sizes"])
+def test_an_item_that_describes_itself_wrongly_is_refused(save, part):
+    def spoil(data):
+        sizes = -(-(4 + int(data[:4].view("<u4")[0])) // 16) * 16
+        data[slice(sizes, sizes + 4) if part == "sizes" else part] = 0x7F
+
+    saved = save("described")
+    saved.is_refused(saved.rewrite(saved.table["described"]["values"], spoil), "item 0")
+
+
+def test_a_later_format_and_other_files_are_told_from_damage(save, tmp_path):
+    saved = save("fixed")
+    write_manifest(saved.path, saved.manifest | {"version": 2})
+    saved.is_refused("version 2", "upgrade")
+    saved.files[0].write_text('{"name": "an app"}')
+    saved.is_refused("not the manifest")
+    saved.files[0].write_text("[" * 100_000)
+    saved.is_refused("not JSON")
+    os.truncate(saved.files[0], 1 << 40)
+    saved.is_refused("limit")
+    for path, fault in ((tmp_path / "typo", "does not exist"), (saved.files[1], "not a folder")):
+        with pytest.raises(CheckpointError, match=f"{re.escape(str(path))}.*{fault}"):
+            checkpoint.Checkpoint(path)
