@@ -86,7 +86,7 @@ def on_node(node_id):
 
 
 @contextlib.contextmanager
-def local_cluster():
+def local_cluster(**head_options):
     """Stands in for `ray.init(address="auto")` on a real cluster. This process is on its head."""
     with (
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
@@ -97,7 +97,9 @@ def local_cluster():
             # Even with the dashboard and usage reporting off, Ray would start the dashboard's
             # process, which asks the metadata addresses of cloud providers where it is running.
             with mock.patch("ray._private.node.Node.start_api_server"):
-                cluster.add_node(include_dashboard=False, no_monitor=True, **NODE_OPTIONS)
+                cluster.add_node(
+                    include_dashboard=False, no_monitor=True, **NODE_OPTIONS, **head_options
+                )
             cluster.add_node(**NODE_OPTIONS)
             ray.init(address=cluster.address)
             yield cluster

@@ -88,10 +88,15 @@ class ClusterHandle:
                 f"table {self._config.name!r} holds {items.kind}, so it takes steps through "
                 f"handle.local().stream(), not {call}()"
             )
-        if self._local is None or not self._local._attached().core.server_runs():
-            links.current()
-            self._local = self._attach_nearby()
-        return self._local
+        if (local := self._local) is not None:
+            try:
+                local._running()
+                return local
+            except ServerStoppedError:
+                pass
+        links.current()
+        self._local = local = self._attach_nearby()
+        return local
 
     def insert(
         self, item: Nest, priority: float | None = None, *, timeout: float | None = None

@@ -25,6 +25,10 @@ _OLDEST_STATUS = 1.0
 _TIME_BETWEEN_PROBES = 0.1
 _LONGEST_DEFERRAL = 0.05
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+# Ray puts a result of under 100 KiB in the reply itself, up to 10 MiB of them a call. A larger one
+# goes through both nodes' object stores, which costs more than several parts do.
+_PART_BYTES = 96 << 10
+_MOST_INLINE_BYTES = 9 << 20
 _log = logging.getLogger("shmreplay")
 
 
@@ -42,8 +46,8 @@ def this_node() -> str:
 class Call:
     """Once `done`, `result` is what the operation returned or raised, or None if it was lost."""
 
-    def __init__(self, link: Link, reference: Any, work: tuple[Any, ...] = ()) -> None:
-        self.link, self.reference, self.work = link, reference, work
+    def __init__(self, link: Link, references: list[Any], work: tuple[Any, ...] = ()) -> None:
+        self.link, self.references, self.work = link, references, work
         self.began = time.monotonic()
         self.done = False
         self.result: Any = None
@@ -73,24 +77,29 @@ class Link:
         self.has_ended = actor is None
         """For good. A call that is under way when an actor dies says so even if Ray restarts it."""
         self._died_at = math.inf
+        self._methods: dict[int, Any] = {}
         self._probe: Call | None = None
         self._deferred: list[Update] = []
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
 
-    def start(self, operation: str, *arguments: Any) -> Call:
+    def start(self, operation: str, *arguments: Any, reply_bytes: int = 0) -> Call:
         """Deferred updates go along. `collect` makes direct calls, while the others travel."""
         if direct := self._direct:
-            return Call(self, None, (direct, operation, arguments))
+            return Call(self, [], (direct, operation, arguments))
         if self._actor is None:
-            call = Call(self, None)
+            call = Call(self, [])
             call.done = True
             return call
         require_cluster()
+        parts = 1 + reply_bytes // _PART_BYTES if reply_bytes < _MOST_INLINE_BYTES else 1
         with self._lock:
+            if parts not in self._methods:
+                self._methods[parts] = self._actor.call.options(num_returns=parts)
             request = pickle.dumps((self._table, self._deferred, operation, arguments), 5)
             self._deferred = []
-            return Call(self, self._actor.call.remote(request))
+            references = self._methods[parts].remote(request, parts)
+            return Call(self, references if parts > 1 else [references])
 
     def defer(self, update: Update) -> None:
         if self._direct:
@@ -104,6 +113,8 @@ class Link:
 
     def flush(self) -> Call | None:
         with self._lock:
+            if timer := self._timer:
+                timer.cancel()
             self._timer = None
             return self.start("ping") if self._deferred and ray.is_initialized() else None
 
@@ -114,7 +125,7 @@ class Link:
             status, call.result = direct.serve([], operation, arguments)
         else:
             try:
-                origin, status, call.result = pickle.loads(ray.get(call.reference))
+                origin, status, call.result = pickle.loads(b"".join(ray.get(call.references)))
             except RayError as error:
                 if isinstance(error, ActorDiedError):
                     self._died_at = min(self._died_at, time.monotonic())
@@ -164,17 +175,16 @@ class Link:
 
 def collect(calls: Sequence[Call], seconds: float | None) -> None:
     """Completes those calls that are answered in that time."""
-    travelling = {}
     for call in calls:
         if call.work and not call.done:
             call.link.complete(call)
-        elif not call.done:
-            travelling[call.reference] = call
-    if travelling:
+    if travelling := [call for call in calls if not call.done]:
         require_cluster()
-        ready, _ = ray.wait(list(travelling), num_returns=len(travelling), timeout=seconds)
-        for reference in ready:
-            travelling[reference].link.complete(travelling[reference])
+        references = [reference for call in travelling for reference in call.references]
+        missing = set(ray.wait(references, num_returns=len(references), timeout=seconds)[1])
+        for call in travelling:
+            if missing.isdisjoint(call.references):
+                call.link.complete(call)
 
 
 class Links:
@@ -207,11 +217,21 @@ class Links:
             raise ServerStoppedError(f"sharded server {self._plan.name!r} has stopped")
         return links
 
-    def current(self, since: float | None = None) -> list[Link]:
-        """The working ones, each with a status from after that moment: by default, a recent one."""
+    def current(self, since: float | None = None, empty_since: float = -math.inf) -> list[Link]:
+        """The working ones, each with a status from after `since`: by default, a recent one.
+
+        One that had nothing to give must also have said so after `empty_since`.
+        """
         since = time.monotonic() - _OLDEST_STATUS if since is None else since
         links = self.working()
-        self.ask([link for link in links if link.attachment or link.heard_at < since], "ping")
+        doubtful = [
+            link
+            for link in links
+            if link.attachment
+            or link.heard_at < since
+            or (link.heard_at < empty_since and not (link.status.credit and link.status.mass))
+        ]
+        self.ask(doubtful, "ping")
         return [link for link in links if link.fault is None]
 
     def fresh(self) -> list[Link]:

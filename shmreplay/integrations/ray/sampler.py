@@ -21,6 +21,7 @@ from shmreplay.integrations.ray.links import Call, Link, Links, Pauses, collect
 from shmreplay.integrations.ray.split import expected_counts, rounded_counts
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.storage.ragged import Ragged
+from shmreplay.storage.spec import fixed_bytes, is_fixed
 from shmreplay.storage.values import Array
 
 _INFO_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int32)
@@ -32,6 +33,8 @@ class Sampler:
     def __init__(self, links: Links, config: TableConfig, known: Format, seed: int | None) -> None:
         self._links, self._config, self._format = links, config, known
         self._at_random = config.sampler.kind in ("uniform", "prioritized")
+        self._item_bytes = sum(np.dtype(dtype).itemsize for dtype in _INFO_DTYPES)
+        self._item_bytes += sum(fixed_bytes(spec) for spec in known.output.specs if is_fixed(spec))
         self._random = np.random.default_rng(seed)
         self._pieces: list[ReplaySample] = []
         self._unanswered: list[Call] = []
@@ -52,7 +55,7 @@ class Sampler:
                 self._keep_late_answers()
                 held = self._held()
                 if held < batch_size:
-                    links = self._drawable(since)
+                    links = self._drawable(since, began)
                     self._advance(links, batch_size, most, or_rest)
                 now_held = self._held()
                 if now_held >= batch_size:
@@ -88,10 +91,13 @@ class Sampler:
     def _held(self) -> int:
         return sum(len(piece.info.key) for piece in self._pieces)
 
-    def _drawable(self, since: float | None) -> list[Link]:
-        """A shard that owes an answer is asked for no more, which keeps a queue in order."""
+    def _drawable(self, since: float | None, began: float) -> list[Link]:
+        """No weight could make up for a shard left out, so old news never leaves one out.
+
+        A shard that owes an answer is asked for no more, which keeps a queue in order.
+        """
         owing = [call.link for call in self._unanswered]
-        links = [link for link in self._links.current(since) if link not in owing]
+        links = [link for link in self._links.current(since, began) if link not in owing]
         if any(link.status.largest_batch == 0 for link in links):
             raise ValueError(
                 f"table {self._config.name!r} can never be sampled: its min_size_to_sample is "
@@ -119,23 +125,20 @@ class Sampler:
         )
 
     def _round(self, links: list[Link], count: int) -> None:
+        links = [link for link in links if link.status.credit]
         sizes, masses, credits, *_ = zip(*(link.status for link in links), strict=True)
         expected = expected_counts(count, masses, sizes, credits)
         offset, *seeds = self._random.random(1 + len(links)).tolist()
         owed = len(self._unanswered)
         for link, part, seed in zip(links, rounded_counts(expected, offset), seeds, strict=True):
             # Noted before the wait, so that an interrupt loses nothing.
-            self._unanswered.append(link.start("draw", part, int(seed * 2**53)))
+            self._unanswered.append(
+                link.start("draw", part, int(seed * 2**53), reply_bytes=part * self._item_bytes)
+            )
         calls = self._unanswered[owed:]
         self._links.settle(calls)
         self._unanswered[owed:] = [call for call in calls if not call.done]
-        self._keep(
-            [
-                (call, share if credit else None)
-                for call, share, credit in zip(calls, expected, credits, strict=True)
-                if call.done
-            ]
-        )
+        self._keep([pair for pair in zip(calls, expected, strict=True) if pair[0].done])
 
     def _keep_late_answers(self) -> None:
         """Each is a round of its own, in which its shard was the only one."""
@@ -144,8 +147,8 @@ class Sampler:
             self._unanswered.remove(call)
             self._keep([(call, 1.0)])
 
-    def _keep(self, answers: list[tuple[Call, float | None]]) -> None:
-        """Takes each call with the count that was expected of it; None if its shard was blocked.
+    def _keep(self, answers: list[tuple[Call, float]]) -> None:
+        """Takes each call with the count that was expected of it.
 
         A shard that turns out to be lost, or to allow less, gives that much on average however its
         count was rounded. The shares of the others grow by what it did not give.
@@ -153,7 +156,7 @@ class Sampler:
         total_share, total_size = 0.0, 0
         drawn = []
         for call, expected in answers:
-            if expected is None or not isinstance(call.result, tuple) or not call.result[0]:
+            if not isinstance(call.result, tuple) or not call.result[0]:
                 continue
             allowed, columns = call.result
             share, size = min(expected, allowed), call.link.status.size

@@ -90,7 +90,7 @@ class ShardActor:
     def failure(self) -> Exception | None:
         return self._failure
 
-    def call(self, request: bytes) -> bytes:
+    def call(self, request: bytes, parts: int) -> bytes | list[bytes]:
         """Ray passes bytes as they are, which is faster than its own serialization."""
         table, *work = pickle.loads(request)
         self._keep_running()
@@ -100,7 +100,10 @@ class ShardActor:
             answer = self._tables[table].serve(*work)
         origin = (self._node, self._restarted, self._server and self._server.restored_from)
         reply: bytes = cloudpickle.dumps((origin, *answer))
-        return reply
+        if parts == 1:
+            return reply
+        step = len(reply) // parts + 1
+        return [reply[part * step : (part + 1) * step] for part in range(parts)]
 
     def stop(self) -> None:
         server, self._server, self._next_start = self._server, None, Deadline(None)

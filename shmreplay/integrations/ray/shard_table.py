@@ -84,6 +84,8 @@ class ShardTable:
         return credit
 
     def ping(self) -> bool:
+        if not self._core.server_runs():  # which other calls may take a moment to notice
+            raise ServerStoppedError("its server has ended")
         return True
 
     def draw(self, count: int, seed: int) -> tuple[int, list[Any]]:

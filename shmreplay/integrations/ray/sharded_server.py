@@ -30,9 +30,16 @@ _ACTOR_PREFIX = "shmreplay/"
 _LONGEST_NAME = 256
 _LEAST_WAIT_FOR_PLAN = 2.0
 
-# It takes no CPU of Ray's, so that a node that is full of actors still gets its shard back. It
-# must take something, as Ray ignores the soft affinity of an actor that needs no resource.
-_Actor: Any = ray.remote(num_cpus=0, memory=1 << 20, max_restarts=-1)(ShardActor)
+_Actor: Any = ray.remote(
+    max_restarts=-1,
+    enable_task_events=False,
+    # No CPU, so that a busy node still gets its shard. But it must take something, as Ray ignores
+    # the soft affinity of an actor that needs no resource.
+    num_cpus=0,
+    memory=1 << 20,
+    # A coordinator that Ray killed could neither save its tables nor free them.
+    runtime_env={"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}},
+)(ShardActor)
 
 
 class ShardedServer:

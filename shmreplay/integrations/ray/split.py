@@ -21,7 +21,9 @@ def expected_counts(
     for weights in (masses, weightless):
         # From the shard with most credit for its weight; they are served in the opposite order.
         order = sorted(
-            (-credits[shard] / weight, shard) for shard, weight in enumerate(weights) if weight
+            (math.log(weight) - math.log(credits[shard]), shard)
+            for shard, weight in enumerate(weights)
+            if weight and credits[shard]
         )
         totals = itertools.accumulate(weights[shard] for _, shard in order)
         for (_, shard), total in reversed(list(zip(order, totals, strict=True))):

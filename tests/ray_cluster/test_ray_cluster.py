@@ -1,0 +1,635 @@
+"""Sharded tables on one real Ray cluster: two nodes with shards, and this process on the first.
+
+A shard takes a second or two to start, so most tests share one server and have a table each. Both
+nodes are on this machine, which lets a test reach into either shard.
+"""
+
+import collections
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+from scipy import stats
+from support import NUMBER, ROOT, make_table, wait_until
+
+import shmreplay
+from shmreplay import (
+    CheckpointError,
+    DeadlineExceededError,
+    ServerStoppedError,
+    SignatureError,
+    Spec,
+    Table,
+    TableFinishedError,
+    TableNotFoundError,
+    checkpointers,
+    rate_limiters,
+    selectors,
+)
+from shmreplay.coordinator import finding, registry
+
+pytestmark = pytest.mark.timeout(300)
+
+PROPORTIONAL = selectors.Prioritized(1.0)
+MIXED = {"tokens": Spec((None,), "int32"), "name": Spec((), str), "any": Spec((), object)}
+MIXED["number"] = NUMBER
+TABLES = [
+    make_table("uniform"),
+    make_table("prioritized", sampler=PROPORTIONAL),
+    make_table("softened", sampler=selectors.Prioritized(0.5)),
+    make_table("warming", rate_limiter=rate_limiters.MinSize(10)),
+    make_table("ratio", rate_limiter=rate_limiters.RateLimiter(1, 1, 0, 1000)),
+    make_table("twice", max_times_sampled=2),
+    make_table("never", max_size=5, rate_limiter=rate_limiters.MinSize(6)),
+    make_table("mixed", MIXED),
+    make_table("free", None),
+    make_table("windows", items=shmreplay.Windows(3, pad=True)),
+    make_table("episodes", items=shmreplay.Episodes()),
+    Table.queue("queue", 20, signature=NUMBER),
+]
+
+
+@pytest.fixture(scope="module")
+def cluster(ray_example):
+    """Has Ray, the integration, and the nodes `here` and `there`."""
+    from shmreplay.integrations import ray as integration
+
+    handler = signal.getsignal(signal.SIGTERM)
+    # Ray takes a node for dead after this many refused checks, or as many silences of 10 s.
+    checks = {"initial_delay_ms": 0, "period_ms": 500, "failure_threshold": 5}
+    config = {f"health_check_{name}": value for name, value in checks.items()}
+    with ray_example.local_cluster(_system_config=config) as cluster:
+        cluster.ray, cluster.example = ray_example.ray, ray_example
+        cluster.start, cluster.attach = integration.ShardedServer, integration.attach
+        cluster.here = cluster.head_node.node_id
+        (cluster.there,) = (node.node_id for node in cluster.worker_nodes)
+        yield cluster
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(scope="module")
+def server(cluster):
+    with cluster.start(TABLES, nodes=[cluster.here, cluster.there], patience=60) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def afar(cluster):
+    """Two shards, neither on this node."""
+    with cluster.start(TABLES, name="afar", nodes=[cluster.there] * 2, patience=60) as server:
+        yield server
+
+
+def opened(server, table):
+    """A seeded handle of the emptied table, and the ordinary handles of its shards."""
+    replay = server.attach(table, seed=0)
+    replay.reset()
+    return replay, *[shmreplay.attach(f"{shard.server}/{table}") for shard in replay.info.shards]
+
+
+def joined(batches):
+    batches = list(batches)
+    fields = zip(*(batch.info for batch in batches), strict=True)
+    data = np.concatenate([batch.data for batch in batches])
+    return shmreplay.SampleInfo(*map(np.concatenate, fields)), data
+
+
+def assert_drawn_as_reported(info, data, probabilities):
+    """Item n is the number n."""
+    probabilities = np.asarray(probabilities) / np.sum(probabilities)
+    assert info.probability == pytest.approx(probabilities[data], rel=1e-9)
+    assert fit(data, probabilities) > 1e-3
+
+
+def fit(data, weights):
+    counts = np.bincount(data, minlength=len(weights))
+    return stats.chisquare(counts, len(data) * np.divide(weights, np.sum(weights))).pvalue
+
+
+def actor_process(shard):
+    return psutil.Process(finding.live_server(shard.server).owner_pid)
+
+
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
+def count_calls(monkeypatch, replay):
+    """The number of Ray calls from now on, by shard."""
+    calls = collections.Counter()
+    for link in replay._links.all:
+
+        def counted(*arguments, link=link, start=link.start, **options):
+            call = start(*arguments, **options)
+            calls[link.number] += bool(call.references)
+            return call
+
+        monkeypatch.setattr(link, "start", counted)
+    return calls
+
+
+def test_the_example_learns_from_both_nodes(ray_example):
+    """First, so that its cluster has ended before this module's starts."""
+    command = [sys.executable, ROOT / "examples" / "ray_cluster.py"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "step 300" in result.stdout
+
+
+def test_a_task_finds_the_table_by_name_and_writes_to_its_own_nodes_shard(cluster, server):
+    replay, near, far = opened(server, "uniform")
+    assert [shard.node_id for shard in replay.info.shards] == [cluster.here, cluster.there]
+
+    def write(passed):
+        from shmreplay.integrations.ray import attach
+
+        local = attach("uniform").local()
+        return type(local), [local.insert(1), passed.insert(2)]
+
+    task = cluster.ray.remote(num_cpus=0)(write)
+    on_node = cluster.example.on_node(cluster.there)
+    kind, keys = cluster.ray.get(task.options(scheduling_strategy=on_node).remote(replay))
+    assert kind is shmreplay.TableHandle
+    assert far.keys().tolist() == keys
+    assert [pickle.loads(pickle.dumps(replay)).insert(3)] == near.keys().tolist()
+    info = cluster.attach("default/uniform").info
+    assert (info.current_size, info.num_inserted, info.max_size, info.lost) == (3, 3, 200, ())
+    assert [shard.table.current_size for shard in info.shards] == [1, 2]
+
+
+@pytest.mark.parametrize("prefetch", [0, 8])
+def test_prioritized_sampling_is_global_over_unequal_shards(server, prefetch):
+    replay, near, far = opened(server, "softened")
+    priorities = np.r_[np.arange(1, 31), 400, 900, 1600, 2500, 3600.0]
+    near.extend(np.arange(30), priorities[:30])
+    far.extend(np.arange(30, 35), priorities[30:])
+    assert len(replay) == 35
+    batches = replay.batches(100, prefetch=prefetch)
+    info, data = joined(next(batches) for _ in range(200))
+    batches.close()
+    weights = priorities**0.5
+    assert_drawn_as_reported(info, data, weights)
+    assert (info.table_size == 35).all()
+    assert (info.priority == priorities[data]).all()
+    assert 0.5 < (data[::100] >= 30).mean() < 0.8, "the first place of a batch is like any other"
+    in_shard = np.r_[weights[:30] / weights[:30].sum(), weights[30:] / weights[30:].sum()]
+    for wrong_shares in ([1, 1], [30, 5]):
+        assert fit(data, in_shard * np.repeat(wrong_shares, [30, 5])) < 1e-9
+
+
+def test_uniform_sampling_reaches_a_shard_whose_share_is_under_one_item(server):
+    replay, near, far = opened(server, "uniform")
+    near.extend(np.arange(19))
+    far.insert(19)
+    assert len(replay) == 20
+    info, data = joined(replay.sample(4) for _ in range(300))
+    assert_drawn_as_reported(info, data, np.ones(20))
+    assert 40 < (data == 19).sum() < 80
+    assert info.importance_weights(1.0, normalize=False) == pytest.approx(1)
+
+
+def test_a_split_from_stale_masses_reports_the_true_probability(server, monkeypatch):
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+    replay, near, far = opened(server, "prioritized")
+    near.extend(np.arange(2), [1, 2])
+    far.insert(2, 1.0)
+    assert len(replay) == 3
+    far.insert(3, 9.0)
+    stale = replay.sample(20_000)
+    assert_drawn_as_reported(*stale, [1, 2, 0.1, 0.9])
+    assert (stale.info.table_size == 4).all()
+    weights = stale.info.importance_weights(1.0, normalize=False)
+    assert (weights * stale.data).mean() == pytest.approx(1.5, abs=0.1)
+    assert_drawn_as_reported(*replay.sample(20_000), [1, 2, 1, 9])
+
+
+def test_a_shard_is_asked_again_if_it_was_empty_or_the_handle_was_idle(server, monkeypatch):
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+    replay, near, far = opened(server, "uniform")
+    near.insert(0)
+    assert len(replay) == 1
+    far.insert(1)
+    assert sorted(replay.sample(2).data) == [0, 1]
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 0)
+    far.extend([1, 1])
+    assert replay.sample(400).data.sum() == 300
+
+
+def test_a_batch_and_its_update_take_one_call_to_the_other_shard(server, monkeypatch):
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+    monkeypatch.setattr("shmreplay.integrations.ray.links._LONGEST_DEFERRAL", 60)
+    replay, near, far = opened(server, "prioritized")
+    near.insert(0, 1.0)
+    far.insert(1, 1.0)
+    assert len(replay) == 2
+    calls = count_calls(monkeypatch, replay)
+    for step in range(1, 11):
+        batch = replay.sample(8)
+        assert set(batch.data) == {0, 1}
+        assert (batch.info.priority == step).all()
+        replay.update_priorities(batch.info.key, np.full(8, step + 1), wait=False)
+    assert calls == {0: 0, 1: 10}
+    replay.close()
+    assert far.get(far.keys()).info.priority == [11]
+
+
+def test_priority_zero_is_drawn_only_when_no_shard_has_any_other(server):
+    replay, near, far = opened(server, "prioritized")
+    near.extend(np.arange(3), 0.0)
+    key = far.insert(3, 0.0)
+    assert len(replay) == 4
+    assert_drawn_as_reported(*replay.sample(4000), np.ones(4))
+    replay.update_priorities([key], [1e-20])
+    info, data = replay.sample(50)
+    assert (set(data), set(info.probability), set(info.table_size)) == ({3}, {1.0}, {4})
+
+
+def test_updates_and_deletes_reach_the_shard_of_each_key(server):
+    replay, near, far = opened(server, "prioritized")
+    keys = np.stack([near.extend(np.arange(3), 1.0), far.extend(np.arange(3), 1.0)], 1)
+    assert replay.update_priorities(keys, [[2, 3], [4, 5], [6, 7]]) == 6
+    assert replay.update_priorities([keys[0, 1], 2**63 - 1, keys[0, 1]], [8, 1, 9]) >= 1
+    assert near.get(near.keys()).info.priority.tolist() == [2, 4, 6]
+    assert far.get(far.keys()).info.priority.tolist() == [9, 5, 7]
+    assert replay.delete(keys[1]) == 2
+    assert replay.delete(keys[1]) == replay.delete([]) == 0
+    assert (len(near), len(far)) == (2, 2)
+    assert replay.update_priorities(keys[2], [10, 11], wait=False) is None
+    wait_until(lambda: far.get(keys[2]).info.priority == [11])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0, 1e300, "high"])
+def test_one_bad_priority_changes_no_shard(server, bad):
+    replay, near, far = opened(server, "prioritized")
+    keys = [near.insert(0, 1.0), far.insert(1, 1.0)]
+    with pytest.raises((ValueError, TypeError)) as alone:
+        far.update_priorities(keys, [5.0, bad])
+    with pytest.raises(alone.type, match="priorit"):
+        replay.update_priorities(keys, [5.0, bad])
+    assert near.get(keys).info.priority == far.get(keys).info.priority == [1]
+
+
+def test_bad_arguments_are_refused(server):
+    replay = opened(server, "prioritized")[0]
+    for error, message, call in [
+        (ValueError, "same shape", lambda: replay.update_priorities([1, 2], [1.0])),
+        (TypeError, "integers", lambda: replay.delete([1.5])),
+        (ValueError, "between 0", lambda: replay.delete([-1])),
+        (ValueError, "batch size", lambda: replay.sample(0)),
+        (ValueError, "timeout", lambda: replay.sample(1, timeout=-1)),
+        (SignatureError, "in out", lambda: replay.sample(2, out=np.zeros(3, np.int64))),
+        (ValueError, "never be sampled", lambda: server.attach("never").sample(1)),
+        (ValueError, r"local\(\).stream", lambda: server.attach("windows").insert(1)),
+        (TableNotFoundError, "'uniform'", lambda: server.attach("unifrom")),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    replay.close()
+    with pytest.raises(ValueError, match="closed"):
+        replay.sample(1)
+
+
+def test_a_shard_below_its_minimum_size_does_not_stall_the_other(server):
+    replay, near, far = opened(server, "warming")
+    near.extend(np.arange(10, 19))
+    with pytest.raises(DeadlineExceededError, match="hold 9 items"):
+        replay.sample(1, timeout=0)
+    threading.Timer(0.05, far.extend, [np.arange(10)]).start()
+    info, data = replay.sample(2000, timeout=30)
+    assert_drawn_as_reported(info, data, np.ones(10))
+    assert (info.table_size == 10).all()
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_shard_short_of_credit_gives_what_it_may_and_weights_stay_right(server, known):
+    replay, near, far = opened(server, "ratio")
+    near.extend(np.zeros(100, int))
+    far.extend(np.ones(100, int))
+    assert len(replay) == 200
+    far.sample(90)  # another learner
+    if known:
+        assert len(replay) == 200
+    info, data = replay.sample(80, timeout=0)
+    assert np.bincount(data).tolist() == [70, 10]
+    weights = info.importance_weights(1.0, normalize=False)
+    assert weights.mean() == pytest.approx(1)
+    if known:
+        assert info.probability == pytest.approx(np.where(data, 10, 70) / 80 / 100)
+        assert (weights * data).mean() == pytest.approx(0.5)
+    with pytest.raises(DeadlineExceededError, match="allow 30 samples"):
+        replay.sample(31, timeout=0)
+    assert replay.info.num_sampled == 170, "a batch that cannot be whole takes nothing"
+
+
+def test_queues_deliver_each_item_once_and_in_the_order_of_its_shard(server):
+    replay, *shards = opened(server, "queue")
+
+    def write(shard, first):
+        shard.extend(np.arange(first, first + 203), timeout=60)
+        shard.finish()
+
+    writers = [
+        threading.Thread(target=write, args=pair) for pair in zip(shards, (0, 1000), strict=True)
+    ]
+    for writer in writers:
+        writer.start()
+    batches = list(replay.batches(50, prefetch=4, timeout=60))  # more than both queues hold
+    for writer in writers:
+        writer.join()
+    assert [len(batch.data) for batch in batches] == [50] * 8 + [6]
+    info, data = joined(batches)
+    assert data[data < 1000].tolist() == list(range(203))
+    assert data[data >= 1000].tolist() == list(range(1000, 1203))
+    assert (info.probability == 1).all()
+    assert replay.info.finished
+
+
+def test_items_taken_before_a_timeout_come_with_the_next_calls(server):
+    replay, near, far = opened(server, "queue")
+    far.extend(np.arange(20))
+    with pytest.raises(DeadlineExceededError, match="20 are kept"):
+        replay.sample(25, timeout=0)
+    near.extend(np.arange(20, 23))
+    assert replay.sample(15).data.tolist() == list(range(15))
+    replay.finish()
+    with pytest.raises(TableFinishedError, match="8 samples left"):
+        replay.sample(9)
+    assert [batch.data.tolist() for batch in replay.batches(9)] == [list(range(15, 23))]
+
+
+def test_max_times_sampled_holds_across_shards(server):
+    replay, near, far = opened(server, "twice")
+    near.extend(np.arange(3))
+    far.extend(np.arange(3, 8))
+    assert np.bincount(replay.sample(16, timeout=0).data).tolist() == [2] * 8
+    assert len(replay) == 0
+
+
+def test_threads_share_a_handle(afar):
+    replay = opened(afar, "queue")[0]
+    found = []
+    readers = [
+        threading.Thread(target=lambda: found.extend(replay.batches(7, timeout=60)))
+        for _ in range(3)
+    ]
+    for reader in readers:
+        reader.start()
+    replay.extend(np.arange(300), timeout=60)
+    replay.finish()
+    for reader in readers:
+        reader.join()
+    assert sorted(joined(found)[1]) == list(range(300))
+
+
+def test_a_node_with_no_shard_writes_to_the_shards_in_turn(cluster, afar):
+    replay, one, other = opened(afar, "prioritized")
+    with pytest.raises(TableNotFoundError, match="no shard"):
+        cluster.attach("afar/prioritized").local()
+    keys = [replay.insert(number, number + 1) for number in range(4)]
+    assert (len(one), len(other)) == (2, 2)
+    keys += replay.extend([4, 5, 6], [5, 6, 7]).tolist()
+    out = np.zeros((400, 2), np.int64)[:, 0]
+    info, data = replay.sample(400, out=out)
+    assert data is out
+    assert (info.key == np.array(keys)[data]).all()
+    assert_drawn_as_reported(info, data, np.arange(1, 8))
+    for error, items, priorities in [
+        (SignatureError, [1, 2.5], None),
+        (ValueError, [1, 2], [1, -1]),
+        (ValueError, [1, 2], [1, 2, 3]),
+    ]:
+        with pytest.raises(error):
+            replay.extend(items, priorities)
+    assert len(replay) == 7
+
+
+def test_a_write_from_afar_passes_over_a_full_shard_and_tells_what_went_in(afar):
+    replay, one, other = opened(afar, "queue")
+    one.extend(np.arange(17))
+    with pytest.raises(DeadlineExceededError, match="7 more to insert") as raised:
+        replay.extend(np.arange(100, 130), timeout=0)
+    stored = [shard.get([key]).data for key in raised.value.keys for shard in (one, other)]
+    assert np.concatenate(stored).tolist() == list(range(100, 123))
+    replay.finish()
+    with pytest.raises(TableFinishedError):
+        replay.insert(0)
+
+
+def test_items_of_any_kind_cross_nodes(afar):
+    def item(n):
+        return {"tokens": np.arange(n), "name": f"né{n}", "any": {n}, "number": n}
+
+    replay = opened(afar, "mixed")[0]
+    replay.insert(item(0))
+    replay.extend({field: [item(n)[field] for n in (1, 2, 3)] for field in MIXED})
+    data = replay.sample(40).data
+    assert set(data["number"]) == {0, 1, 2, 3}
+    for row, n in enumerate(data["number"]):
+        np.testing.assert_equal({field: data[field][row] for field in MIXED}, item(n))
+
+    replay = opened(afar, "free")[0]
+    keys = [replay.insert({"a": 1}), *replay.extend(["text", (2.0, 3)])]
+    info, data = replay.sample(30)
+    assert data == [[{"a": 1}, "text", (2.0, 3)][keys.index(key)] for key in info.key]
+
+
+def test_sequences_cross_nodes(server):
+    for table in ("windows", "episodes"):
+        replay, *shards = opened(server, table)
+        for shard, steps in zip(shards, ([1, 2], [7, 8, 9]), strict=True):
+            with shard.stream() as stream:
+                stream.extend(np.array(steps))
+        data = replay.sample(20).data
+        if table == "windows":
+            data = [steps[mask] for steps, mask in zip(*data, strict=True)]
+        assert {tuple(steps) for steps in data} == {(1, 2), (7, 8, 9)}
+
+
+def test_load_brings_back_every_shard_or_none(server, tmp_path):
+    replay, near, far = opened(server, "prioritized")
+    keys = [near.insert(0, 1.0), far.insert(1, 3.0)]
+    replay.save(tmp_path)
+    replay.reset()
+    replay.load(tmp_path)
+    info, data = replay.sample(400)
+    assert_drawn_as_reported(info, data, [1, 3])
+    assert (info.key == np.array(keys)[data]).all()
+    assert replay.delete([near.insert(2), far.insert(3), *keys]) == 4
+
+    next(tmp_path.glob("shard-1-of-2/*/*leaf0*.npy")).write_bytes(b"")
+    with pytest.raises(CheckpointError, match="shard-1-of-2"):
+        replay.load(tmp_path)
+    assert len(replay) == 0
+    (tmp_path / "shard-2-of-3").mkdir()
+    with pytest.raises(CheckpointError, match="3 shards"):
+        replay.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sampler": selectors.MinHeap()}, "min_heap sampler"),
+        ({"sampler": selectors.MaxHeap(), "max_times_sampled": 1}, "max_heap sampler"),
+        ({"sampler": selectors.Fifo()}, "Table.queue"),
+        ({"sampler": selectors.Lifo()}, "Table.stack"),
+        ({"sampler": selectors.WithoutReplacement()}, "epoch"),
+        ({"signature": "infer"}, "Spec.like"),
+    ],
+)
+def test_a_table_with_no_right_meaning_across_shards_is_refused(cluster, changes, message):
+    with pytest.raises(ValueError, match=f"cannot be sharded.*{message}"):
+        cluster.start([make_table(**changes)], name="refused")
+
+
+def test_a_failed_start_raises_the_cause_and_frees_the_name(cluster, server):
+    with pytest.raises(ValueError, match="is running"):
+        cluster.start(TABLES)
+    with pytest.raises(ValueError, match="live node"):
+        cluster.start(TABLES, name="failed", nodes=["first"])
+    huge = make_table(signature=Spec((1 << 20,), "uint8"), max_size=1 << 30)
+    with pytest.raises(shmreplay.OutOfSpaceError):
+        cluster.start([huge], name="failed", nodes=[cluster.there], patience=60)
+    with pytest.raises(TableNotFoundError, match=r"servers in Ray namespace .* are \[.*'default'"):
+        cluster.attach("failed/replay", timeout=0)
+
+
+def impatient(server, table):
+    """A handle that soon gives up on the second shard. The first is read directly."""
+    replay, near, far = opened(server, table)
+    replay._links._plan = replay._plan._replace(patience=0.3)
+    return replay, near, far
+
+
+def test_a_hung_shard_is_passed_over_until_it_answers(server, monkeypatch):
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+    replay, near, far = impatient(server, "prioritized")
+    near.extend(np.arange(2), [1, 3])
+    key = far.insert(2, 4.0)
+    wait_until(lambda: len(replay) == 3)
+    with stopped(actor_process(server.attach("queue").info.shards[1])):
+        for _ in range(2):  # The first finds out in the middle of the batch.
+            info, data = replay.sample(2000, timeout=0)
+            assert_drawn_as_reported(info, data, [1, 3])
+            assert (info.table_size == 2).all()
+        assert replay.update_priorities([key], [5.0]) == 0
+        info = replay.info
+        assert (info.lost, info.current_size) == ((1,), 2)
+        assert "no answer" in info.shards[1].fault
+        with pytest.raises(ServerStoppedError, match=r"nothing was saved.*shard 1 is lost"):
+            replay.save("unused")
+    wait_until(lambda: set(replay.sample(1000).info.table_size) == {3})
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_what_a_hung_shard_takes_from_its_queue_is_delivered_late(server, monkeypatch, interrupted):
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+    replay, near, far = (opened if interrupted else impatient)(server, "queue")
+    near.extend(np.arange(4))
+    far.extend(np.arange(10, 16))
+    wait_until(lambda: len(replay) == 10)
+
+    def interrupt():
+        wait_until(lambda: len(near) == 2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with stopped(actor_process(server.attach("queue").info.shards[1])):
+        if interrupted:
+            threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt if interrupted else DeadlineExceededError):
+            replay.sample(5, timeout=0)
+    wait_until(lambda: len(far) == 3)
+    data = replay.sample(10, timeout=60).data
+    assert data[data < 10].tolist() == list(range(4))
+    assert data[data >= 10].tolist() == list(range(10, 16))
+
+
+def test_a_shard_whose_coordinator_is_killed_resumes_from_memory(server):
+    replay, near, _ = opened(server, "uniform")
+    key = replay.insert(5)
+    coordinator = psutil.Process(finding.live_server(replay.info.shards[0].server).pid)
+    coordinator.kill()
+    wait_until(lambda: not near._attached().core.server_runs())
+    assert replay.local().keys().tolist() == [key]
+    replay.insert(6)
+    shard = replay.info.shards[0]
+    assert (shard.restarted, shard.restored_from, shard.table.current_size) == (True, "memory", 2)
+
+
+def test_shards_save_and_free_their_tables_when_their_owner_is_killed(cluster, tmp_path):
+    class Owner:
+        def start(self, start, table, node, checkpointer):
+            self.server = start([table], name="orphan", nodes=[node], checkpointer=checkpointer)
+            return os.getpid(), self.server.attach("replay")
+
+    owner = cluster.ray.remote(num_cpus=0)(Owner).remote()
+    checkpointer = checkpointers.DefaultCheckpointer(tmp_path, every=3600)
+    started = owner.start.remote(cluster.start, make_table(), cluster.here, checkpointer)
+    pid, replay = cluster.ray.get(started)
+    key = replay.local().insert(7)
+    identity = registry.server_id(replay.info.shards[0].server)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: identity not in registry.identities(), timeout=60)
+    saved = checkpointers.DefaultCheckpointer(tmp_path / "shard-0-of-1")
+    with shmreplay.Server([make_table()], checkpointer=saved) as server:
+        assert server.attach("replay").get([key]).data == [7]
+
+
+def test_sampling_outlives_a_node_and_its_shard_returns_from_the_checkpoint(cluster, tmp_path):
+    """Last, as it leaves the cluster without its second node."""
+    options = {
+        "checkpointer": checkpointers.DefaultCheckpointer(tmp_path),
+        "nodes": [cluster.here, cluster.there],
+    }
+    with cluster.start([make_table(sampler=PROPORTIONAL)], name="frail", **options) as server:
+        replay = server.attach("replay", seed=0)
+        shards = wait_until(lambda: not (info := replay.info).lost and info.shards)
+        near, far = (shmreplay.attach(f"{shard.server}/replay") for shard in shards)
+        near.extend(np.arange(2), [1, 3])
+        key = far.insert(2, 4.0)
+        assert server.checkpoint() == str(tmp_path)
+        far.insert(3, 4.0)
+        batches = replay.batches(64, prefetch=2, timeout=60)
+        wait_until(lambda: 3 in next(batches).data)
+
+        # A machine takes its memory with it. Holding the server's name keeps the shard away.
+        actor, record = actor_process(shards[1]), finding.live_server(shards[1].server)
+        actor.suspend()
+        psutil.Process(record.pid).kill()
+        custody = wait_until(lambda: registry.Custody.take(registry.server_id(record.name)))
+        custody.remove_segments(record)
+        cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            actor.kill()
+        wait_until(lambda: set(next(batches).data) == {0, 1})
+        assert replay.info.lost == (1,)
+        assert_drawn_as_reported(*replay.sample(2000), [1, 3])
+        custody.unregister()
+        del custody
+
+        def shard_is_back():
+            time.sleep(0.05)
+            return 2 in next(batches).data and not replay.info.lost
+
+        wait_until(shard_is_back, timeout=200)
+        batches.close()
+        shard = replay.info.shards[1]
+        assert (shard.node_id, shard.restarted) == (cluster.here, True)
+        assert shard.restored_from.startswith(str(tmp_path / "shard-1-of-2"))
+        assert replay.update_priorities([key], [8.0]) == 1
+        assert replay.local().keys().tolist() == near.keys().tolist()
+    with pytest.raises(ServerStoppedError, match="has stopped"):
+        wait_until(lambda: replay.sample(1) is None)
