@@ -22,6 +22,8 @@ class KeyMap {
   }
   void require_any_keys() { require_bucket(mask_); }
 
+  void prefetch(i64 key) const { __builtin_prefetch(buckets_ + bucket(key), 1); }
+
   void add(u32 slot) {
     u32& head = buckets_[bucket(items_[slot].key)];
     items_[slot].chain = head;

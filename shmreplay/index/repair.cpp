@@ -19,6 +19,7 @@ void Index::repair() {
   u32 reserved = 0;
   for (u32 slot = 1; slot <= used; ++slot) {
     const Item& item = items_[slot];
+    key_map.prefetch(items_[std::min(slot + 32, used)].key);  // a random remover scatters keys
     reserved += item.state == State::reserved;
     derived_.lingering += item.state == State::removed;
     if (item.state == State::live) {

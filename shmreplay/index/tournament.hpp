@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <limits>
+
 #include "index/memory.hpp"
 
 namespace shmreplay {
@@ -47,6 +50,8 @@ class Tournament {
   }
 
  private:
+  static constexpr double kAbsent = std::numeric_limits<double>::infinity();
+
   static bool beats(const Champion& one, const Champion& other) {
     if (!one.slot || !other.slot) return one.slot != 0;
     return one.score < other.score || (one.score == other.score && one.stamp < other.stamp);
@@ -62,12 +67,23 @@ class Tournament {
 
   Champion play(u32 level, u32 node) const {
     if (level) return best_of(levels_.level[level - 1] + u64{8} * node);
-    Champion entrants[8] = {};
-    for (u32 i = 0, slot = 8 * node; i < 8; ++i, ++slot) {
-      if (items_[slot].state == State::live)
-        entrants[i] = {sign_ * items_[slot].priority, stamps_[slot], slot};
+    // The best score first, which takes no branch on a priority; then the oldest that has it.
+    const u32 first = 8 * node;
+    double scores[8], best_score = kAbsent;
+    for (u32 i = 0; i < 8; ++i) {
+      const Item& item = items_[first + i];
+      scores[i] = item.state == State::live ? sign_ * item.priority : kAbsent;
+      best_score = std::min(best_score, scores[i]);
     }
-    return best_of(entrants);
+    if (best_score == kAbsent) return {};
+    u32 tied = 0;
+    for (u32 i = 0; i < 8; ++i) tied |= u32{scores[i] == best_score} << i;
+    u32 best = first + static_cast<u32>(__builtin_ctz(tied));
+    while (tied &= tied - 1) {
+      const u32 slot = first + static_cast<u32>(__builtin_ctz(tied));
+      if (stamps_[slot] < stamps_[best]) best = slot;
+    }
+    return {best_score, stamps_[best], best};
   }
 
   const Levels<Champion> levels_;
