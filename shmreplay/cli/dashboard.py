@@ -131,8 +131,8 @@ def _histograms(histograms: dict[str, Facts], width: int) -> Table:
     ):
         edges, counts = histograms[name]["edges"], histograms[name]["counts"]
         scale = " (log scale)" * histograms[name]["logarithmic"]
-        span = f"  {write(edges[0])} to {write(edges[-1])}{scale}" if counts else "  no items"
-        lines = [Text.assemble((title, "cyan"), (span, "dim"))]
+        span = " to ".join(dict.fromkeys(map(write, edges[:1] + edges[-1:]))) or "no items"
+        lines = [Text.assemble((title, "cyan"), (f"  {span}{scale}", "dim"))]
         for edge, count in zip(edges, counts, strict=False):
             share = (
                 f"{count / sum(counts):.0%}" if 200 * count > sum(counts) else "<1%" * bool(count)

@@ -142,7 +142,10 @@ def _processes(facts: Facts) -> Table | str:
         if process["stopped"]:
             lines.append(Text("stopped", "red"))
         lines += [
-            Text(f"waits to {waiter['call']} {waiter['count']:,}: {waiter['missing']}", "yellow")
+            Text(
+                f"waits to {waiter['call']} {waiter['count']:,}: {status.reason_of(waiter)}",
+                "yellow",
+            )
             for waiter in facts["waiting"]
             if waiter["pid"] == process["pid"]
         ]

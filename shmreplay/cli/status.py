@@ -83,8 +83,14 @@ def of_table(server: Record, attachment: Attachment) -> Facts:
         "can_insert": open_to_inserts,
         "can_sample": (can_sample := core.can_sample(1)),
         "missing_for_sample": None if can_sample else core.missing_for_sample(1),
+        # One that needs nothing more is still in line until it, or an older one, has woken.
         "waiting": [
-            {"pid": pid, "call": call, "count": count, "missing": missing}
+            {
+                "pid": pid,
+                "call": call,
+                "count": count,
+                "missing": missing if "needed" in missing else None,
+            }
             for pid, call, count, missing in core.waiters()
         ],
         "stopped_lock_holder": holder if holder and of_process(holder)["stopped"] else None,
@@ -181,7 +187,8 @@ def hindrances(table: Facts) -> list[str]:
     for call, role in (("sample", "learner"), ("insert", "actor")):
         if waiters := waiting[call]:
             who = counted(len(waiters), f"{role} waits", f"{role}s wait")
-            found.append(f"{who}: {waiters[0]['missing']}")  # the oldest has first claim
+            oldest_blocked = next((waiter for waiter in waiters if waiter["missing"]), waiters[0])
+            found.append(f"{who}: {reason_of(oldest_blocked)}")
     if table["finished"]:
         return [*found, "finished"]
     if not table["can_sample"] and not waiting["sample"]:
@@ -189,6 +196,10 @@ def hindrances(table: Facts) -> list[str]:
     if not table["can_insert"] and not waiting["insert"]:
         found.append("cannot insert until more is sampled")
     return found
+
+
+def reason_of(waiter: Facts) -> str:
+    return str(waiter["missing"] or "admitted, about to wake")
 
 
 def percent_full(table: Facts) -> int:

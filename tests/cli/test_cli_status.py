@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -71,6 +72,18 @@ def test_info_says_who_is_blocked_and_why(server):
     for thread in threads:
         thread.join()
     assert "nobody waits" in run("info", "warming")
+
+
+def test_a_waiter_that_lacks_nothing_hides_none_that_does(server, monkeypatch):
+    _, table = targets.live_table("untouched")
+    line = [
+        (1, "sample", 1, "older waiters have first claim"),
+        (2, "sample", 9, "8 more items needed"),
+    ]
+    monkeypatch.setattr(table, "core", mock.Mock(wraps=table.core, waiters=lambda: line))
+    assert "2 learners wait: 8 more items needed" in run("info", "untouched")
+    line.pop()
+    assert "1 learner waits: admitted, about to wake" in run("info", "untouched")
 
 
 def test_info_gives_the_definition(server):
