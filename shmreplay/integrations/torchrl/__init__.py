@@ -1,0 +1,9 @@
+"""A table behind the interface of TorchRL's replay buffers. Needs `shmreplay[torchrl]`."""
+
+from shmreplay.integrations.extras import require
+
+require("torchrl")
+
+from shmreplay.integrations.torchrl.buffer import ReplayBuffer  # noqa: E402
+
+__all__ = ["ReplayBuffer"]

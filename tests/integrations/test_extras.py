@@ -1,0 +1,18 @@
+from support import run_python
+
+
+def test_an_integration_without_its_package_names_the_extra():
+    script = """
+        import importlib, sys
+
+        for name in ("gymnasium", "torch", "torchrl"):
+            sys.modules[name] = None
+            try:
+                importlib.import_module(f"shmreplay.integrations.{name}")
+            except ImportError as error:
+                print(error)
+    """
+    hints = [line.split(": ")[1] for line in run_python(script).stdout.splitlines()]
+    assert hints == [
+        f"pip install 'shmreplay[{name}]'" for name in ("gymnasium", "torch", "torchrl")
+    ]
