@@ -1,5 +1,6 @@
 """Batches as tensors, on the CPU."""
 
+import gc
 import threading
 
 import numpy as np
@@ -26,6 +27,17 @@ def test_tensors_share_the_batch_s_memory_and_its_info_still_works(open_table):
     assert [tensor.dtype for tensor in data["obs"]] == [torch.uint8, torch.bool]
     assert replay.update_priorities(info.key, torch.ones(4, requires_grad=True)) > 0
     assert info.importance_weights(0.5).tolist() == [1] * 4
+
+
+def test_converting_leaves_no_cycle_that_would_hold_a_device_s_memory():
+    to_tensors(batch := {"x": np.ones(3)}, "meta")
+    gc.collect()
+    gc.disable()
+    try:
+        to_tensors(batch, "meta")
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
 
 
 def test_every_bfloat16_and_float8_bit_pattern_round_trips(open_table):
