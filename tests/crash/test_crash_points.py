@@ -1,7 +1,7 @@
 """A process dies, or stops, at each numbered point of each operation.
 
 SHMREPLAY_EVERY_REPAIR=1 also kills the repairer at each of its points after every one of those
-deaths, which takes about half an hour.
+deaths, which is far too slow for CI.
 """
 
 import os
