@@ -252,6 +252,8 @@ class Loader:
     """Builds new contents beside the old, and swaps them in at `commit`."""
 
     def __init__(self, table: Table, /) -> None: ...
+    def allocate(self, rows: int, /) -> None:
+        """Best effort, for that many rows in all. Another thread may be adding rows."""
     def add_rows(
         self, layout: Layout, values: Any, count: int, blobs: _Blobs, timeout: _Timeout, /
     ) -> None: ...

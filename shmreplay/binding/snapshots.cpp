@@ -68,6 +68,9 @@ void bind_snapshots(nb::module_& module) {
   nb::class_<BoundLoader>(module, "Loader")
       .def(nb::init<SharedTable>())
       .def(
+          "allocate", [](const BoundLoader& self, u64 rows) { self.loader.allocate(rows); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def(
           "add_rows",
           [](BoundLoader& self, const Layout& layout, nb::handle values, npy_intp count,
              nb::handle blobs, nb::handle timeout) {

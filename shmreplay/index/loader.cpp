@@ -2,6 +2,18 @@
 
 namespace shmreplay {
 
+Loader::Loader(Table& table) : table_(table), hold_(table.index.leases, Purpose::writing) {
+  const Pool pool = table.memory.config.sequenced ? kRows : kSlots;
+  const u64 used = table.header.used[pool];
+  rows_before_ = used - std::min<u64>(used, table.header.derived.free_count[pool]);
+}
+
+void Loader::allocate(u64 row_count) const {
+  Memory& memory = table_.memory;
+  const u64 last = std::min(rows_before_ + row_count, memory.ceiling(kRows));
+  if (memory.back(kRows, last) && !memory.config.sequenced) (void)memory.back(kSlots, last);
+}
+
 void Loader::add_rows(Caller& caller, const Payload& payload) {
   Index& index = table_.index;
   const bool sequenced = table_.memory.config.sequenced;

@@ -49,8 +49,10 @@ class Snapshot {
 // leaves the table as it was.
 class Loader {
  public:
-  explicit Loader(Table& table) : table_(table), hold_(table.index.leases, Purpose::writing) {}
+  explicit Loader(Table& table);
 
+  // Best effort: allocates the memory for that many rows in all. Another thread may be adding rows.
+  void allocate(u64 row_count) const;
   // Adds rows: one to an item; in a sequenced table, the steps.
   void add_rows(Caller& caller, const Payload& payload);
   // Keys must be distinct. The counters' sizes, links and next key are ignored.
@@ -62,7 +64,8 @@ class Loader {
                       u8 epoch_mark);
 
   Table& table_;
-  Hold hold_;  // in a sequenced table, first a slot that holds all the steps
+  Hold hold_;        // in a sequenced table, first a slot that holds all the steps
+  u64 rows_before_;  // in use when the load began
   std::vector<u32> rows_;
   u32 last_row_ = 0;
 };

@@ -198,10 +198,14 @@ void Table::make_room(Caller& caller, const Shortfall& shortfall, int& refusals)
   }
   const std::string table = text("table '", name, "' ");
   if (entry <= ceiling) {
+    const Segment& segment = memory.segment_of(pool);
+    const char* const remedy = segment.shares_file_system_with(memory.control())
+                                   ? "enlarge it (docker run --shm-size), run `shmreplay clean`, "
+                                     "lower max_size or use storage.Memmap"
+                                   : "make room on that disk, or lower max_size";
     fail(Fault::out_of_space, table, "needs ", memory.bytes_to_back(pool, entry),
-         " more bytes, and its file system has ", memory.segment_of(pool).free_bytes(),
-         " bytes free; enlarge it (docker run --shm-size), run `shmreplay clean`, ",
-         "lower max_size or use storage.Memmap", describe_pins());
+         " more bytes, and its file system has ", segment.free_bytes(), " bytes free; ", remedy,
+         describe_pins());
   }
   if (pool == kArena || (pool == kRows && entry <= memory.limits[kRows])) {
     const u64 unit = pool == kRows ? header.row_bytes : 1;

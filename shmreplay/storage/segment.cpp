@@ -71,7 +71,13 @@ char* Segment::read_only() {
 bool Segment::allocate(u64 begin, u64 end) const {
   while (begin < end) {
     // An interrupted call is undone, so short calls are what makes progress under a timer signal.
-    const u64 bytes = std::min(end - begin, kHugePage);
+    const u64 page = begin / kHugePage * kHugePage;
+    const u64 bytes = std::min(end, page + kHugePage) - begin;
+    // Collapsing fills holes, and far faster than fallocate does, but needs one page to start from.
+    if (bytes >= kHugePage / 4 && may_collapse_ &&
+        fallocate(fd_, 0, static_cast<off_t>(begin), 1) == 0 && !collapse(page)) {
+      may_collapse_ = false;
+    }
     if (fallocate(fd_, 0, static_cast<off_t>(begin), static_cast<off_t>(bytes)) == 0) {
       begin += bytes;
     } else if (errno == ENOSPC || errno == EDQUOT || errno == ENOMEM) {
@@ -92,6 +98,10 @@ bool Segment::collapse(u64 offset) const {
     if (errno != EAGAIN) break;
   }
   return errno != EINVAL;
+}
+
+bool Segment::shares_file_system_with(const Segment& other) const {
+  return file_status(fd_).st_dev == file_status(other.fd_).st_dev;
 }
 
 u64 Segment::allocated_bytes() const { return static_cast<u64>(file_status(fd_).st_blocks) * 512; }

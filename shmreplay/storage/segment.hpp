@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "sync/basics.hpp"
 
 namespace shmreplay {
@@ -26,6 +28,7 @@ class Segment {
   // Best effort, for one allocated huge page. False where the kernel will never do it.
   bool collapse(u64 offset) const;
 
+  bool shares_file_system_with(const Segment& other) const;
   u64 allocated_bytes() const;
   u64 free_bytes() const;  // of its file system
 
@@ -36,6 +39,7 @@ class Segment {
   u64 size_ = 0;
   char* data_ = nullptr;
   char* read_only_ = nullptr;
+  mutable std::atomic<bool> may_collapse_ = true;
 };
 
 }  // namespace shmreplay
