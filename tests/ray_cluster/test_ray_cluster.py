@@ -371,6 +371,14 @@ def test_items_taken_before_a_timeout_come_with_the_next_calls(server):
     assert [batch.data.tolist() for batch in replay.batches(9)] == [list(range(15, 23))]
 
 
+def test_closing_an_iterator_ends_its_blocked_thread(server):
+    batches = opened(server, "queue")[0].batches(1, prefetch=2, timeout=0)
+    with pytest.raises(DeadlineExceededError):
+        next(batches)
+    batches.close()
+    wait_until(lambda: not batches._thread.is_alive())
+
+
 def test_max_times_sampled_holds_across_shards(server):
     replay, near, far = opened(server, "twice")
     near.extend(np.arange(3))

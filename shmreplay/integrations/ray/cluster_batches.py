@@ -28,11 +28,8 @@ class ClusterBatches(Batches):
         self._batch_size = _core.batch_size(batch_size)
         self._drop_last, self._timeout = drop_last, seconds(timeout)
         self._ready: collections.deque[ReplaySample] = collections.deque()
-        self._ended = False
+        self._ended = self._closed = False
         self._pid = os.getpid()
-
-    def close(self) -> None:
-        self._ended = True
 
     def _timed_out(self) -> DeadlineExceededError:
         return self._sampler.timed_out(self._batch_size, self._timeout)
@@ -46,7 +43,11 @@ class ClusterBatches(Batches):
             pass
         try:
             first, *rest = self._sampler.draw(
-                self._batch_size, timeout, most=self._at_once, or_rest=not self._drop_last
+                self._batch_size,
+                timeout,
+                most=self._at_once,
+                or_rest=not self._drop_last,
+                while_waiting=self._leave_if_closed,
             )
         except TableFinishedError:
             self._ended = True

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,11 +42,17 @@ class Sampler:
         self._lock = threading.Lock()
 
     def draw(
-        self, batch_size: int, timeout: float | None, *, most: int = 1, or_rest: bool = False
+        self,
+        batch_size: int,
+        timeout: float | None,
+        *,
+        most: int = 1,
+        or_rest: bool = False,
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> list[ReplaySample]:
         """One batch, or up to `most` if no wait is needed for them.
 
-        With `or_rest`, a finished table gives whatever it has left.
+        With `or_rest`, a finished table gives whatever it has left. `while_waiting` may raise.
         """
         began = time.monotonic()
         pauses = Pauses(timeout)
@@ -70,6 +77,7 @@ class Sampler:
                         f"table {self._config.name!r} is finished, with {held + _credit(links)} "
                         f"samples left for a batch of {batch_size}"
                     )
+            while_waiting()
             if stuck and not pauses.sleep():
                 raise self.timed_out(batch_size, timeout)
             since = time.monotonic() if stuck else began

@@ -30,7 +30,7 @@ _ACTOR_PREFIX = "shmreplay/"
 _LONGEST_NAME = 256
 _LEAST_WAIT_FOR_PLAN = 2.0
 
-_Actor: Any = ray.remote(
+_Actor: Any = ray.remote(  # type: ignore[call-overload]
     max_restarts=-1,
     enable_task_events=False,
     # No CPU, so that a busy node still gets its shard. But it must take something, as Ray ignores
@@ -176,7 +176,8 @@ class ShardedServer:
 
 def _checked_nodes(nodes: Sequence[str] | None) -> list[str]:
     # By address, so that a later run gives each machine the shard whose checkpoint it has.
-    known = sorted(ray.nodes(), key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    known.sort(key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
     live = [node["NodeID"] for node in known if node["Alive"]]
     if isinstance(nodes, str):
         raise TypeError("nodes is a list of node ids; pass [node]")
