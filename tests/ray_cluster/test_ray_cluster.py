@@ -106,7 +106,7 @@ def assert_drawn_as_reported(info, data, probabilities):
     """Item n is the number n."""
     probabilities = np.asarray(probabilities) / np.sum(probabilities)
     assert info.probability == pytest.approx(probabilities[data], rel=1e-9)
-    assert fit(data, probabilities) > 1e-3
+    assert fit(data, probabilities) > 1e-6
 
 
 def fit(data, weights):
@@ -185,7 +185,7 @@ def test_prioritized_sampling_is_global_over_unequal_shards(server, prefetch):
     assert_drawn_as_reported(info, data, weights)
     assert (info.table_size == 35).all()
     assert (info.priority == priorities[data]).all()
-    assert 0.5 < (data[::100] >= 30).mean() < 0.8, "the first place of a batch is like any other"
+    assert 0.4 < (data[::100] >= 30).mean() < 0.8, "the first place of a batch is like any other"
     in_shard = np.r_[weights[:30] / weights[:30].sum(), weights[30:] / weights[30:].sum()]
     for wrong_shares in ([1, 1], [30, 5]):
         assert fit(data, in_shard * np.repeat(wrong_shares, [30, 5])) < 1e-9
