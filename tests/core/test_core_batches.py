@@ -209,10 +209,11 @@ def test_filling_a_slice_leaves_the_rest_of_its_array_alone(empty):
     assert array.tolist() == [0, 7, 7, 0, 7, 0, 7, 0]
 
 
-def test_out_can_hold_tensors(empty):
+def test_items_and_out_can_hold_tensors(empty):
     torch = pytest.importorskip("torch")
     table = empty("nested")
-    table.extend(nested([5]))
+    x = torch.full((3,), 5.0, requires_grad=True)
+    table.insert({"x": x, "pair": (torch.tensor(5), torch.tensor(-5))})
     pairs = torch.zeros(2, 2, dtype=torch.int64)
     out = {"x": torch.zeros(2, 3), "pair": (pairs[:, 0], pairs[:, 1])}
     table.sample(2, out=out)

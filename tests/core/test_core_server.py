@@ -23,12 +23,12 @@ from core_support import (
     running,
     stop_while_it_holds_the_lock,
 )
-from support import NUMBER, make_table, run_python, wait_until, with_own_mounts
+from support import NUMBER, make_table, run_python, usage, wait_until, with_own_mounts
 
 import shmreplay
-from shmreplay import Server, ServerStoppedError, Table, TableNotFoundError
+from shmreplay import Server, ServerStoppedError, Spec, Table, TableNotFoundError
 from shmreplay.coordinator import registry
-from shmreplay.storage import Memmap
+from shmreplay.storage import Memmap, SharedMemory
 
 # Serves one table until a line comes, and then runs that line.
 OWNER = """
@@ -286,6 +286,13 @@ def test_a_table_that_could_not_fit_is_refused_with_both_byte_counts():
     assert 31 * 2**20 < free <= 32 * 2**20
     assert "--shm-size" in output
     assert output.endswith(" []\n")
+
+
+def test_preallocate_takes_a_full_tables_memory_at_the_start_and_the_default_does_not(serve):
+    lazy = make_table("lazy", Spec((1024,), "uint8"), 50_000)
+    server = serve(lazy, lazy.replace("eager", storage=SharedMemory(preallocate=True)))
+    assert usage(server.attach("lazy"))["rows_bytes"] < 20_000 * 1024
+    assert usage(server.attach("eager"))["rows_bytes"] >= 50_000 * 1024
 
 
 def test_a_memmap_folder_that_cannot_be_made_is_named_and_nothing_is_left(tmp_path, server_name):
