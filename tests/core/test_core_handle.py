@@ -35,6 +35,7 @@ TABLES = [
     make_table("plain"),
     make_table("two", max_size=2, sampler=selectors.Prioritized(1)),
     make_table("heap", sampler=selectors.MinHeap()),
+    make_table("max heap", sampler=selectors.MaxHeap()),
     make_table("nest", NEST),
     make_table("dtypes", {dtype: Spec((16,), dtype) for dtype in DTYPES}),
     make_table("scalars", {dtype: Spec((), dtype) for dtype in DTYPES}),
@@ -167,6 +168,18 @@ def test_the_last_of_duplicate_keys_wins_in_keys_of_any_shape(empty):
     table.update_priorities(np.tile(keys, (300, 1)), np.arange(600, 0, -1).reshape(300, 2))
     assert table.get(keys).info.priority.tolist() == [2, 1]
     assert set(table.sample(100).info.probability) == {2 / 3, 1 / 3}
+
+
+@pytest.mark.parametrize("name", ["heap", "max heap"])
+def test_an_update_sends_an_item_behind_its_equals_in_a_heap(empty, name):
+    table = empty(name)
+    table.extend([0, 1, 2], 5.0)
+    drawn = []
+    for _ in range(4):
+        info, data = table.sample(1)
+        table.update_priorities(info.key, info.priority)
+        drawn += data.tolist()
+    assert drawn == [0, 1, 2, 0]
 
 
 def test_importance_weights_follow_the_formula():
