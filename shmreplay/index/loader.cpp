@@ -10,6 +10,7 @@ Loader::Loader(Table& table) : table_(table), hold_(table.index.leases, Purpose:
 
 void Loader::allocate(u64 row_count) const {
   Memory& memory = table_.memory;
+  if (memory.header.signature_bytes == 0) return;  // the size of a row is not known yet
   const u64 last = std::min(rows_before_ + row_count, memory.ceiling(kRows));
   if (memory.back(kRows, last) && !memory.config.sequenced) (void)memory.back(kSlots, last);
 }
