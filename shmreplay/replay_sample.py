@@ -22,11 +22,10 @@ class SampleInfo(NamedTuple):
         """`(table_size * probability) ** -beta`, over the batch's largest if `normalize`."""
         if not math.isfinite(beta):
             raise ValueError(f"beta must be a finite number, not {beta}")
-        chances = np.asarray(self.table_size) * np.asarray(self.probability, np.float64)
-        if normalize and chances.size:
-            # Dividing first keeps the power from overflowing.
-            chances = chances / (chances.min() if beta >= 0 else chances.max())
-        return np.asarray(chances**-beta, np.float32)
+        import shmreplay._core  # which needs this module's types as it loads
+
+        chances = np.multiply(self.table_size, self.probability)
+        return shmreplay._core.importance_weights(chances, beta, bool(normalize))
 
     @classmethod
     def zeros(cls) -> SampleInfo:

@@ -1,4 +1,5 @@
 #include "binding/nest.hpp"
+#include "index/power.hpp"
 #include "index/sample.hpp"
 
 namespace shmreplay {
@@ -268,6 +269,23 @@ nb::object transition_rows(const Pinned& self, u32 frame_stack, bool zero_paddin
   return nb::make_tuple(observation, next, action, reward, discount);
 }
 
+nb::object importance_weights(nb::handle chance_array, double beta, bool normalize) {
+  std::vector<double> chances = to_vector<double>(chance_array), weights(chances.size());
+  if (normalize && !chances.empty()) {
+    // Dividing first keeps the power from overflowing.
+    const double heaviest = beta >= 0 ? *std::min_element(chances.begin(), chances.end())
+                                      : *std::max_element(chances.begin(), chances.end());
+    for (double& chance : chances) chance /= heaviest;
+  }
+  raise_all(chances.data(), chances.size(), -beta, weights.data());
+  const nb::object given = checked(PyArray_FROM_O(chance_array.ptr()));
+  nb::object result = checked(
+      PyArray_SimpleNew(PyArray_NDIM(as_array(given)), PyArray_DIMS(as_array(given)), NPY_FLOAT32));
+  std::transform(weights.begin(), weights.end(), elements<float>(result),
+                 [](double weight) { return static_cast<float>(weight); });
+  return result;
+}
+
 }  // namespace
 
 void bind_reading(nb::module_& module, nb::class_<Table>& table) {
@@ -291,6 +309,7 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
         return views;
       });
 
+  module.def("importance_weights", importance_weights);
   module.def("batch_size", parse_count, any);
   nb::class_<Pinned>(module, "Pinned")
       .def("__len__", &Pinned::count)

@@ -50,7 +50,7 @@ void Index::draw_independently(size_t count, bool fitting_only, Random& random, 
     const size_t chunk = std::min<size_t>(kChunk, count - first);
     u32 slots[kChunk];
     selectors.choose_many(random, chunk, slots, infos.probability + first);
-    for (size_t i = 0; i < chunk; ++i) __builtin_prefetch(items_ + slots[i], 1);
+    for (size_t i = 0; i < chunk; ++i) fetch_ahead(items_ + slots[i]);
     for (size_t i = 0; fitting_only && i < chunk; ++i) {
       if (items_[slots[i]].form == Form::foreign) refuse_foreign_item();
     }

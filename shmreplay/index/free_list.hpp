@@ -19,7 +19,8 @@ class FreeList {
   void take(size_t count, u32* entries) {
     const size_t reused = std::min<size_t>(count, header_.derived.free_count[kPool]);
     u32 entry = header_.derived.free_head[kPool];
-    for (size_t i = 0; i < reused; ++i, entry = records_[entry].*kLink) entries[i] = entry;
+    for (size_t i = 0; i < reused; ++i, entry = follow(records_[entry].*kLink, entry + 1))
+      entries[i] = entry;
     header_.derived.free_head[kPool] = entry;
     header_.derived.free_count[kPool] -= static_cast<u32>(reused);
     if (reused == count) return;
@@ -46,7 +47,7 @@ class FreeList {
     u32 head = header_.derived.free_head[kPool], count = 0;
     for (; entry; ++count) {
       visit(records_[entry]);
-      entry = std::exchange(records_[entry].*kLink, std::exchange(head, entry));
+      entry = follow(std::exchange(records_[entry].*kLink, std::exchange(head, entry)), entry - 1);
     }
     header_.derived.free_head[kPool] = head;
     header_.derived.free_count[kPool] += count;

@@ -22,7 +22,7 @@ class KeyMap {
   }
   void require_any_keys() { require_bucket(mask_); }
 
-  void prefetch(i64 key) const { __builtin_prefetch(buckets_ + bucket(key), 1); }
+  void prefetch(i64 key) const { fetch_ahead(buckets_ + bucket(key)); }
 
   void add(u32 slot) {
     u32& head = buckets_[bucket(items_[slot].key)];
@@ -37,16 +37,16 @@ class KeyMap {
   }
 
   // 0 for a key that is not live.
-  u32 find(i64 key) const { return follow(head(key), key); }
+  u32 find(i64 key) const { return search(head(key), key); }
 
   // In passes, so that the cache misses of each overlap.
   void find(const i64* keys, size_t count, u32* slots) const {
-    for (size_t i = 0; i < count; ++i) __builtin_prefetch(buckets_ + bucket(keys[i]));
+    for (size_t i = 0; i < count; ++i) fetch_ahead(buckets_ + bucket(keys[i]));
     for (size_t i = 0; i < count; ++i) {
       slots[i] = head(keys[i]);
-      __builtin_prefetch(items_ + slots[i], 1);
+      fetch_ahead(items_ + slots[i]);
     }
-    for (size_t i = 0; i < count; ++i) slots[i] = follow(slots[i], keys[i]);
+    for (size_t i = 0; i < count; ++i) slots[i] = search(slots[i], keys[i]);
   }
 
   void clear() { std::fill_n(buckets_, memory_.header.used[kBuckets] + 1, 0); }
@@ -57,7 +57,7 @@ class KeyMap {
     return bucket(key) <= memory_.header.used[kBuckets] ? buckets_[bucket(key)] : 0;
   }
 
-  u32 follow(u32 slot, i64 key) const {
+  u32 search(u32 slot, i64 key) const {
     while (slot && items_[slot].key != key) slot = items_[slot].chain;
     return slot;
   }

@@ -1,5 +1,7 @@
 #include "index/power.hpp"
 
+#include <cmath>
+
 namespace shmreplay {
 namespace {
 
@@ -38,16 +40,24 @@ To same_bits(From value) {
   return same_bits<double>(same_bits<u64>(series) + (same_bits<u64>(rounded) << 52));
 }
 
-}  // namespace
-
 // The loop has no branch, so the compiler vectorises it. The loader picks the version for the
 // processor.
 #ifdef __x86_64__
 [[gnu::target_clones("avx2", "default")]]
 #endif
-void raise_all(const double* bases, size_t count, double exponent, double* powers) {
+void raise_mild(const double* bases, size_t count, double exponent, double* powers) {
   for (size_t i = 0; i < count; ++i) powers[i] = binary_logarithm(bases[i]);
   for (size_t i = 0; i < count; ++i) powers[i] = power_of_two(exponent * powers[i]);
+}
+
+}  // namespace
+
+void raise_all(const double* bases, size_t count, double exponent, double* powers) {
+  const bool in_bulk = is_mild_exponent(exponent);
+  if (in_bulk) raise_mild(bases, count, exponent, powers);
+  for (size_t i = 0; i < count; ++i) {
+    if (!in_bulk || !is_mild_base(bases[i])) powers[i] = std::pow(bases[i], exponent);
+  }
 }
 
 }  // namespace shmreplay

@@ -9,7 +9,7 @@ namespace shmreplay {
 inline bool is_mild_exponent(double exponent) { return exponent >= -8 && exponent <= 8; }
 inline bool is_mild_base(double base) { return (base >= 1e-30) & (base <= 1e30); }
 
-// For a mild exponent. The relative error is below 2e-13; a base that is not mild gives nonsense.
+// The relative error is below 2e-13. The arrays must not overlap.
 void raise_all(const double* bases, size_t count, double exponent, double* powers);
 
 }  // namespace shmreplay

@@ -20,7 +20,9 @@ Selectors::Selectors(Memory& memory)
 void Selectors::check_priorities(const double* priorities, size_t count) const {
   const bool mild =
       is_mild_exponent(config(kSampler).exponent) && is_mild_exponent(config(kRemover).exponent);
-  if (mild && std::all_of(priorities, priorities + count, is_mild_base)) return;
+  if (mild &&
+      std::all_of(priorities, priorities + count, [](double base) { return is_mild_base(base); }))
+    return;
   for (size_t i = 0; i < count; ++i) {
     if (!std::isfinite(priorities[i])) {
       fail(Fault::value, "a priority must be a finite number, not ", priorities[i]);
@@ -181,7 +183,7 @@ void Selectors::choose_uniformly(Random& random, size_t count, u32* slots) const
   const bool dense = size >= used - used / 4;
   for (size_t i = 0; i < count; ++i) {
     slots[i] = dense ? 1 + random.below(used) : 0;
-    __builtin_prefetch(items + slots[i], 1);
+    fetch_ahead(items + slots[i]);
   }
   for (size_t i = 0; i < count; ++i) {
     if (items[slots[i]].state != State::live) slots[i] = memory_.members[random.below(size)];

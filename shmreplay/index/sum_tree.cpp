@@ -40,10 +40,10 @@ double SumTree::weigh(double priority) const {
 }
 
 void SumTree::weigh(const double* priorities, size_t count, double* weights) const {
-  const bool in_bulk = exponent_ != 1 && is_mild_exponent(exponent_);
-  if (in_bulk) raise_all(priorities, count, exponent_, weights);
-  for (size_t i = 0; i < count; ++i) {
-    if (!in_bulk || !is_mild_base(priorities[i])) weights[i] = weigh(priorities[i]);
+  if (exponent_ == 1) return void(std::copy_n(priorities, count, weights));
+  raise_all(priorities, count, exponent_, weights);
+  for (size_t i = 0; exponent_ <= 0 && i < count; ++i) {
+    if (priorities[i] == 0) weights[i] = 0;
   }
 }
 
@@ -99,7 +99,7 @@ void SumTree::draw(Random& random, size_t count, u32* slots, double* probabiliti
       for (size_t lane = 0; lane < 2; ++lane) {
         const i64 node = std::min<i64>(chosen[lane] - weights, last);
         nodes[2 * i + lane] = static_cast<u32>(node);
-        if (level) __builtin_prefetch(below + 8 * node);
+        if (level) fetch_ahead(below + 8 * node);
       }
     }
   }

@@ -22,7 +22,7 @@ class SumTree {
   double weigh(double priority) const;
   void weigh(const double* priorities, size_t count, double* weights) const;
 
-  void prefetch(u32 slot) const { __builtin_prefetch(levels_.level[0] + slot, 1); }
+  void prefetch(u32 slot) const { fetch_ahead(levels_.level[0] + slot); }
 
   void set_weight(u32 slot, double weight) {
     levels_.level[0][slot] = weight;

@@ -6,8 +6,12 @@ namespace shmreplay {
 namespace {
 
 constexpr u64 kCacheLine = 64;
-constexpr size_t kTileRows = 16;
-// The processor's own prefetcher follows a longer leaf once it has begun.
+// Short rows go in tiles, leaf by leaf. Long ones go one by one, in the order of their bytes.
+constexpr u64 kShortRowBytes = 1024;
+// A gather's tile is small, so that its prefetches come evenly and not in bursts.
+constexpr size_t kGatherTile = 4, kScatterTile = 32, kRowsAhead = 16;
+// For a leaf longer than this, memcpy alone is faster than copy_and_fetch.
+constexpr u64 kLongestFetchedBytes = 8192;
 constexpr u64 kPrefetchedBytes = 256;
 
 template <u64 kBytes>
@@ -43,28 +47,55 @@ template <class Loop>
   if (bytes == 1) return loop(Exactly<1>{});
 }
 
-// Short rows go in tiles, leaf by leaf. Long ones go one by one, in the order of their bytes.
-size_t tile_rows(const RowRing& ring) { return ring.row_bytes <= 1024 ? kTileRows : 1; }
-
 void prefetch_rows(const RowRing& ring, const u32* rows, size_t count) {
   const u64 bytes = std::min(ring.row_bytes, kPrefetchedBytes);
   for (size_t i = 0; i < count; ++i) {
     if (!rows[i]) continue;
     const char* const row = ring.address(rows[i]);
-    for (u64 at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at);
-    __builtin_prefetch(row + bytes - 1);
+    for (u64 at = 0; at < bytes; at += kCacheLine) fetch_ahead(row + at);
+    fetch_ahead(row + bytes - 1);
   }
+}
+
+// Copies a long leaf while it fetches the same leaf of the next row. The processor's own prefetcher
+// would start anew at each row, and at each page within it.
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default")]]
+#endif
+void copy_and_fetch(char* to, const char* from, u64 bytes, const char* next) {
+  using Half = char __attribute__((vector_size(kCacheLine / 2), aligned(1), may_alias));
+  const auto copy_line = [&](u64 at) __attribute__((always_inline)) {
+    reinterpret_cast<Half*>(to + at)[0] = reinterpret_cast<const Half*>(from + at)[0];
+    reinterpret_cast<Half*>(to + at)[1] = reinterpret_cast<const Half*>(from + at)[1];
+  };
+  copy_line(0);
+  for (u64 at = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine; at + kCacheLine < bytes;
+       at += kCacheLine) {
+    fetch_ahead(next + at);
+    copy_line(at);
+  }
+  copy_line(bytes - kCacheLine);
 }
 
 }  // namespace
 
 void gather(const RowRing& ring, const u32* rows, size_t count, Columns columns) {
-  const size_t tile = tile_rows(ring);
-  prefetch_rows(ring, rows, std::min(count, tile));
+  const bool short_rows = ring.row_bytes <= kShortRowBytes;
+  const size_t tile = short_rows ? kGatherTile : 1, ahead = short_rows ? kRowsAhead : 2;
+  prefetch_rows(ring, rows, std::min(count, ahead));
   for (size_t begin = 0; begin < count; begin += tile) {
     const size_t end = std::min(count, begin + tile);
-    prefetch_rows(ring, rows + end, std::min(count - end, tile));
+    if (const size_t next = begin + ahead; next < count)
+      prefetch_rows(ring, rows + next, std::min(count - next, tile));
+    const bool next_row_follows = !short_rows && end < count && rows[begin] && rows[end];
     for (const Column column : columns) {
+      if (next_row_follows && column.bytes > kPrefetchedBytes &&
+          column.bytes <= kLongestFetchedBytes) {
+        copy_and_fetch(column.values + begin * column.bytes,
+                       ring.address(rows[begin]) + column.offset, column.bytes,
+                       ring.address(rows[end]) + column.offset);
+        continue;
+      }
       with_copy_for(column.bytes, [=](auto copy) {
         for (size_t i = begin; i < end; ++i) {
           char* const value = column.values + i * column.bytes;
@@ -80,7 +111,7 @@ void gather(const RowRing& ring, const u32* rows, size_t count, Columns columns)
 }
 
 void scatter(const RowRing& ring, const u32* rows, size_t count, Columns columns, size_t first) {
-  const size_t tile = tile_rows(ring);
+  const size_t tile = ring.row_bytes <= kShortRowBytes ? kScatterTile : 1;
   for (size_t begin = 0; begin < count; begin += tile) {
     const size_t end = std::min(count, begin + tile);
     for (const Column column : columns) {
