@@ -50,7 +50,7 @@ class _ReferenceLeaf:
 
     def __getitem__(self, index: int | slice) -> PatternNode:
         if hasattr(index, "__index__"):
-            return PatternNode(self._number, None, operator.index(index), None)  # type: ignore[arg-type]
+            return PatternNode(self._number, None, operator.index(index), None)
         if not isinstance(index, slice):
             raise ValueError(f"a pattern selects steps by an integer or a slice, not by {index!r}")
         if index.start is None:
