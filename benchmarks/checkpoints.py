@@ -87,14 +87,19 @@ def save_and_load(workload: Workload, folder: Path, rounds: int, target: float |
         arrays.clear()
         replay.close()
 
+    def loading(load: Callable[[], object]) -> float:
+        # A virtual machine hands idle memory back to its host, and pays to get it again.
+        np.ones(workload.capacity * workload.item_bytes, np.uint8)
+        return _timed(load)
+
     def our_load(prepare: Callable[[Path], None]) -> float:
         prepare(ours)
         with Server([workload.table()]) as fresh:  # both sides pay for new memory
-            return _timed(lambda: fresh.attach("replay").load(ours))
+            return loading(lambda: fresh.attach("replay").load(ours))
 
     def numpy_load(prepare: Callable[[Path], None]) -> float:
         prepare(plain)
-        return _timed(lambda: [np.load(path) for path in plain.iterdir()])
+        return loading(lambda: [np.load(path) for path in plain.iterdir()])
 
     for source, prepare in (("the disk", _uncache), ("the page cache", _cache)):
         turns = {OURS: lambda p=prepare: our_load(p), NUMPY: lambda p=prepare: numpy_load(p)}

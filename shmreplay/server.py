@@ -74,6 +74,8 @@ class Server:
         try:
             self._attach_tables()
         except BaseException:
+            if self.restored_from == "memory":
+                self._coordinator.kill()  # so that the tables stay for another attempt
             self.stop()
             raise
 

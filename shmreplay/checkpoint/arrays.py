@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import os
 import re
 import stat
@@ -27,6 +28,8 @@ Digest = xxhash.xxh3_64
 
 _FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*\.npy", re.ASCII)
 _MOST_DIGITS = 19
+_LEAST_MAPPED_BYTES = 2 << 20  # a mapping holds a descriptor, so a piece must have few
+_MADV_POPULATE_READ = 22  # Linux 5.14
 
 
 def damaged(path: str, fault: object) -> CheckpointError:
@@ -69,6 +72,22 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 
 def _bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
+
+
+def _mapped(file: BinaryIO, offset: int, size: int) -> memoryview | None:
+    """None unless every page is in memory, so that a bad disk or a short file raises no SIGBUS."""
+    if size < _LEAST_MAPPED_BYTES:
+        return None
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        mapping = mmap.mmap(
+            file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped
+        )
+        mapping.madvise(mmap.MADV_SEQUENTIAL)
+        mapping.madvise(_MADV_POPULATE_READ)
+    except (OSError, ValueError):
+        return None
+    return memoryview(mapping)[skipped:]
 
 
 class ArrayWriter:
@@ -140,16 +159,20 @@ class SavedArray:
         return len(self) * self.element_bytes
 
     def read(self, begin: int, end: int, digest: Digest | None = None) -> Array:
-        """A digest that has seen every element once, in order, can go to `check`."""
-        array = np.empty((end - begin, *self._shape[1:]), self._dtype)
-        data = _bytes_of(array)
+        """A long array is a view of the file, which spares a copy. Do not keep it.
+
+        A digest that has seen every element once, in order, can go to `check`.
+        """
+        offset, size = self._start + begin * self.element_bytes, (end - begin) * self.element_bytes
         with opened(self.path) as file:
-            file.seek(self._start + begin * self.element_bytes)
-            if file.readinto(data) != len(data):  # type: ignore[attr-defined]
-                raise damaged(self.path, "it was cut short while it was being read")
+            if (data := _mapped(file, offset, size)) is None:
+                file.seek(offset)
+                data = np.empty(size, np.uint8).data
+                if file.readinto(data) != size:  # type: ignore[attr-defined]
+                    raise damaged(self.path, "it was cut short while it was being read")
         if digest:
             digest.update(data)
-        return array
+        return np.frombuffer(data, self._dtype).reshape(end - begin, *self._shape[1:])
 
     def check(self, digest: Digest) -> None:
         if digest.hexdigest() != self._checksum:
@@ -158,4 +181,4 @@ class SavedArray:
     def whole(self) -> Array:
         array = self.read(0, len(self), digest := Digest())
         self.check(digest)
-        return array
+        return array.copy()

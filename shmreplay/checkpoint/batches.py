@@ -48,9 +48,9 @@ class _SavedRows:
 
 def _take(column: Column, runs: list[tuple[int, int]], order: Array) -> Any:
     spec = column.spec
-    parts = [column.read(begin, end) for begin, end in runs]
+    parts = (column.read(begin, end) for begin, end in runs)
     if is_fixed(spec):
-        return np.concatenate([blank(spec, (1,)), *parts])[order]
+        return np.concatenate([blank(spec, (1,)), *map(np.copy, parts)])[order]
     values = [value for part in parts for value in part]
     if spec.dtype.kind == "U":
         values = list(map(np.frompyfunc(as_text, 1, 1) if spec.shape else as_text, values))

@@ -132,7 +132,7 @@ class VariableColumn:
         starts = self._row_starts[begin : end + 1]
         first, last = int(starts[0]), int(starts[-1])
         if self._length_file is None:
-            flat = self.values.read(first, last, digest)
+            flat = self.values.read(first, last, digest).copy()
         else:
             elements = self._read_elements(first, last, digest)
             if not self.spec.shape:

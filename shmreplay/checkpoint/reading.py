@@ -27,6 +27,7 @@ from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import is_fixed
 from shmreplay.storage.values import Array
 
+_MAPPED_AT_ONCE = 16 << 20
 _FAULTS_OF_A_MANIFEST = (
     ValueError,
     TypeError,
@@ -197,8 +198,8 @@ class SavedTable:
     def pieces(self) -> Iterator[Piece]:
         """Every row. The checksums are only known to be right once the iteration has ended."""
         digests = [Digest() for _ in self._columns]
-        limit = piece_bytes(len(self._columns))
         plain = self._described is None and all(is_fixed(leaf.spec) for leaf in self.leaves)
+        limit = max(piece_bytes(len(self._columns)), _MAPPED_AT_ONCE if plain else 0)
         begin = 0
         while begin < self.rows:
             ends = range(begin + 1, self.rows + 1)[: None if plain else BLOBS_AT_ONCE]

@@ -85,7 +85,9 @@ class Requests:
 
     def take(self, timeout: float) -> list[str]:
         """The tokens of all who wait. Returns early, perhaps with none, after `interrupt`."""
-        if not select.select([self._descriptor], [], [], timeout)[0]:
+        events = select.poll()  # select() cannot take the high descriptors of a large server
+        events.register(self._descriptor, select.POLLIN)
+        if not events.poll(1000 * timeout):
             return []
         lines = _TOKEN.findall(os.read(self._descriptor, _PIPE_BYTES))
         return [line.decode().strip() for line in lines]

@@ -82,6 +82,9 @@ class CoordinatorProcess:
                 os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         self._process.wait()
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def stop(self) -> dict[str, Any]:
         """Returns when everything is freed, with the coordinator's last answer. Can be repeated."""
         self._process.terminate()

@@ -75,8 +75,8 @@ class Record:
 
         try:
             return psutil.Process(self.pid).ppid() != self.owner_pid
-        except psutil.NoSuchProcess:
-            return True
+        except psutil.NoSuchProcess:  # or it is in another PID namespace
+            return not self.is_live()
 
     def can_resume(self) -> bool:
         """Whether, with its coordinator dead, the segments are whole and have a name."""

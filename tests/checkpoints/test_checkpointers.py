@@ -10,6 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from saved_tables import files_in
@@ -18,6 +19,7 @@ from support import make_table, python_command, run_python, wait_until, with_own
 from shmreplay import CheckpointError, Server, ServerStoppedError, attach, checkpoint, checkpointers
 from shmreplay.checkpoint import folders
 from shmreplay.checkpointers import DefaultCheckpointer
+from shmreplay.coordinator import finding, saver
 from shmreplay.platform import checkpointers_lib
 
 PRELUDE = """
@@ -241,6 +243,35 @@ def test_a_successor_waits_for_the_last_checkpoint(serve, tmp_path):
         finally:
             slow.resume()
         assert contents(starting.result()) == [0, 1, 2, 3, 4]
+
+
+def test_a_stopped_lock_holder_makes_the_last_checkpoint_fail_and_not_hang(
+    serve, tmp_path, monkeypatch
+):
+    server = serve(make_table(max_size=10**5))
+    server.attach("replay").extend(np.arange(10**5))
+    attachment = server.attach("replay")._attached()
+    code = "        replay = attach(sys.argv[1])\n        while True: replay.keys()"
+    with subprocess.Popen(python_command(PRELUDE + code, f"{server.name}/replay")) as reader:
+        holder = psutil.Process(reader.pid)
+
+        def stopped_with_the_lock():
+            holder.resume()
+            wait_until(lambda: attachment.core.lock_holder() == holder.pid)
+            holder.suspend()
+            wait_until(lambda: holder.status() == psutil.STATUS_STOPPED)
+            return attachment.core.lock_holder() == holder.pid
+
+        try:
+            wait_until(stopped_with_the_lock)
+            monkeypatch.setattr(saver, "_WAIT_FOR_LOCK", 0)
+            policy = DefaultCheckpointer(tmp_path, every=3600)._policy()
+            ending = saver.Saver(policy, finding.live_server(server.name), [attachment])
+            ending.start()
+            assert f"process {holder.pid} holds" in ending.finish()["message"]
+        finally:
+            reader.kill()
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_signal_handler_can_stop_a_server_that_is_being_waited_for(tmp_path):

@@ -13,7 +13,7 @@ import xxhash
 from saved_tables import every_table, fill, read_manifest, state, write_manifest
 from support import usage
 
-from shmreplay import CheckpointError, Server, checkpoint
+from shmreplay import CheckpointError, Server, Spec, checkpoint
 
 DAMAGED = ["fixed", "variable", "described", "transitions"]
 
@@ -78,6 +78,23 @@ def test_any_file_that_is_cut_off_grown_flipped_or_missing_is_named(save, name):
         file.unlink()
         file.write_bytes(whole)
     saved.handle.load(saved.path)
+
+
+def test_a_long_file_that_is_flipped_or_cut_off_during_a_load_is_named(open_table, tmp_path):
+    replay = open_table(signature=Spec((1 << 20,), "uint8"), max_size=52)
+    replay.extend(np.ones((52, 1 << 20), np.uint8))
+    replay.save(tmp_path)
+    replay.reset()
+    with (leaf := next(tmp_path.rglob("0.leaf0.npy"))).open("r+b") as file:
+        file.seek(20 << 20)
+        file.write(b"\3")
+    with pytest.raises(CheckpointError, match=r"leaf0\.npy.*checksum"):
+        replay.load(tmp_path)
+    with pytest.raises(CheckpointError, match=r"leaf0\.npy.*cut short"):
+        checkpoint.load(
+            replay._attached(), tmp_path, progress=lambda *_: os.truncate(leaf, 51 << 20)
+        )
+    assert usage(replay)["rows_in_use"] == 0
 
 
 def test_a_changed_digit_in_the_manifest_is_noticed(save):

@@ -88,7 +88,7 @@ def test_memory_comes_before_a_checkpoint_for_every_kind_of_table(server_name, s
     assert (third.restored_from, states(third)) == (path, empty)
 
 
-def test_a_refused_resume_loses_nothing(server_name, serve):
+def test_a_refused_resume_loses_nothing(server_name, serve, monkeypatch):
     first = serve(make_table(signature={"a": NUMBER, "b": NUMBER}), name=server_name)
     first.attach("replay").insert({"a": 1, "b": 2})
     kill(first)
@@ -101,6 +101,9 @@ def test_a_refused_resume_loses_nothing(server_name, serve):
     ):
         with pytest.raises(ValueError, match=reason):
             Server(tables, name=server_name, **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Server, "_attach_tables", lambda _: signal.raise_signal(signal.SIGINT))
+        Server([same], name=server_name, resume=True)
     replay = serve(same, name=server_name, resume=True).attach("replay")
     assert replay.sample(1).data == {"a": 1, "b": 2}
 

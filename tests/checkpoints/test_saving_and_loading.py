@@ -273,7 +273,7 @@ def test_saving_and_loading_stream_in_bounded_memory_and_report_progress(
     finally:
         tracemalloc.stop()
     for reports in (saving, loading):
-        assert len(reports) > 4 and reports == sorted(reports)
+        assert len(reports) >= 4 and reports == sorted(reports)
         assert reports[-1][0] == reports[-1][1] >= 64 << 20
     assert [int(item[-1]) for item in replay.get(replay.keys()).data] == list(range(256))
 
