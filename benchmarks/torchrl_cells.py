@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import statistics
 import tempfile
@@ -16,7 +17,7 @@ from benchmarks import ours
 from benchmarks.results import OURS, Check, Row
 from benchmarks.settings import Settings
 from benchmarks.timing import Turn, repeated
-from benchmarks.workloads import ALPHA, IMAGE, Workload, nested
+from benchmarks.workloads import ALPHA, BETA, IMAGE, Workload, nested
 from shmreplay import Server, Windows, selectors, storage
 
 LIST_ITEMS, POPULATE = 4_000, 400
@@ -27,18 +28,23 @@ SAMPLERS = {
     "prioritized": selectors.Prioritized(ALPHA),
     "8 slices": selectors.Uniform(),
 }
+# As its own benchmarks set it up; and with the plain ReplayBuffer, cached slices or torch.compile.
+OWN, TUNED = "TorchRL", "TorchRL tuned"
 ROUNDS, EXTEND_BY, SAMPLE = 100, 10_000, 3
 
 
 def rows(settings: Settings) -> Iterator[Row]:
     if "TorchRL" not in settings.peers:
         return
-    ratios = []
+    cells = []
     for row in itertools.chain(storage_cells(settings), extend_and_sample(settings)):
-        ratios.append(row.ratio("TorchRL"))
-        yield row.faster_than("TorchRL", 1)
-    mean = Check("TorchRL / ours", statistics.geometric_mean(ratios), at_least=10)
-    yield Row(f"geometric mean of {len(ratios)} cells", "", {}, [mean])
+        cells.append(row)
+        yield row.faster_than(OWN, 1).faster_than(TUNED, 1)
+    means = [
+        Check(f"{side} / ours", statistics.geometric_mean(row.ratio(side) for row in cells), 10)
+        for side in (OWN, TUNED)
+    ]
+    yield Row(f"geometric mean of {len(cells)} cells", "", {}, means)
 
 
 class OurCell:
@@ -76,7 +82,9 @@ class OurCell:
         return write
 
 
-def their_buffer(stack: contextlib.ExitStack, work: Workload, kind: str, sampler: str) -> Any:
+def their_buffer(
+    stack: contextlib.ExitStack, work: Workload, kind: str, sampler: str, side: str
+) -> Any:
     from benchmarks.peer_torchrl import data, prioritized_sampler
 
     if kind == "memmap":
@@ -86,15 +94,19 @@ def their_buffer(stack: contextlib.ExitStack, work: Workload, kind: str, sampler
         their_storage = (data.ListStorage if kind == "list" else data.LazyTensorStorage)(
             work.capacity
         )
+    parts = {"storage": their_storage, "batch_size": work.batch}
+    if side == OWN and sampler == "prioritized":
+        return data.TensorDictPrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, **parts)
     their_sampler = {
         "random": data.RandomSampler,
         "without replacement": data.SamplerWithoutReplacement,
         "prioritized": lambda: prioritized_sampler(work.capacity),
         "8 slices": lambda: data.SliceSampler(
-            num_slices=ours.WINDOWS, traj_key="episode", cache_values=True
+            num_slices=ours.WINDOWS, traj_key="episode", cache_values=side == TUNED
         ),
     }[sampler]()
-    return data.ReplayBuffer(storage=their_storage, sampler=their_sampler, batch_size=work.batch)
+    kind_of_buffer = data.TensorDictReplayBuffer if side == OWN else data.ReplayBuffer
+    return kind_of_buffer(sampler=their_sampler, **parts)
 
 
 def their_items(work: Workload, count: int, sampler: str) -> Any:
@@ -117,24 +129,23 @@ def storage_cells(settings: Settings) -> Iterator[Row]:
 
 def _reading_cells(settings: Settings, work: Workload, kind: str, sampler: str) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
-        cell, buffer = OurCell(stack, work, kind, sampler), their_buffer(stack, work, kind, sampler)
+        cell = OurCell(stack, work, kind, sampler)
         cell.prepare(work, work.capacity)()
-        buffer.extend(their_items(work, work.capacity, sampler))
+        samplers = {OURS: lambda: cell.replay.sample(cell.batch_size)}
+        iterators = {OURS: cell.replay.batches(cell.batch_size).__next__}
+        for side in (OWN, TUNED):
+            buffer = their_buffer(stack, work, kind, sampler, side)
+            buffer.extend(their_items(work, work.capacity, sampler))
+            samplers[side] = buffer.sample
+            iterators[side] = itertools.chain.from_iterable(itertools.repeat(buffer)).__next__
         ours.settle(cell.replay)
-        our_batches = cell.replay.batches(cell.batch_size)
-        their_batches = itertools.chain.from_iterable(itertools.repeat(buffer))  # epoch after epoch
-        calls = {
-            "sample": (lambda: cell.replay.sample(cell.batch_size), buffer.sample),
-            "iterate": (our_batches.__next__, their_batches.__next__),
-        }
-        for operation, (our_call, their_call) in calls.items():
-            turns = {OURS: repeated(our_call), "TorchRL": repeated(their_call)}
+        for operation, calls in (("sample", samplers), ("iterate", iterators)):
+            turns = {side: repeated(call) for side, call in calls.items()}
             yield settings.times(f"{operation}, {kind}, {sampler}", turns, rounds=7)
 
 
 def _populate_cell(settings: Settings, work: Workload, kind: str, sampler: str) -> Row:
-    """Each turn writes into a table or buffer that is new, so both sides pay for their memory."""
-    items = their_items(work, POPULATE, sampler)
+    """Each turn writes into a table or buffer that is new. Making it is not timed."""
 
     def on_new(make_call: Callable[[contextlib.ExitStack], Callable[[], Any]]) -> Turn:
         def turn() -> float:
@@ -146,14 +157,15 @@ def _populate_cell(settings: Settings, work: Workload, kind: str, sampler: str) 
 
         return turn
 
-    def their_call(stack: contextlib.ExitStack) -> Callable[[], Any]:
-        buffer = their_buffer(stack, work, kind, sampler)
+    def their_call(side: str, stack: contextlib.ExitStack) -> Callable[[], Any]:
+        buffer = their_buffer(stack, work, kind, sampler, side)
+        items = their_items(work, POPULATE, sampler)
         return lambda: buffer.extend(items)
 
     turns = {
-        OURS: on_new(lambda stack: OurCell(stack, work, kind, sampler).prepare(work, POPULATE)),
-        "TorchRL": on_new(their_call),
+        OURS: on_new(lambda stack: OurCell(stack, work, kind, sampler).prepare(work, POPULATE))
     }
+    turns |= {side: on_new(functools.partial(their_call, side)) for side in (OWN, TUNED)}
     return settings.times(f"populate, {kind}, {sampler}", turns, rounds=7)
 
 
@@ -187,10 +199,12 @@ def _extend_and_sample_cell(settings: Settings, capacity: int) -> Row:
     work = Workload("one float", {"x": ((1,), "float32")}, capacity, SAMPLE)
     with Server([work.table(signature="infer")]) as server:
         replay = server.attach("replay")
+        eager = rounds_of(their_round(compiled=False))
         turns = {
             OURS: rounds_of(lambda: (replay.extend(values), replay.sample(SAMPLE))),
-            "TorchRL: eager": rounds_of(their_round(compiled=False)),
+            OWN: eager,
+            f"{TUNED}: eager": eager,
         }
         if not settings.quick:
-            turns["TorchRL: compiled"] = rounds_of(their_round(compiled=True))
+            turns[f"{TUNED}: compiled"] = rounds_of(their_round(compiled=True))
         return settings.times(f"extend and sample, capacity {capacity:,}", turns, rounds=7)

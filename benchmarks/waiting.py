@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import multiprocessing
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 import psutil
 
+import shmreplay
 from benchmarks.results import OURS, Check, Row
 from benchmarks.settings import Settings
 from benchmarks.timing import Figure
@@ -125,6 +127,8 @@ def starting(settings: Settings) -> Row:
     signatures = (None, Spec((None, None), "float32"), VECTOR.table().info.signature)
     tables = [VECTOR.table(f"t{n}", True, signature=kind) for n, kind in enumerate(signatures)]
     limits = {"import beyond NumPy": 50, "attach": 10, "server start": 500}
+    # An installed package has its bytecode; a checkout may not.
+    compileall.compile_dir(shmreplay.__path__[0], quiet=2)
     runs = []
     for _ in range(settings.rounds(9)):
         began = time.perf_counter()

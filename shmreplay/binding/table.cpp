@@ -213,6 +213,8 @@ nb::class_<Table> bind_table(nb::module_& module) {
           },
           any)
       .def("preallocate", preallocate)
+      .def("give_head_start",
+           [](Table& self, bool in_arena) { self.memory.give_head_start(in_arena); })
       .def("reap", &Table::reap, nb::call_guard<nb::gil_scoped_release>())
       .def(
           "allocate_ahead", [](Table& self) { return self.memory.allocate_ahead(); },

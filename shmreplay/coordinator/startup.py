@@ -160,14 +160,28 @@ def create_tables(record: Record) -> list[Attachment]:
         create_table(config, stem, rows[config.name].row_bytes if config.name in rows else 0)
     tables = _serve_tables(record)
     for table in tables:
+        row = rows.get(table.config.name)
+        if _deserves_head_start(table.config, row):
+            table.core.give_head_start(not table.config.signature or bool(row and row.variable))
         if table.config.signature != "infer":
-            row = rows.get(table.config.name)
             table.fix_signature(row.schema if row else None)
             if table.config.preallocate:
                 table.core.preallocate()
                 while table.core.allocate_ahead():
                     pass
     return tables
+
+
+def _deserves_head_start(config: TableConfig, row: RowFormat | None) -> bool:
+    """A first write takes a millisecond less if its huge page is there. Small tables go without."""
+    sized = row is not None and not row.variable
+    large = (
+        config.full_rows() * row.row_bytes >= 8 * segments.HUGE_PAGE
+        if row and sized
+        else config.max_size >= 1000
+    )
+    room = min(config.byte_limit(), segments.free_bytes(config.directory), segments.free_bytes())
+    return large and room >= 256 * segments.HUGE_PAGE
 
 
 def adopt_tables(record: Record) -> list[Attachment]:

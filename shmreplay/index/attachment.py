@@ -16,7 +16,6 @@ from shmreplay.index.config import TableConfig, check_room
 from shmreplay.index.formats import Format, make_format
 from shmreplay.storage import segments
 from shmreplay.storage.nests import Nest
-from shmreplay.storage.row_format import RowFormat
 from shmreplay.storage.schema import Schema
 from shmreplay.storage.values import Lead
 from shmreplay.sync import bells
@@ -64,10 +63,14 @@ class Attachment:
 
     def fix_signature(self, schema: Schema | None, timeout: float | None = None) -> Format:
         """Sets the signature unless another process was first, and returns the table's format."""
-        row_bytes = make_format(schema, self.config.items).row.row_bytes
+        return self._publish(schema, make_format(schema, self.config.items), timeout)
+
+    def _publish(self, schema: Schema | None, proposed: Format, timeout: float | None) -> Format:
         text = json.dumps(schema and schema.to_json(), separators=(",", ":"))
         self.core.enter()
-        self.core.publish_signature(text, row_bytes, timeout)
+        self.core.publish_signature(text, proposed.row.row_bytes, timeout)
+        if self.core.signature() == text:
+            self._format = proposed
         assert self.format is not None
         return self.format
 
@@ -78,14 +81,15 @@ class Attachment:
         schema = Schema.infer(example, len(lead))
         if not schema.specs:
             raise SignatureError("an item with no leaves cannot fix a table's signature")
-        row = RowFormat(schema)
+        proposed = make_format(schema, self.config.items)
+        row = proposed.row
         lead = row.payload(example, lead).lead
         values = schema.flatten(example)
         for leaf in row.fixed:
             lead = schema.coerce(leaf, values[leaf], lead).shape[: len(lead)]
         self.core.check_priorities(priorities, lead[0] or 0 if lead else 1)
         check_room([(self.config, row.row_bytes)])
-        return self.fix_signature(schema, timeout)
+        return self._publish(schema, proposed, timeout)
 
     def await_format(self, deadline: Deadline) -> Format:
         while self.format is None:

@@ -11,6 +11,7 @@ constexpr u64 kMostBuckets = 1 << 26;
 constexpr u32 kMostDrawsCounted = 1 << 16;
 constexpr u64 kSmallestGrowth = 64 << 10;
 constexpr u64 kLargestLead = 256 << 20;
+constexpr u64 kHeadStartEntries = 1024;
 constexpr int kHugePagesAtOnce = 16;
 constexpr u64 kNeverHuge = ~u64{0};
 
@@ -231,6 +232,13 @@ bool Memory::back_generously(Pool pool, u64 entry, u64 more) {
       std::clamp(entry / 128, entries_in(pool, kSmallestGrowth), entries_in(pool, kHugePage));
   return back(pool, std::max(entry, std::min(entry + more + extra, ceiling(pool)))) ||
          back(pool, entry);
+}
+
+void Memory::give_head_start(bool in_arena) {
+  for (const Pool pool : {kSlots, kBuckets})
+    (void)back(pool, std::min(kHeadStartEntries, ceiling(pool)));
+  // By bytes, since the size of a row may not be known yet. Backing them later finds them there.
+  (void)(in_arena ? arena_data() : row_data()).allocate(0, kHugePage);
 }
 
 bool Memory::allocate_ahead() {

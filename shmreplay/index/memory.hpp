@@ -114,6 +114,8 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   u64 bytes_to_back(Pool pool, u64 entry);
   Segment& segment_of(Pool pool);
 
+  // Best effort, for a new table: the memory of its first items, in the rows or the arena.
+  void give_head_start(bool in_arena);
   // The coordinator's work between calls. True while there is more to do.
   bool allocate_ahead();
 
