@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,11 @@ class TableHandle:
         self._server, self._table = server, table
         self._attachment = attachment
         self._closed = False
-        bits = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**128)
+        bits = (
+            int.from_bytes(os.urandom(8), "little")
+            if seed is None
+            else whole_number("seed", seed, 0, 2**128)
+        )
         self._random = _core.Random((bits ^ bits >> 64) % 2**64)
         self._direct: tuple[_core.Table, _core.Layout] | None = None
         """Set once it is known that the core needs no help from Python with this table's items."""

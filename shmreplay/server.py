@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
-import secrets
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmreplay.arguments import whole_number
 from shmreplay.checkpointers import CheckpointerBase, default_checkpointer
-from shmreplay.client import Client
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.coordinator.launch import CoordinatorProcess, raise_if_error
@@ -19,6 +17,9 @@ from shmreplay.errors import ServerStoppedError, TableNotFoundError
 from shmreplay.handle import TableHandle
 from shmreplay.index.attachment import Attachment
 from shmreplay.table import Table, checked_name
+
+if TYPE_CHECKING:
+    from shmreplay.client import Client
 
 MOST_TABLES = 200  # each takes four descriptors, and the usual limit is 1,024
 
@@ -56,7 +57,7 @@ class Server:
                 "checkpointer must be an object such as checkpointers.DefaultCheckpointer(path), "
                 f"not {checkpointer!r}"
             )
-        self._name = name or f"unnamed-{secrets.token_hex(6)}"
+        self._name = name or f"unnamed-{os.urandom(6).hex()}"
         self._owner_pid = os.getpid()
         self._stopping = threading.RLock()
         self._attachments: dict[str, Attachment] = {}
@@ -127,6 +128,8 @@ class Server:
         return request_checkpoint(record)
 
     def localhost_client(self) -> Client:
+        from shmreplay.client import Client
+
         return Client(f"localhost:{self.port}")
 
     def in_process_client(self) -> Client:

@@ -23,6 +23,8 @@ from shmreplay.storage.kinds import absolute_path
 from shmreplay.storage.row_format import NO_LEAVES, RowFormat
 from shmreplay.storage.values import Array
 
+_ALLOCATED_AT_ONCE = 32 << 20
+
 _log = logging.getLogger("shmreplay")
 
 
@@ -86,11 +88,20 @@ def _replace_contents(
     row = table.format.row if table.format else NO_LEAVES
     codec = raw_codec(row)
     loader = _core.Loader(table.core)
-    done = 0
+    total = saved.rows if contents.rows is None else int(contents.rows.sum())
+    step = max(1, _ALLOCATED_AT_ONCE // (row.row_bytes + 64))
+    added = done = 0
+    # Reading, allocating and copying cost about the same, so each has a thread.
+    allocator = ThreadPoolExecutor(1)
     try:
+        goals = [min(total, first + step) for first in range(0, total, step)]
+        allocated = [allocator.submit(loader.allocate, goal) for goal in goals]
         for piece in _read_ahead(saved.pieces()):
             keep = None if contents.rows is None else contents.rows[piece.begin : piece.end]
-            loader.add_rows(row.list_layout(row.fixed), *_rows(row, codec, piece, keep), timeout)
+            fixed, count, blobs = _rows(row, codec, piece, keep)
+            if count:
+                allocated[((added := added + count) - 1) // step].result()
+                loader.add_rows(row.list_layout(row.fixed), fixed, count, blobs, timeout)
             if progress:
                 progress(done := done + piece.nbytes, saved.nbytes)
         random = _core.Random(secrets.randbits(64))
@@ -101,6 +112,7 @@ def _replace_contents(
             f"loading {saved.path!r} needs room for {saved.nbytes} bytes{beside}: {error}"
         ) from None
     finally:
+        allocator.shutdown(cancel_futures=True)
         del loader  # a traceback would keep its rows
     if (dropped := len(saved) - min(len(contents.fields["key"]), table.config.max_size)) > 0:
         _log.warning(
@@ -110,7 +122,6 @@ def _replace_contents(
 
 
 def _read_ahead(pieces: Iterator[Piece]) -> Iterator[Piece]:
-    """One thread reads and hashes the next piece while this one copies the last."""
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, pieces, None)
         while piece := coming.result():

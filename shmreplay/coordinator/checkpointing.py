@@ -12,7 +12,6 @@ import errno
 import json
 import os
 import re
-import secrets
 import select
 from typing import Any, NamedTuple
 
@@ -42,7 +41,7 @@ def _pipe(record: Record, name: str) -> str:
 
 def request_checkpoint(record: Record) -> str:
     """Waits until the server has saved its tables as they are now, and returns the path."""
-    token = secrets.token_hex(8)[1:]  # with its newline, it divides a pipe's size
+    token = os.urandom(8).hex()[1:]  # with its newline, it divides a pipe's size
     with contextlib.ExitStack() as opened:
         try:
             requests = segments.open_own(_pipe(record, "requests"), os.O_WRONLY)

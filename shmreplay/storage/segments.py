@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
 
 import posix_ipc
 
@@ -63,11 +62,12 @@ def unlink(path: str) -> None:
 
 
 def free_bytes(directory: str | None = None) -> int:
-    usage = shutil.disk_usage(directory or SHARED_MEMORY)
-    return usage.free if usage.total else total_bytes(directory)
+    usage = os.statvfs(directory or SHARED_MEMORY)
+    return usage.f_bavail * usage.f_frsize if usage.f_blocks else total_bytes(directory)
 
 
 def total_bytes(directory: str | None = None) -> int:
     # A tmpfs that was mounted with size=0 has no limit of its own, and reports 0.
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return shutil.disk_usage(directory or SHARED_MEMORY).total or memory
+    usage = os.statvfs(directory or SHARED_MEMORY)
+    return usage.f_blocks * usage.f_frsize or memory
