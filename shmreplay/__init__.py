@@ -1,15 +1,14 @@
 """Experience replay for reinforcement learning, in POSIX shared memory."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
 # Python that is started in a source checkout finds this folder first, and the compiled core only in
 # the installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from shmreplay import checkpointers, item_selectors, rate_limiters, reverb_types, selectors, storage
-from shmreplay import structured_writer as structured
-from shmreplay.client import Client, Writer
-from shmreplay.compat.sampling_datasets import TimestepDataset, TrajectoryDataset
+from shmreplay import checkpointers, rate_limiters, selectors, storage
 from shmreplay.errors import (
     CheckpointError,
     DeadlineExceededError,
@@ -23,14 +22,52 @@ from shmreplay.errors import (
 )
 from shmreplay.handle import TableHandle, attach
 from shmreplay.items import Episodes, Transitions, Windows
-from shmreplay.pattern_dataset import PatternDataset
 from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
 from shmreplay.server import Server
 from shmreplay.storage.ragged import Ragged
 from shmreplay.storage.spec import Spec
 from shmreplay.table import Table
 from shmreplay.table_info import TableInfo
-from shmreplay.trajectory_writer import TrajectoryColumn, TrajectoryWriter
+
+# Reverb's API loads at its first use, which spares every other process a fifth of the import.
+if TYPE_CHECKING:
+    from shmreplay import item_selectors, reverb_types
+    from shmreplay import structured_writer as structured
+    from shmreplay.client import Client, Writer
+    from shmreplay.compat.sampling_datasets import TimestepDataset, TrajectoryDataset
+    from shmreplay.pattern_dataset import PatternDataset
+    from shmreplay.trajectory_writer import TrajectoryColumn, TrajectoryWriter
+else:
+    _REVERB_CLASSES = {
+        "Client": "client",
+        "Writer": "client",
+        "PatternDataset": "pattern_dataset",
+        "TimestepDataset": "compat.sampling_datasets",
+        "TrajectoryDataset": "compat.sampling_datasets",
+        "TrajectoryColumn": "trajectory_writer",
+        "TrajectoryWriter": "trajectory_writer",
+    }
+    _REVERB_MODULES = (
+        "client",
+        "item_selectors",
+        "pattern_dataset",
+        "platform",
+        "reverb_types",
+        "structured_writer",
+        "trajectory_writer",
+    )
+
+    def __getattr__(name: str) -> object:
+        module = "structured_writer" if name == "structured" else _REVERB_CLASSES.get(name, name)
+        if name not in _REVERB_CLASSES and module not in _REVERB_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        loaded = importlib.import_module(f"{__name__}.{module}")
+        globals()[name] = getattr(loaded, name) if name in _REVERB_CLASSES else loaded
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -17,7 +17,6 @@ from shmreplay.index.formats import Format, make_format
 from shmreplay.replay_sample import SampleInfo
 from shmreplay.storage import described
 from shmreplay.storage.nests import Nest
-from shmreplay.storage.row_format import copy_blobs
 from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import Spec, fixed_bytes, is_fixed
 from shmreplay.storage.values import Array
@@ -80,7 +79,7 @@ class LiveItems:
             leaves = known.gather(self._core, fitting, None, False)
             yield Batch(_live_info(fitting.info(), slice(None)), known.output, leaves)
         for place in np.flatnonzero(alone):
-            item = described.decode(*copy_blobs(self._core, rows[[place]]))
+            item = described.decode(*self._core.copy_blobs(rows[[place]]))
             yield _batch_of_one(_live_info(info, [place]), item, foreign[place])
 
 

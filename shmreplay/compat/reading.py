@@ -10,7 +10,6 @@ from shmreplay.index.attachment import Attachment
 from shmreplay.index.formats import Format
 from shmreplay.storage import described
 from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.row_format import copy_blobs
 from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import Spec, is_boxed
 from shmreplay.storage.values import Array
@@ -59,11 +58,11 @@ def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
         return [Stored(item, form) for item in _split(known.gather(core, pinned, None, True))]
     rows, item_forms = pinned.rows(), pinned.forms()
     if attachment.schema is None:
-        items = map(_decode, copy_blobs(core, rows))
+        items = map(_decode, core.copy_blobs(rows))
         return [Stored(*pair) for pair in zip(items, item_forms.tolist(), strict=True)]
     fit = item_forms != forms.FOREIGN
     fitting = iter(_split(known.row.gather(core, rows[fit], known.row.leaves)))
-    foreign = map(_decode, copy_blobs(core, rows[~fit]))
+    foreign = map(_decode, core.copy_blobs(rows[~fit]))
     return [
         _unwrap(next(foreign)) if form == forms.FOREIGN else Stored(next(fitting), form)
         for form in item_forms.tolist()

@@ -14,7 +14,7 @@ from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
 from shmreplay.storage import described, nests
 from shmreplay.storage.nests import Nest
 from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.row_format import NO_LEAVES, Payload, RowFormat, copy_blobs, split_rows
+from shmreplay.storage.row_format import NO_LEAVES, Payload, RowFormat, split_rows
 from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import Spec
 from shmreplay.storage.values import Array, Lead
@@ -95,7 +95,7 @@ class Described(Format):
     def gather(
         self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
-        return [described.decode_all(copy_blobs(table, pinned.rows()))]
+        return [described.decode_all(table.copy_blobs(pinned.rows()))]
 
     def borrow(self, table: _core.Table, pinned: _core.Pinned) -> list[ReplaySample]:
         samples = pinned.borrow(self.row.layout, True)

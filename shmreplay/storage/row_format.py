@@ -89,17 +89,13 @@ class RowFormat:
         fixed = tuple(leaf for leaf in leaves if leaf in self._offsets)
         values = dict(zip(fixed, table.gather(self.list_layout(fixed), rows, None), strict=True))
         if len(fixed) < len(leaves):
-            blobs = copy_blobs(table, rows)
+            blobs = table.copy_blobs(rows)
             decoded = [self.codec.decode(blob, unpickle=unpickle) for blob in blobs]
             for place, leaf in enumerate(self.variable):
                 if leaf in leaves:
                     column = [row[place] for row in decoded]
                     values[leaf] = stack(column, self.schema.specs[leaf], rows.shape)
         return [values[leaf] for leaf in leaves]
-
-
-def copy_blobs(table: _core.Table, rows: Array) -> list[Any]:
-    return table.copy_blobs(rows)
 
 
 def split_rows(value: Any, lead: Lead, name: str) -> tuple[list[Any], Lead]:
