@@ -24,7 +24,7 @@ class SampleInfo(NamedTuple):
             raise ValueError(f"beta must be a finite number, not {beta}")
         import shmreplay._core  # which needs this module's types as it loads
 
-        chances = np.multiply(self.table_size, self.probability)
+        chances = np.asarray(self.table_size) * np.asarray(self.probability)
         return shmreplay._core.importance_weights(chances, beta, bool(normalize))
 
     @classmethod
