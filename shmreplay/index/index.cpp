@@ -117,7 +117,10 @@ size_t Index::most_to_admit_together() const {
 void Index::remove_oldest(size_t count) {
   u32 slots[kChunk];
   u32 slot = counters_.oldest;
-  for (size_t i = 0; i < count; ++i, slot = follow(order_[slot].newer, slot + 1)) slots[i] = slot;
+  for (size_t i = 0; i < count; ++i, slot = follow(order_[slot].newer, slot + 1)) {
+    slots[i] = slot;
+    fetch_ahead(items_ + slot + count);  // in a ring, the next call's
+  }
   if (count) remove_neighbours({slots, count});
 }
 
