@@ -163,6 +163,16 @@ class Table:
         self, random: Random, layout: Layout, count: int, out: Any, timeout: _Timeout, /
     ) -> ReplaySample | None:
         """None, having drawn nothing, if `out` cannot be used as it is."""
+    def sample_if_ready(
+        self,
+        random: Random,
+        layout: Layout,
+        count: int,
+        timeout: _Timeout,
+        while_waiting: Callable[[], None] | None,
+        /,
+    ) -> ReplaySample | None:
+        """None if the limiter does not admit the batch now, or the table holds a foreign item."""
     def draw(
         self,
         random: Random,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import os
@@ -25,6 +26,45 @@ _WAKE_UP_TIME = 0.05
 
 
 class Batches(Iterator[ReplaySample]):
+    """What every iterator of batches shares. A subclass says where they come from."""
+
+    def __init__(self, batch_size: int, drop_last: bool, timeout: float | None) -> None:
+        self._batch_size = _core.batch_size(batch_size)
+        self._drop_last, self._timeout = drop_last, seconds(timeout)
+        self._ended = self._closed = False
+        self._pid = os.getpid()
+
+    def __next__(self) -> ReplaySample:
+        self._check_process()
+        try:
+            return self._draw(self._timeout)
+        except DeadlineExceededError:
+            raise self._timed_out() from None  # the core knows the last piece's timeout alone
+
+    def close(self) -> None:
+        """Ends the iteration, and drops the pieces drawn so far."""
+        self._ended = self._closed = True
+
+    @abc.abstractmethod
+    def _draw(self, timeout: float | None) -> ReplaySample:
+        """The next batch, or StopIteration. It can be called again after any other exception."""
+
+    @abc.abstractmethod
+    def _timed_out(self) -> DeadlineExceededError:
+        """The error that says what the next batch lacks."""
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "an iterator belongs to the process that made it; call batches() here"
+            )
+
+    def _leave_if_closed(self) -> None:
+        if self._closed:
+            raise TableFinishedError
+
+
+class TableBatches(Batches):
     """Draws whole batches when the limiter allows, and piece by piece otherwise.
 
     An exception keeps the pieces drawn so far, and the next call goes on from them.
@@ -38,33 +78,13 @@ class Batches(Iterator[ReplaySample]):
         drop_last: bool,
         timeout: float | None,
     ) -> None:
+        super().__init__(batch_size, drop_last, timeout)
         self._attachment, self._random = attachment, random
-        self._batch_size = _core.batch_size(batch_size)
-        self._drop_last, self._timeout = drop_last, seconds(timeout)
         self._pieces: list[ReplaySample] = []
-        self._ended = self._closed = False
-        self._pid = os.getpid()
         self._in_use = threading.Lock()
-
-    def __next__(self) -> ReplaySample:
-        self._check_process()
-        try:
-            return self._draw(self._timeout)
-        except DeadlineExceededError:
-            raise self._timed_out() from None  # the core knows the last piece's timeout alone
-
-    def close(self) -> None:
-        """Ends the iteration, and drops the pieces drawn so far."""
-        self._ended = self._closed = True
 
     def _missing(self) -> int:
         return self._batch_size - sum(len(piece.info.key) for piece in self._pieces)
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "an iterator belongs to the process that made it; call batches() here"
-            )
 
     def _timed_out(self) -> DeadlineExceededError:
         core = self._attachment.core
@@ -81,9 +101,13 @@ class Batches(Iterator[ReplaySample]):
         if not self._in_use.acquire(timeout=-1 if timeout is None else timeout):
             raise DeadlineExceededError
         try:
-            missing = self._missing()
+            missing = self._missing() if self._pieces else self._batch_size
             while missing and not self._ended:
-                missing -= self._draw_piece(missing, deadline)
+                try:
+                    self._pieces.append(self._draw_piece(missing, deadline))
+                    missing -= len(self._pieces[-1].info.key)
+                except TableFinishedError:
+                    self._ended = True
             pieces, self._pieces = self._pieces, []
         finally:
             self._in_use.release()
@@ -96,26 +120,15 @@ class Batches(Iterator[ReplaySample]):
         data = self._attachment.format.concatenate([piece.data for piece in pieces])
         return ReplaySample(SampleInfo(*map(np.concatenate, fields)), data)
 
-    def _draw_piece(self, missing: int, deadline: Deadline) -> int:
-        core = self._attachment.core
-        try:
-            pinned = core.draw(
-                self._random,
-                missing,
-                deadline.left(),
-                piecewise=True,
-                while_waiting=self._leave_if_closed,
-            )
-        except TableFinishedError:
-            self._ended = True
-            return 0
+    def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
+        core, known, leave = self._attachment.core, self._attachment.format, self._leave_if_closed
+        if known and known.direct:
+            piece = core.sample_if_ready(self._random, known.direct, most, deadline.left(), leave)
+            if piece:
+                return piece
+        pinned = core.draw(self._random, most, deadline.left(), piecewise=True, while_waiting=leave)
         assert self._attachment.format
-        self._pieces.append(ReplaySample(pinned.info(), self._attachment.format.read(core, pinned)))
-        return len(pinned)
-
-    def _leave_if_closed(self) -> None:
-        if self._closed:
-            raise TableFinishedError
+        return ReplaySample(pinned.info(), self._attachment.format.read(core, pinned))
 
 
 def _is_stopped(pid: int) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmreplay import _core
 from shmreplay.arguments import Deadline, whole_number
-from shmreplay.batches import Batches, PrefetchedBatches
+from shmreplay.batches import Batches, PrefetchedBatches, TableBatches
 from shmreplay.coordinator import finding
 from shmreplay.errors import ServerStoppedError, SignatureError
 from shmreplay.index.attachment import Attachment
@@ -70,9 +70,8 @@ class TableHandle:
         return self._attachment
 
     def _note_format(self, attachment: Attachment, known: Format) -> Format:
-        plain = attachment.config.items is None and known.row.fixed and not known.row.variable
-        if plain and not self._closed:
-            self._direct = (attachment.core, known.row.layout)
+        if known.direct and not self._closed:
+            self._direct = (attachment.core, known.direct)
         return known
 
     def _for_writing(self, call: str) -> Attachment:
@@ -192,7 +191,7 @@ class TableHandle:
 
         `timeout` applies to each batch. With `prefetch`, a thread keeps that many ready.
         """
-        batches = Batches(self._attached(), self._random, batch_size, drop_last, timeout)
+        batches = TableBatches(self._attached(), self._random, batch_size, drop_last, timeout)
         ahead = whole_number("prefetch", prefetch, 0)
         return PrefetchedBatches(batches, ahead) if ahead else batches
 

@@ -79,10 +79,11 @@ void copy_out(Table& table, Caller& caller, const u32* rows, size_t count, Colum
   if (bytes) gather(table.memory.ring(), rows, count, columns);
 }
 
-// The whole of TableHandle.sample for fixed-size items. None if `out` needs a closer look.
-nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout,
-                        nb::handle batch_size, nb::handle out, nb::handle timeout) {
-  const size_t count = parse_count(batch_size);
+// A batch of fixed-size items in one call. None if `out` needs a closer look, or if draw_into()
+// leaves the hold empty.
+template <class DrawInto>
+nb::object read_fixed(Table& table, const Layout& layout, size_t count, nb::handle out,
+                      nb::handle timeout, nb::handle while_waiting, DrawInto draw_into) {
   layout.check_fits(table);
   Values values(layout, Lead::of(static_cast<npy_intp>(count)));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
@@ -90,14 +91,36 @@ nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout
   const InfoArrays info(count);
   nb::object result = retype_tuple(replay_sample_type, nb::make_tuple(info.of_batch(count), data));
   table.enter();
-  Random& numbers = random.get();
+  size_t drawn;
   {
-    PythonCaller caller(timeout);
+    PythonCaller caller(timeout, while_waiting);
     Hold hold(table.index.leases, Purpose::reading);
-    sample(table, caller, numbers, {count, false, true}, info.infos, hold);
-    copy_out(table, caller, hold.slots().data(), count, values.columns());
+    draw_into(caller, info.infos, hold);
+    drawn = hold.slots().size();
+    copy_out(table, caller, hold.slots().data(), drawn, values.columns());
   }
+  if (!drawn) return nb::none();
   return result;
+}
+
+nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout,
+                        nb::handle batch_size, nb::handle out, nb::handle timeout) {
+  const size_t count = parse_count(batch_size);
+  return read_fixed(table, layout, count, out, timeout, Py_None,
+                    [&](Caller& caller, const Infos& infos, Hold& hold) {
+                      sample(table, caller, random.get(), {count, false, true}, infos, hold);
+                    });
+}
+
+nb::object sample_fixed_if_ready(Table& table, HandleRandom& random, const Layout& layout,
+                                 nb::handle batch_size, nb::handle timeout,
+                                 nb::handle while_waiting) {
+  const size_t count = parse_count(batch_size);
+  if (count > table.index.limiter.largest_batch()) return nb::none();
+  return read_fixed(table, layout, count, Py_None, timeout, while_waiting,
+                    [&](Caller& caller, const Infos& infos, Hold& hold) {
+                      sample_if_ready(table, caller, random.get(), count, infos, hold);
+                    });
 }
 
 std::unique_ptr<Pinned> draw(SharedTable table, HandleRandom& random, nb::handle batch_size,
@@ -296,6 +319,7 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
   const auto any = nb::arg().none();
   const auto some = nb::arg();
   table.def("sample", sample_fixed, some, some, any, any, any)
+      .def("sample_if_ready", sample_fixed_if_ready, some, some, any, any, any)
       .def("draw", draw, some, any, any, nb::arg("piecewise") = false,
            nb::arg("fitting_only") = true, nb::arg("borrowing") = false,
            nb::arg("while_waiting").none() = nb::none())

@@ -103,7 +103,7 @@ class _SampleDataset(Dataset):
         sampler = _Sampler(self._connection.table(self._table), self._timeout, self._most)
         unflatten = _core.Structure(self._numbers).unflatten
         while pinned := sampler.draw(1):
-            info = SampleInfo(*(field[0] for field in _info(pinned)))
+            info = SampleInfo(*(field[0] for field in _reverb_info(pinned.info())))
             (item,) = reading.read_items(sampler.attachment, pinned)
             del pinned  # or its row would stay pinned for as long as the iterator rests
             for columns in self._elements(item):
@@ -185,6 +185,21 @@ class _Sampler:
         self._left = 0
         return None
 
+    def read_if_ready(self, layout: _core.Layout, count: int) -> ReplaySample | None:
+        """Exactly `count` items in one call, or None where `draw` is needed."""
+        if count > self._left:
+            return None
+        try:
+            batch = self.attachment.core.sample_if_ready(
+                self._random, layout, count, self._timeout, None
+            )
+        except DeadlineExceededError:  # waiting for the lock
+            return None
+        if batch is None:
+            return None
+        self._left -= count
+        return ReplaySample(_reverb_info(batch.info), batch.data)
+
 
 class _Batches(Iterator[ReplaySample]):
     """An exception, such as Ctrl-C, keeps the pieces drawn so far for the next call."""
@@ -195,14 +210,19 @@ class _Batches(Iterator[ReplaySample]):
         self._sampler = _Sampler(attachment, dataset._timeout, dataset._most)
         self._unflatten = _core.Structure(dataset._numbers).unflatten
         self._gathers: bool | None = None
+        self._layout: _core.Layout | None = None
+        """Set once it is known that the core can build a batch's data alone."""
         self._pieces: list[tuple[SampleInfo, list[Array]]] = []
         self._missing = size
         self._in_use = threading.Lock()
 
     def __next__(self) -> ReplaySample:
         with self._in_use:
+            layout = None if self._pieces else self._layout
+            if layout and (batch := self._sampler.read_if_ready(layout, self._size)):
+                return batch
             while self._missing and (pinned := self._sampler.draw(self._missing)):
-                self._pieces.append((_info(pinned), self._read(pinned)))
+                self._pieces.append((_reverb_info(pinned.info()), self._read(pinned)))
                 self._missing -= len(pinned)
                 del pinned  # not to be held during the next wait
             pieces, short = self._pieces, self._missing
@@ -218,6 +238,8 @@ class _Batches(Iterator[ReplaySample]):
         assert known
         if self._gathers is None:
             self._gathers = reading.gathers_as(known, dataset._specs)
+            if self._gathers and known.direct:
+                self._layout = known.row.layout_as(dataset._numbers)
         if self._gathers and forms.FOREIGN not in pinned.forms().tobytes():
             return known.gather(attachment.core, pinned, None, True)
         items = [dataset._elements(item)[0] for item in reading.read_items(attachment, pinned)]
@@ -229,9 +251,8 @@ class _Batches(Iterator[ReplaySample]):
         return info, list(map(np.concatenate, zip(*columns, strict=True)))
 
 
-def _info(pinned: _core.Pinned) -> SampleInfo:
-    key, *rest = pinned.info()
-    return SampleInfo(key.view(np.uint64), *rest)
+def _reverb_info(info: SampleInfo) -> SampleInfo:
+    return SampleInfo(info[0].view(np.uint64), *info[1:])
 
 
 def _limit(name: str, value: int) -> int:

@@ -25,6 +25,8 @@ class Format(abc.ABC):
 
     row: RowFormat
     output: Schema
+    direct: _core.Layout | None = None
+    """The layout of an item, if the core can write and read it with no help from Python."""
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
         return self.row.payload(nest, lead)
@@ -61,6 +63,8 @@ class Single(Format):
     def __init__(self, schema: Schema) -> None:
         self.row = RowFormat(schema)
         self.output = schema
+        if self.row.fixed and not self.row.variable:
+            self.direct = self.row.layout
 
     def gather(
         self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool

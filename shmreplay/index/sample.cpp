@@ -50,6 +50,18 @@ void sample(Table& table, Caller& caller, Random& random, const Request& request
   });
 }
 
+void sample_if_ready(Table& table, Caller& caller, Random& random, size_t count, const Infos& infos,
+                     Hold& hold) {
+  hold.prepare(count);
+  table.when_admitted(caller, kSampling, [&](u64 ahead) -> u64 {
+    // Drawing again after meeting a foreign item would skew the distribution.
+    if (!table.header.derived.foreign &&
+        table.index.limiter.admits(kSampling, table.header.counters, ahead + count))
+      table.index.draw(count, true, random, infos, hold, table.client());
+    return 0;
+  });
+}
+
 // A group of items advances together, so that the cache misses along their links overlap.
 void list_rows(const Memory& memory, const u32* slots, size_t count, const u64* starts, u32* rows) {
   constexpr size_t kGroup = 32;

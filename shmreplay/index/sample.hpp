@@ -15,6 +15,10 @@ struct Request {
 void sample(Table& table, Caller& caller, Random& random, const Request& request,
             const Infos& infos, Hold& hold);
 
+// Draws the whole batch if that needs no wait and can meet no foreign item. Otherwise, nothing.
+void sample_if_ready(Table& table, Caller& caller, Random& random, size_t count, const Infos& infos,
+                     Hold& hold);
+
 // These read pinned items of a sequenced table, and need no lock.
 
 // Writes each item's rows from starts[i] on.

@@ -42,11 +42,13 @@ class RowFormat:
         )
         self._list_layouts: dict[tuple[int, ...], _core.Layout] = {}
         self.layout = (
-            self.list_layout(self.fixed)
-            if self.variable
-            else _make_layout(schema, self.fixed, self._offsets, schema.numbers)
+            self.list_layout(self.fixed) if self.variable else self.layout_as(schema.numbers)
         )
         """Of the whole nest if every leaf is fixed; otherwise of a list of the fixed leaves."""
+
+    def layout_as(self, numbers: Nest) -> _core.Layout:
+        """Of the fixed leaves, in a nest of their numbers. Writing needs the schema's own nest."""
+        return _make_layout(self.schema, self.fixed, self._offsets, numbers)
 
     def list_layout(self, leaves: tuple[int, ...]) -> _core.Layout:
         """Of a list of these fixed leaves."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from dm_env import specs
 from reverb_support import info, step, write_numbers
+from support import make_table
 
 import shmreplay as reverb
 from shmreplay.compat import reading
@@ -130,6 +131,36 @@ def test_an_item_that_contradicts_the_specs_is_never_misread(client, fresh):
     write_numbers(writer, table, [7])
     with pytest.raises(reverb.SignatureError, match=r"\[int64 of shape \(\)\]"):
         next(iter(of_signature(client, table).batch(2)))
+
+
+def test_an_item_that_does_not_fit_keeps_its_chance_in_a_running_dataset(serve):
+    client = serve(make_table("replay", {"x": reverb.Spec((), "float32")})).localhost_client()
+    for _ in range(3):
+        client.insert({"x": np.float32(1)}, {"replay": 1})
+    batches = iter(of_signature(client, "replay").batch(1))
+    assert [next(batches).data["x"].tolist() for _ in range(2)] == [[1], [1]]
+    write_numbers(client.trajectory_writer(1, validate_items=False), "replay", [7])
+    met = 0
+    for _ in range(2000):
+        try:
+            next(batches)
+        except reverb.SignatureError:
+            met += 1
+    assert 350 < met < 650  # 500 ± 19; drawing again after each meeting would give 125
+
+
+def test_later_batches_have_the_form_of_the_first_and_end_at_max_samples(client, fresh):
+    table = fresh("step_queue")
+    for number in range(9):
+        client.insert(step(number), {table: 1})
+    dtypes, shapes = ["float32", "float64"], [(2,), ()]
+    dataset = reverb.TrajectoryDataset(
+        client.server_address, table, dtypes, shapes, 1, max_samples=5
+    )
+    batches = list(dataset.batch(2))
+    assert [batch.data[1].tolist() for batch in batches] == [[0, 1], [2, 3], [4]]
+    assert {(type(b.data), b.info.key.dtype.name) for b in batches} == {(tuple, "uint64")}
+    assert info(client, table).num_sampled == 5
 
 
 def test_bad_dataset_arguments_are_refused(client):

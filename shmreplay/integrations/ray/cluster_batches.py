@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import collections
-import os
 
-from shmreplay import _core
-from shmreplay.arguments import seconds
 from shmreplay.batches import Batches
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
 from shmreplay.integrations.ray.sampler import Sampler
@@ -24,12 +21,9 @@ class ClusterBatches(Batches):
         drop_last: bool,
         timeout: float | None,
     ) -> None:
+        super().__init__(batch_size, drop_last, timeout)
         self._sampler, self._at_once = sampler, at_once
-        self._batch_size = _core.batch_size(batch_size)
-        self._drop_last, self._timeout = drop_last, seconds(timeout)
         self._ready: collections.deque[ReplaySample] = collections.deque()
-        self._ended = self._closed = False
-        self._pid = os.getpid()
 
     def _timed_out(self) -> DeadlineExceededError:
         return self._sampler.timed_out(self._batch_size, self._timeout)

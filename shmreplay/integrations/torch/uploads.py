@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shmreplay.batches import Batches
+from shmreplay.batches import TableBatches
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
 from shmreplay.handle import TableHandle
 from shmreplay.integrations.torch.tensors import convert, torch_dtype
@@ -46,7 +46,7 @@ class _PinnedBuffer:
         """The event after which it may be overwritten."""
 
 
-class Uploads(Batches):
+class Uploads(TableBatches):
     """Starts each batch's copy on a stream of its own. `receive` makes the batch safe to use."""
 
     def __init__(
