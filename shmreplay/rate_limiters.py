@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from typing import ClassVar
 
 from shmreplay.arguments import real_number, whole_number
 from shmreplay.index.config import LimiterConfig
+from shmreplay.log import logger
 
 __all__ = ["MinSize", "Queue", "RateLimiter", "SampleToInsertRatio", "Stack"]
 
@@ -83,7 +83,7 @@ class SampleToInsertRatio(RateLimiter):
                 f"{start}, so sampling could not begin at the minimum size; lower it"
             )
         if high < start:
-            logging.getLogger("shmreplay").warning(
+            logger().warning(
                 "the upper bound %s is below samples_per_insert * min_size_to_sample = %s, so "
                 "inserts will wait at the minimum size until sampling has caught up",
                 high,

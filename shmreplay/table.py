@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from shmreplay.index.attachment import Attachment
 from shmreplay.index.config import TableConfig
 from shmreplay.index.formats import make_format
 from shmreplay.items import Items, Transitions
+from shmreplay.log import logger
 from shmreplay.rate_limiters import RateLimiter
 from shmreplay.selectors import Selector
 from shmreplay.storage import Memmap, SharedMemory
@@ -84,7 +84,7 @@ class Table:
         self._attachment: Attachment | None = None
         self._last_info: TableInfo | None = None
         if limiter._config.min_size_to_sample > max_size:
-            logging.getLogger("shmreplay").warning(
+            logger().warning(
                 "table %r can never be sampled: min_size_to_sample is above max_size", name
             )
 

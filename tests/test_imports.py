@@ -14,7 +14,7 @@ LAYERS = [
     {"index"},
     {"storage"},
     {"sync"},
-    {"_core", "arguments", "errors", "replay_sample"},
+    {"_core", "arguments", "errors", "log", "replay_sample"},
 ]
 CPP_LAYERS = ["binding", "index", "storage", "sync"]
 OPTIONAL = {"gymnasium", "torch", "torchrl", "tensordict", "ray", "ml_dtypes", "typer", "rich"}
@@ -76,4 +76,6 @@ def test_cpp_includes_point_down():
 def test_importing_the_package_imports_no_extra_and_nothing_slow():
     modules = run_python("import sys, shmreplay; print(*sys.modules)").stdout.split()
     assert "shmreplay._core" in modules
-    assert set(modules) & (OPTIONAL | {"optree", "psutil", "cloudpickle"}) == set()
+    slow = {"optree", "psutil", "cloudpickle", "logging", "subprocess", "hashlib"}
+    of_numpy = run_python("import sys, numpy; print(*sys.modules)").stdout.split()
+    assert (set(modules) - set(of_numpy)) & (OPTIONAL | slow) == set()

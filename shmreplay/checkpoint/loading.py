@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -18,14 +17,13 @@ from shmreplay.checkpoint.reading import Checkpoint, Piece, SavedTable, naming_o
 from shmreplay.errors import CheckpointError, OutOfSpaceError
 from shmreplay.index.attachment import Attachment
 from shmreplay.index.config import check_room
+from shmreplay.log import logger
 from shmreplay.storage.blobs import BlobCodec
 from shmreplay.storage.kinds import absolute_path
 from shmreplay.storage.row_format import NO_LEAVES, RowFormat
 from shmreplay.storage.values import Array
 
 _ALLOCATED_AT_ONCE = 32 << 20
-
-_log = logging.getLogger("shmreplay")
 
 
 def load(
@@ -115,7 +113,7 @@ def _replace_contents(
         allocator.shutdown(cancel_futures=True)
         del loader  # a traceback would keep its rows
     if (dropped := len(saved) - min(len(contents.fields["key"]), table.config.max_size)) > 0:
-        _log.warning(
+        logger().warning(
             "table %r leaves out %d of the %d items in %r, by its max_size or max_times_sampled",
             *(table.config.name, dropped, len(saved), saved.path),
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ from shmreplay.arguments import Deadline, real_number, whole_number
 from shmreplay.compat.connection import Connection
 from shmreplay.compat.destination import Destination, Item
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableFinishedError
+from shmreplay.log import logger
 
 MOST_ITEMS = 4096
 MOST_BYTES = 64 << 20
@@ -23,7 +23,6 @@ EXIT_PATIENCE = 5.0
 _FAILED_WAITS = (DeadlineExceededError, ServerStoppedError, TableFinishedError)
 _SLICE = 1.0
 _WARN_AFTER = 30.0
-_log = logging.getLogger("shmreplay")
 _backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
 
 
@@ -127,7 +126,7 @@ class Backlog:
     def _warn(self, about: str) -> None:
         if not self._warned:
             self._warned = True
-            _log.warning("%s: %s", about, self._explain())
+            logger().warning("%s: %s", about, self._explain())
 
     # These three need the lock.
 
@@ -168,7 +167,9 @@ class Backlog:
         except Exception as error:
             reason = str(error)
         with self._changed:
-            _log.warning("%d items have not gone into table %r: %s", len(items), to.name, reason)
+            logger().warning(
+                "%d items have not gone into table %r: %s", len(items), to.name, reason
+            )
             self._sending.pop(to, None)
             self._changed.notify_all()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import time
 import weakref
@@ -15,6 +14,7 @@ from shmreplay.coordinator import registry
 from shmreplay.coordinator.registry import Record
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
 from shmreplay.index.attachment import Attachment
+from shmreplay.log import logger
 from shmreplay.storage.segments import SHARED_MEMORY
 
 SERVER_VARIABLE = "SHMREPLAY_SERVER"
@@ -22,7 +22,6 @@ COORDINATOR_MODULE = "shmreplay.coordinator"
 
 _POLL = 0.02
 _attachments: weakref.WeakValueDictionary[str, Attachment] = weakref.WeakValueDictionary()
-_log = logging.getLogger("shmreplay")
 
 Found = TypeVar("Found")
 
@@ -102,7 +101,7 @@ def _nearest(servers: list[Record], table: str) -> Record | None:
     if not unnamed:
         return None
     server = only_holder(unnamed, table)
-    _log.info(
+    logger().info(
         "table %r is taken from server %r of process %d", table, server.name, server.owner_pid
     )
     return server

@@ -11,7 +11,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 from typing import Any
 
@@ -38,6 +37,8 @@ class CoordinatorProcess:
     """The owner's end. `answer` is what the coordinator said when it was ready."""
 
     def __init__(self, request: dict[str, Any]) -> None:
+        import subprocess  # which a process that only attaches is spared
+
         self._identity = registry.server_id(request["name"])
         environment = os.environ | {
             # The same shmreplay, wherever this process found it.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import logging
 import os
 import select
 import signal
@@ -21,6 +20,7 @@ from shmreplay.coordinator.launch import describe_error
 from shmreplay.coordinator.registry import Record, State
 from shmreplay.errors import ServerStoppedError
 from shmreplay.index.attachment import Attachment
+from shmreplay.log import logger
 
 _TICK = 0.05
 # When a whole job is killed, the signals arrive one by one. A named server waits this long after
@@ -101,7 +101,7 @@ class Coordinator:
         if self._request["named"]:
             self._record = None
             message += ". Its tables stay in memory, for resume=True or `shmreplay clean`"
-        logging.getLogger("shmreplay").error("%s", message)
+        logger().error("%s", message)
         _answer(failure | {"message": message})
 
     def _enter(self, state: State) -> None:

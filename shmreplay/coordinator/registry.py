@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import xxhash
 
 from shmreplay import _core
 from shmreplay.index import attachment
@@ -32,7 +33,7 @@ def user_prefix() -> str:
 
 def server_id(name: str) -> str:
     """Names are users' text, so they never become part of a path."""
-    return hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()[:16]
+    return xxhash.xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
 
 
 def _path(identity: str, suffix: str) -> str:

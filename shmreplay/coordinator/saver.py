@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import time
@@ -14,11 +13,10 @@ from shmreplay.coordinator.launch import describe_error
 from shmreplay.coordinator.registry import Record
 from shmreplay.errors import CheckpointError
 from shmreplay.index.attachment import Attachment
+from shmreplay.log import logger
 
 _WAIT_FOR_LOCK = 10.0
 _LONGEST_SLEEP = 3600.0
-
-_log = logging.getLogger("shmreplay")
 
 
 def restore(policy: CheckpointPolicy, tables: list[Attachment]) -> str | None:
@@ -37,7 +35,7 @@ def restore(policy: CheckpointPolicy, tables: list[Attachment]) -> str | None:
     if policy.fallback and os.path.lexists(policy.fallback):
         return load_all(tables, policy.fallback, allow_pickle=policy.allow_pickle)
     if policy.fallback:
-        _log.warning("the tables start empty, as there is no checkpoint %r", policy.fallback)
+        logger().warning("the tables start empty, as there is no checkpoint %r", policy.fallback)
     return None
 
 
@@ -69,7 +67,7 @@ def add_checkpoint(
     try:
         folders.prune(policy.folder, policy.keep)
     except OSError as error:
-        _log.warning("an old checkpoint could not be removed: %s", error)
+        logger().warning("an old checkpoint could not be removed: %s", error)
     return path
 
 
@@ -103,7 +101,7 @@ class Saver:
             except _Superseded:
                 return
             if unasked and "error" in outcome:
-                _log.error("server %r made no checkpoint: %s", self._name, outcome["message"])
+                logger().error("server %r made no checkpoint: %s", self._name, outcome["message"])
             due = time.monotonic() + every
 
     def finish(self) -> dict[str, Any]:

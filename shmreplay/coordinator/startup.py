@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import random
 import secrets
@@ -17,6 +16,7 @@ from shmreplay.coordinator.registry import Custody, Record
 from shmreplay.errors import DeadlineExceededError, OutOfSpaceError
 from shmreplay.index.attachment import Attachment, create_table
 from shmreplay.index.config import TableConfig, check_room, schema_difference
+from shmreplay.log import logger
 from shmreplay.storage import segments
 from shmreplay.storage.row_format import RowFormat
 from shmreplay.storage.schema import Schema
@@ -63,7 +63,7 @@ def await_predecessors(record: Record) -> None:
             _wait_for_end(other.name, deadline)
             other = live_server(other.name)
         if other and same_folder:
-            logging.getLogger("shmreplay").warning(
+            logger().warning(
                 "server %r also keeps its checkpoints in %r, so each will prune the other's",
                 *(other.name, record.checkpoint_folder),
             )

@@ -1,10 +1,11 @@
 """Making, opening and removing segments: in shared memory or, given a directory, in files."""
 
 import contextlib
-import logging
 import os
 
 import posix_ipc
+
+from shmreplay.log import logger
 
 SHARED_MEMORY = "/dev/shm"
 HUGE_PAGE = 2 << 20
@@ -58,7 +59,7 @@ def unlink(path: str) -> None:
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
-        logging.getLogger("shmreplay").warning("could not remove %r: %s", path, error.strerror)
+        logger().warning("could not remove %r: %s", path, error.strerror)
 
 
 def free_bytes(directory: str | None = None) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import copy
-import logging
 import math
 import os
 import secrets
@@ -20,12 +19,12 @@ from shmreplay.integrations.gymnasium.failures import Alarm
 from shmreplay.integrations.gymnasium.messages import Episode, Tally, pack_weights
 from shmreplay.integrations.gymnasium.recorders import check_table
 from shmreplay.integrations.gymnasium.supervisor import GRACE, Crew, Supervisor, wait_for_ring
+from shmreplay.log import logger
 
 Factory = Callable[[], Any]
 
 _MOST_WORKERS = 1024
 _STALL_NOTICE = 10.0
-_log = logging.getLogger("shmreplay")
 
 
 class Collector:
@@ -103,7 +102,7 @@ class Collector:
                     f"{self._why_blocked()}"
                 )
             if notice.passed() and (reason := self._why_blocked()):
-                _log.warning("collect() is waiting for workers %s%s", late, reason)
+                logger().warning("collect() is waiting for workers %s%s", late, reason)
                 notice = Deadline(None)
             wait_for_ring(crew.news)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import queue
 import threading
 import time
@@ -23,13 +22,13 @@ from shmreplay.integrations.gymnasium.messages import (
     Tally,
 )
 from shmreplay.integrations.gymnasium.process import WorkerProcess
+from shmreplay.log import logger
 
 GRACE = 5.0
 """Seconds for a worker to close its environment, before it is killed."""
 POLL = 0.1
 _HEALTHY_RUN = 60.0
 _KEPT_EPISODES = 100_000
-_log = logging.getLogger("shmreplay")
 
 
 @dataclass
@@ -121,7 +120,7 @@ class Supervisor(threading.Thread):
                     f"collector worker {self._worker} {ending}, after {deaths - 1} restarts in a "
                     "row, which is max_restarts; look for a native crash or a lack of memory"
                 )
-            _log.warning("collector worker %d %s, and is restarted", self._worker, ending)
+            logger().warning("collector worker %d %s, and is restarted", self._worker, ending)
             self.restarts += 1
 
     def _serve(self, process: WorkerProcess) -> None:

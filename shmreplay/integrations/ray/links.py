@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import pickle
 import threading
@@ -20,6 +19,7 @@ from shmreplay.errors import ServerStoppedError
 from shmreplay.index.attachment import Attachment
 from shmreplay.integrations.ray.shard_actor import Plan
 from shmreplay.integrations.ray.shard_table import ShardTable, Status, Update
+from shmreplay.log import logger
 
 _OLDEST_STATUS = 1.0
 _TIME_BETWEEN_PROBES = 0.1
@@ -29,7 +29,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 # goes through both nodes' object stores, which costs more than several parts do.
 _PART_BYTES = 96 << 10
 _MOST_INLINE_BYTES = 9 << 20
-_log = logging.getLogger("shmreplay")
 
 
 def require_cluster() -> None:
@@ -144,11 +143,11 @@ class Link:
             self.heard_at = call.began
             if isinstance(status, str):
                 if self.fault is None:
-                    _log.warning("shard %d of table %r is lost: %s", *self._names(), status)
+                    logger().warning("shard %d of table %r is lost: %s", *self._names(), status)
                 self.fault, self.attachment, self._direct = status, None, None
                 return
             if self.fault is not None:
-                _log.warning("shard %d of table %r is back", *self._names())
+                logger().warning("shard %d of table %r is back", *self._names())
             self.status, self.fault = Status(*status), None
             if self._direct is None and self.node == this_node():
                 self._open()

@@ -1,0 +1,14 @@
+"""The package's logger."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import logging
+
+
+def logger() -> logging.Logger:
+    import logging  # a sixth of the package's import time, and most processes log nothing
+
+    return logging.getLogger("shmreplay")
