@@ -27,7 +27,7 @@ from shmreplay.storage.schema import Schema
 from shmreplay.storage.spec import is_fixed
 from shmreplay.storage.values import Array
 
-_MAPPED_AT_ONCE = 16 << 20
+_MAPPED_AT_ONCE = 64 << 20
 _FAULTS_OF_A_MANIFEST = (
     ValueError,
     TypeError,
