@@ -28,6 +28,7 @@ from shmreplay.storage.spec import is_fixed
 from shmreplay.storage.values import Array
 
 _MAPPED_AT_ONCE = 64 << 20
+_LEAST_PIECES = 16
 _FAULTS_OF_A_MANIFEST = (
     ValueError,
     TypeError,
@@ -199,7 +200,9 @@ class SavedTable:
         """Every row. The checksums are only known to be right once the iteration has ended."""
         digests = [Digest() for _ in self._columns]
         plain = self._described is None and all(is_fixed(leaf.spec) for leaf in self.leaves)
-        limit = max(piece_bytes(len(self._columns)), _MAPPED_AT_ONCE if plain else 0)
+        # Each mapping has a fixed cost, but progress should still come in steps.
+        mapped = min(self.nbytes // _LEAST_PIECES, _MAPPED_AT_ONCE) if plain else 0
+        limit = max(piece_bytes(len(self._columns)), mapped)
         begin = 0
         while begin < self.rows:
             ends = range(begin + 1, self.rows + 1)[: None if plain else BLOBS_AT_ONCE]
