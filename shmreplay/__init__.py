@@ -27,27 +27,28 @@ from shmreplay.server import Server
 from shmreplay.storage.ragged import Ragged
 from shmreplay.storage.spec import Spec
 from shmreplay.table import Table
-from shmreplay.table_info import TableInfo
 
-# Reverb's API loads at its first use, which spares every other process a fifth of the import.
+# These load at their first use, which spares most processes a third of the import.
 if TYPE_CHECKING:
     from shmreplay import item_selectors, reverb_types
     from shmreplay import structured_writer as structured
     from shmreplay.client import Client, Writer
     from shmreplay.compat.sampling_datasets import TimestepDataset, TrajectoryDataset
     from shmreplay.pattern_dataset import PatternDataset
+    from shmreplay.table_info import TableInfo
     from shmreplay.trajectory_writer import TrajectoryColumn, TrajectoryWriter
 else:
-    _REVERB_CLASSES = {
+    _LATE_CLASSES = {
         "Client": "client",
         "Writer": "client",
         "PatternDataset": "pattern_dataset",
+        "TableInfo": "table_info",
         "TimestepDataset": "compat.sampling_datasets",
         "TrajectoryDataset": "compat.sampling_datasets",
         "TrajectoryColumn": "trajectory_writer",
         "TrajectoryWriter": "trajectory_writer",
     }
-    _REVERB_MODULES = (
+    _LATE_MODULES = (
         "client",
         "item_selectors",
         "pattern_dataset",
@@ -58,11 +59,11 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        module = "structured_writer" if name == "structured" else _REVERB_CLASSES.get(name, name)
-        if name not in _REVERB_CLASSES and module not in _REVERB_MODULES:
+        module = "structured_writer" if name == "structured" else _LATE_CLASSES.get(name, name)
+        if name not in _LATE_CLASSES and module not in _LATE_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         loaded = importlib.import_module(f"{__name__}.{module}")
-        globals()[name] = getattr(loaded, name) if name in _REVERB_CLASSES else loaded
+        globals()[name] = getattr(loaded, name) if name in _LATE_CLASSES else loaded
         return globals()[name]
 
     def __dir__() -> list[str]:

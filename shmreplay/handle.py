@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,9 @@ from shmreplay.reservation import Reservation
 from shmreplay.storage.nests import Nest
 from shmreplay.storage.values import Lead, as_array, as_priorities
 from shmreplay.streams import StepStream, TransitionStream
-from shmreplay.table_info import TableInfo, info_of
+
+if TYPE_CHECKING:
+    from shmreplay.table_info import TableInfo
 
 Keys = NDArray[np.int64]
 
@@ -251,6 +253,8 @@ class TableHandle:
 
     @property
     def info(self) -> TableInfo:
+        from shmreplay.table_info import info_of
+
         return info_of(self._running())
 
     @property

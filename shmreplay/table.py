@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shmreplay import rate_limiters, selectors
 from shmreplay.arguments import LARGEST_COUNT, whole_number
@@ -17,7 +17,9 @@ from shmreplay.rate_limiters import RateLimiter
 from shmreplay.selectors import Selector
 from shmreplay.storage import Memmap, SharedMemory
 from shmreplay.storage.schema import Schema
-from shmreplay.table_info import TableInfo, info_of, make_info
+
+if TYPE_CHECKING:
+    from shmreplay.table_info import TableInfo
 
 LONGEST_NAME = 1024
 
@@ -156,6 +158,8 @@ class Table:
     @property
     def info(self) -> TableInfo:
         """Before a server starts, that of an empty table; after it has stopped, the last."""
+        from shmreplay.table_info import info_of, make_info
+
         if attachment := self._attachment:
             return info_of(attachment)
         return self._last_info or make_info(self._config, self._signature, {})
@@ -183,12 +187,14 @@ class Table:
         return attachment
 
     def _bind(self, attachment: Attachment) -> None:
+        import shmreplay.table_info  # noqa: F401 (now, since _unbind may run in a signal handler)
+
         attachment.declared_signature = self._signature
         self._attachment = attachment
 
     def _unbind(self, attachment: Attachment) -> None:
         if self._attachment is attachment:
-            self._last_info, self._attachment = info_of(attachment), None
+            self._last_info, self._attachment = self.info, None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is the definition alone."""
