@@ -151,22 +151,20 @@ def latencies(side: Side, actors: int, seconds: float) -> Iterator[Row]:
 def scaling(side: Side, seconds: float, settings: Settings) -> Iterator[Row]:
     counts = (1, 8, 64) if settings.quick else ACTOR_COUNTS
     runs = [
-        {count: run(side, count, 1, seconds) for count in counts} for _ in range(settings.rounds(3))
+        {count: run(side, count, 1, seconds) for count in counts} for _ in range(settings.rounds(7))
     ]
-    totals = {}
     for count in counts:
         inserts = [result[count]["insert"][0] for result in runs]
         samples = [WORKLOAD.batch * result[count]["learn"][0][0] for result in runs]
-        totals[count] = Figure.of([sum(rates) for rates in inserts])
+        totals = [sum(rates) for rates in inserts]
         row = Row(
             f"{count} + 1 processes",
             "items/s",
-            {"inserts": totals[count], "samples": Figure.of(samples)},
+            {"inserts": Figure.of(totals), "samples": Figure.of(samples)},
         )
         slowest = Figure.of([min(rates) * count / sum(rates) for rates in inserts])
         row.checks.append(Check("slowest actor / mean", slowest.median))
         if count == 64:
-            row.checks.append(
-                Check("64 actors / 8", totals[64].median / totals[8].median, at_least=0.7)
-            )
+            ratios = [sum(result[64]["insert"][0]) / sum(result[8]["insert"][0]) for result in runs]
+            row.checks.append(Check("64 actors / 8", Figure.of(ratios).median, at_least=0.7))
         yield row
