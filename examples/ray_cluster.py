@@ -88,6 +88,8 @@ def on_node(node_id):
 @contextlib.contextmanager
 def local_cluster(**head_options):
     """Stands in for `ray.init(address="auto")` on a real cluster. This process is on its head."""
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+        raise RuntimeError("Ray would leave the loopback address; import this module before Ray")
     with (
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
         mock.patch.dict(os.environ, RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32)),

@@ -13,23 +13,34 @@ from shmreplay.coordinator import registry
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# Keeps Ray on the loopback address. Ray reads this as it is imported, and TorchRL imports it.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
 RUN_VARIABLE = "SHMREPLAY_TEST_RUN"
 # These belong to multiprocessing, and end with the interpreter.
 STANDING_PROCESSES = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+SEGMENTS_BEFORE = pytest.StashKey()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def leaves_nothing():
+def pytest_configure(config):
     """Every process of this run inherits a mark, by which one that is left over is found."""
-    os.environ.pop("SHMREPLAY_SERVER", None)
-    os.environ[RUN_VARIABLE] = mark = secrets.token_hex(8)
-    before = segments()
-    yield
+    if not hasattr(config, "workerinput"):  # with pytest-xdist, the first process checks for all
+        os.environ.pop("SHMREPLAY_SERVER", None)
+        os.environ[RUN_VARIABLE] = secrets.token_hex(8)
+        config.stash[SEGMENTS_BEFORE] = segments()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session):
+    if (before := session.config.stash.get(SEGMENTS_BEFORE, None)) is None:
+        return
+    mark = os.environ[RUN_VARIABLE]
     with contextlib.suppress(AssertionError):
         wait_until(lambda: not marked_processes(mark), timeout=10)
-    assert marked_processes(mark) == []
     others = [registry.server_id(server.name) for server in registry.scan() if server.is_live()]
-    assert [name for name in segments() - before if not any(o in name for o in others)] == []
+    left = [name for name in segments() - before if not any(other in name for other in others)]
+    if left := left + marked_processes(mark):
+        pytest.exit(f"the tests left behind {left}", pytest.ExitCode.TESTS_FAILED)
 
 
 def segments():

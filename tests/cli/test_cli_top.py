@@ -15,7 +15,7 @@ from rich.console import Console
 from support import make_table, wait_until
 
 from shmreplay import Server
-from shmreplay.cli import dashboard, top, watching
+from shmreplay.cli import dashboard, status, top, watching
 
 NAMES = [f"a-table-with-a-rather-long-name-{number:02}" for number in range(30)]
 
@@ -24,6 +24,15 @@ NAMES = [f"a-table-with-a-rather-long-name-{number:02}" for number in range(30)]
 def server():
     with Server([make_table("replay", max_size=1000), *map(make_table, NAMES)]) as started:
         yield started
+
+
+@pytest.fixture(autouse=True)
+def own_servers_only(monkeypatch):
+    """Other servers may come and go on this machine meanwhile."""
+    every = status.ready_servers
+    monkeypatch.setattr(
+        status, "ready_servers", lambda: [s for s in every() if s.owner_pid == os.getpid()]
+    )
 
 
 def test_rates_are_changes_over_time(server, monkeypatch):

@@ -287,3 +287,4 @@ class Pairing:
     def close(self):
         while self.reservations:
             self.end_reservation(commit=False)
+        self.handle.close()  # Hypothesis keeps its machines, and each table takes descriptors

@@ -8,7 +8,7 @@ from support import ROOT
 
 @pytest.fixture(scope="session")
 def ray_example():
-    """Imports Ray as the example does, which confines it to the loopback address."""
+    """The example's names, Ray among them."""
     if not importlib.util.find_spec("ray"):
         pytest.skip("needs shmreplay[ray]")
     return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "ray_cluster.py")))
