@@ -190,10 +190,8 @@ class _Sampler:
         if count > self._left:
             return None
         try:
-            batch = self.attachment.core.sample_if_ready(
-                self._random, layout, count, self._timeout, None
-            )
-        except DeadlineExceededError:  # waiting for the lock
+            batch = self.attachment.core.sample_if_ready(self._random, layout, count, 0, None)
+        except DeadlineExceededError:  # the lock's holder is stopped; the timeout is for `draw`
             return None
         if batch is None:
             return None
