@@ -101,7 +101,7 @@ class TableBatches(Batches):
         if not self._in_use.acquire(timeout=-1 if timeout is None else timeout):
             raise DeadlineExceededError
         try:
-            missing = self._missing() if self._pieces else self._batch_size
+            missing = self._missing()
             while missing and not self._ended:
                 try:
                     self._pieces.append(self._draw_piece(missing, deadline))
