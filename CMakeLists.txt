@@ -9,7 +9,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS shmreplay/*/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS shmreplay/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 
 # The core is one translation unit and the bindings another: each inlines freely, and they build in

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from shmreplay import checkpointers, rate_limiters, selectors, storage
+from shmreplay.common import moved_names
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.spec import Spec
 from shmreplay.errors import (
     CheckpointError,
     DeadlineExceededError,
@@ -20,31 +23,29 @@ from shmreplay.errors import (
     TableFinishedError,
     TableNotFoundError,
 )
-from shmreplay.handle import TableHandle, attach
+from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.items import Episodes, Transitions, Windows
 from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
 from shmreplay.server import Server
-from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.spec import Spec
 from shmreplay.table import Table
 
 # These load at their first use, which spares most processes a third of the import.
 if TYPE_CHECKING:
     from shmreplay import item_selectors, reverb_types
     from shmreplay import structured_writer as structured
-    from shmreplay.client import Client, Writer
-    from shmreplay.compat.sampling_datasets import TimestepDataset, TrajectoryDataset
-    from shmreplay.pattern_dataset import PatternDataset
-    from shmreplay.table_info import TableInfo
-    from shmreplay.trajectory_writer import TrajectoryColumn, TrajectoryWriter
+    from shmreplay.handle.info import TableInfo
+    from shmreplay.reverb.client import Client, Writer
+    from shmreplay.reverb.pattern_dataset import PatternDataset
+    from shmreplay.reverb.sampling_datasets import TimestepDataset, TrajectoryDataset
+    from shmreplay.reverb.trajectory_writer import TrajectoryColumn, TrajectoryWriter
 else:
     _LATE_CLASSES = {
         "Client": "client",
         "Writer": "client",
         "PatternDataset": "pattern_dataset",
-        "TableInfo": "table_info",
-        "TimestepDataset": "compat.sampling_datasets",
-        "TrajectoryDataset": "compat.sampling_datasets",
+        "TableInfo": "handle.info",
+        "TimestepDataset": "reverb.sampling_datasets",
+        "TrajectoryDataset": "reverb.sampling_datasets",
         "TrajectoryColumn": "trajectory_writer",
         "TrajectoryWriter": "trajectory_writer",
     }
@@ -69,6 +70,8 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
+
+moved_names.install()
 
 __version__ = "0.1.0"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import os
 
-from shmreplay.arguments import real_number, whole_number
+from shmreplay.common.arguments import real_number, whole_number
 from shmreplay.coordinator.checkpointing import CheckpointPolicy
 from shmreplay.storage.kinds import absolute_path
 

@@ -6,8 +6,8 @@ import abc
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 
-from shmreplay.arguments import LARGEST_COUNT, real_number, whole_number
-from shmreplay.index.config import ItemsConfig
+from shmreplay.common.arguments import LARGEST_COUNT, real_number, whole_number
+from shmreplay.engine.config import ItemsConfig
 
 _LONGEST_WINDOW = 1 << 20
 _LONGEST_TRANSITION = 4096

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import ClassVar
 
-from shmreplay.arguments import real_number, whole_number
-from shmreplay.index.config import LimiterConfig
-from shmreplay.log import logger
+from shmreplay.common.arguments import real_number, whole_number
+from shmreplay.common.log import logger
+from shmreplay.engine.config import LimiterConfig
 
 __all__ = ["MinSize", "Queue", "RateLimiter", "SampleToInsertRatio", "Stack"]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from shmreplay.arguments import real_number
-from shmreplay.index.config import SelectorConfig
+from shmreplay.common.arguments import real_number
+from shmreplay.engine.config import SelectorConfig
 
 __all__ = [
     "Fifo",

@@ -8,18 +8,18 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from shmreplay.arguments import whole_number
 from shmreplay.checkpointers import CheckpointerBase, default_checkpointer
+from shmreplay.common.arguments import whole_number
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.coordinator.launch import CoordinatorProcess, raise_if_error
+from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
-from shmreplay.handle import TableHandle
-from shmreplay.index.attachment import Attachment
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.table import Table, checked_name
 
 if TYPE_CHECKING:
-    from shmreplay.client import Client
+    from shmreplay.reverb.client import Client
 
 MOST_TABLES = 200  # each takes four descriptors, and the usual limit is 1,024
 
@@ -128,7 +128,7 @@ class Server:
         return request_checkpoint(record)
 
     def localhost_client(self) -> Client:
-        from shmreplay.client import Client
+        from shmreplay.reverb.client import Client
 
         return Client(f"localhost:{self.port}")
 

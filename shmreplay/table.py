@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shmreplay import rate_limiters, selectors
-from shmreplay.arguments import LARGEST_COUNT, whole_number
+from shmreplay.common.arguments import LARGEST_COUNT, whole_number
+from shmreplay.common.log import logger
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.formats import make_format
+from shmreplay.data.schema import Schema
+from shmreplay.engine.config import TableConfig
 from shmreplay.errors import ServerStoppedError
-from shmreplay.index.attachment import Attachment
-from shmreplay.index.config import TableConfig
-from shmreplay.index.formats import make_format
 from shmreplay.items import Items, Transitions
-from shmreplay.log import logger
 from shmreplay.rate_limiters import RateLimiter
 from shmreplay.selectors import Selector
 from shmreplay.storage import Memmap, SharedMemory
-from shmreplay.storage.schema import Schema
 
 if TYPE_CHECKING:
-    from shmreplay.table_info import TableInfo
+    from shmreplay.handle.info import TableInfo
 
 LONGEST_NAME = 1024
 
@@ -158,7 +158,7 @@ class Table:
     @property
     def info(self) -> TableInfo:
         """Before a server starts, that of an empty table; after it has stopped, the last."""
-        from shmreplay.table_info import info_of, make_info
+        from shmreplay.handle.info import info_of, make_info
 
         if attachment := self._attachment:
             return info_of(attachment)
@@ -187,7 +187,7 @@ class Table:
         return attachment
 
     def _bind(self, attachment: Attachment) -> None:
-        import shmreplay.table_info  # noqa: F401 (now, since _unbind may run in a signal handler)
+        import shmreplay.handle.info  # noqa: F401 (now, since _unbind may run in a signal handler)
 
         attachment.declared_signature = self._signature
         self._attachment = attachment

@@ -4,25 +4,48 @@ import pytest
 from support import ROOT, run_python
 
 PACKAGE = ROOT / "shmreplay"
-PUBLIC = "the public modules"
+REVERB_PATHS = {
+    "client",
+    "item_selectors",
+    "pattern_dataset",
+    "platform",
+    "reverb_types",
+    "structured_writer",
+    "trajectory_writer",
+}
+DECLARATIONS = {"checkpointers", "items", "rate_limiters", "selectors", "server", "table"}
 LAYERS = [
     {"cli", "__main__"},
     {"integrations"},
-    {PUBLIC},
+    {"__init__"},
+    REVERB_PATHS,
+    {"reverb"},
+    DECLARATIONS,
+    {"handle"},
     {"coordinator"},
     {"checkpoint"},
-    {"index"},
+    {"data"},
+    {"engine"},
     {"storage"},
     {"sync"},
-    {"_core", "arguments", "errors", "log", "replay_sample"},
+    {"common"},
+    {"_core", "errors", "replay_sample"},
 ]
-CPP_LAYERS = ["binding", "index", "storage", "sync"]
+# Reverb's API has `Server.localhost_client()`, which imports the client when it is called.
+ALLOWED_UPWARD = {"shmreplay/server.py": {"reverb"}}
+CPP_LAYERS = ["binding", "engine", "index", "storage", "sync", "common"]
 OPTIONAL = {"gymnasium", "torch", "torchrl", "tensordict", "ray", "ml_dtypes", "typer", "rich"}
 
 
 def depth(part):
-    named = [level for level, parts in enumerate(LAYERS) if part in parts]
-    return named[0] if named else depth(PUBLIC)
+    """Raises KeyError for a module or folder that is in no layer."""
+    return {name: level for level, names in enumerate(LAYERS) for name in names}[part]
+
+
+def top_level_part(name):
+    """The module or folder that `shmreplay.<name>` is; a class is a name of `__init__`."""
+    is_module = name == "_core" or (PACKAGE / name).is_dir() or (PACKAGE / f"{name}.py").exists()
+    return name if name and is_module else "__init__"
 
 
 def imported_parts(source):
@@ -37,11 +60,12 @@ def imported_parts(source):
         for module in modules:
             package, _, rest = module.partition(".")
             if package == "shmreplay":
-                yield rest.partition(".")[0]
+                yield top_level_part(rest.partition(".")[0])
 
 
 def upward_imports(part, source):
-    return [found for found in imported_parts(source) if depth(found) < depth(part)]
+    own = depth(part)
+    return {found for found in imported_parts(source) if depth(found) < own}
 
 
 def test_python_imports_point_down():
@@ -51,21 +75,26 @@ def test_python_imports_point_down():
         for part in [path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
         if (upward := upward_imports(part, path.read_text()))
     }
-    assert faults == {}
+    assert faults == ALLOWED_UPWARD
 
 
 @pytest.mark.parametrize(
     "source",
-    ["import shmreplay", "from shmreplay import Table", "def f():\n from shmreplay.index import x"],
+    ["import shmreplay", "from shmreplay import Table", "def f():\n from shmreplay.data import x"],
 )
 def test_an_upward_import_would_be_found(source):
     assert upward_imports("storage", source)
 
 
+def test_a_module_in_no_layer_would_be_found():
+    with pytest.raises(KeyError):
+        upward_imports("newcomer", "")
+
+
 def test_cpp_includes_point_down():
     includes = [
-        (path.parent.name, line.split('"')[1].partition("/")[0], path.name)
-        for path in PACKAGE.glob("*/*.[ch]pp")
+        (path.relative_to(PACKAGE).parts[0], line.split('"')[1].partition("/")[0], path.name)
+        for path in PACKAGE.rglob("*.[ch]pp")
         for line in path.read_text().splitlines()
         if line.startswith('#include "')
     ]

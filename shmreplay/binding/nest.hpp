@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/structure.hpp"
-#include "index/insert.hpp"
+#include "engine/insert.hpp"
 
 namespace shmreplay {
 

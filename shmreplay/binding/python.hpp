@@ -17,7 +17,7 @@
 
 #include <optional>
 
-#include "index/table.hpp"
+#include "engine/table.hpp"
 
 namespace shmreplay {
 

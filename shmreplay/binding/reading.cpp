@@ -1,6 +1,6 @@
 #include "binding/nest.hpp"
-#include "index/power.hpp"
-#include "index/sample.hpp"
+#include "engine/sample.hpp"
+#include "index/selectors/power.hpp"
 
 namespace shmreplay {
 namespace {

@@ -1,6 +1,6 @@
 #include "binding/counters.hpp"
 #include "binding/nest.hpp"
-#include "index/snapshot.hpp"
+#include "engine/snapshot.hpp"
 
 namespace shmreplay {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "binding/counters.hpp"
 #include "binding/python.hpp"
-#include "index/transaction.hpp"
+#include "storage/transaction.hpp"
 
 namespace shmreplay {
 namespace {

@@ -1,5 +1,5 @@
 #include "binding/nest.hpp"
-#include "index/stream.hpp"
+#include "engine/stream.hpp"
 
 namespace shmreplay {
 namespace {

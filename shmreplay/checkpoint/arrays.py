@@ -18,9 +18,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from shmreplay.arguments import whole_number
+from shmreplay.common.arguments import whole_number
+from shmreplay.data.values import Array
 from shmreplay.errors import CheckpointError
-from shmreplay.storage.values import Array
 
 Progress = Callable[[int, int], object]
 """Is told the bytes that are done, and their total."""

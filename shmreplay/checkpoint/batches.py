@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from shmreplay.checkpoint.columns import Column, as_text
-from shmreplay.index.config import ItemsConfig
-from shmreplay.index.formats import make_format
-from shmreplay.storage.blobs import blank
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.row_format import stack
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.spec import is_fixed
-from shmreplay.storage.values import Array
+from shmreplay.data.blobs import blank
+from shmreplay.data.formats import make_format
+from shmreplay.data.nests import Nest
+from shmreplay.data.row_format import stack
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import is_fixed
+from shmreplay.data.values import Array
+from shmreplay.engine.config import ItemsConfig
 
 
 def read_batch(

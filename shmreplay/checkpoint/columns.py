@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from shmreplay.checkpoint.arrays import ArrayWriter, Digest, SavedArray, damaged
-from shmreplay.storage.blobs import BlobCodec
-from shmreplay.storage.row_format import RowFormat
-from shmreplay.storage.spec import MOST_ITEM_BYTES, Spec, is_boxed, is_fixed
-from shmreplay.storage.values import Array, object_array
+from shmreplay.data.blobs import BlobCodec
+from shmreplay.data.row_format import RowFormat
+from shmreplay.data.spec import MOST_ITEM_BYTES, Spec, is_boxed, is_fixed
+from shmreplay.data.values import Array, object_array
 
 DESCRIBED = Spec((None,), "uint8")
 """The column of the items that describe themselves. Other rows are empty in it."""

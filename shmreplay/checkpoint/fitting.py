@@ -9,10 +9,11 @@ import numpy as np
 
 from shmreplay.checkpoint import manifest
 from shmreplay.checkpoint.reading import SavedTable
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.schema import schema_difference
+from shmreplay.data.values import Array
+from shmreplay.engine.config import ItemsConfig, TableConfig
 from shmreplay.errors import CheckpointError
-from shmreplay.index.attachment import Attachment
-from shmreplay.index.config import ItemsConfig, TableConfig, schema_difference
-from shmreplay.storage.values import Array
 
 
 class Contents(NamedTuple):

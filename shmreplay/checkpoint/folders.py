@@ -17,9 +17,9 @@ import time
 from collections.abc import Iterator
 
 from shmreplay import _core
-from shmreplay.arguments import Deadline
 from shmreplay.checkpoint import manifest
 from shmreplay.checkpoint.arrays import sync
+from shmreplay.common.arguments import Deadline
 from shmreplay.errors import CheckpointError, DeadlineExceededError
 
 _LOCK = ".shmreplay-lock"

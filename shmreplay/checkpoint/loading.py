@@ -14,14 +14,14 @@ from shmreplay.checkpoint import fitting
 from shmreplay.checkpoint.arrays import Progress
 from shmreplay.checkpoint.columns import raw_codec
 from shmreplay.checkpoint.reading import Checkpoint, Piece, SavedTable, naming_older
+from shmreplay.common.log import logger
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.blobs import BlobCodec
+from shmreplay.data.row_format import NO_LEAVES, RowFormat
+from shmreplay.data.values import Array
+from shmreplay.engine.config import check_room
 from shmreplay.errors import CheckpointError, OutOfSpaceError
-from shmreplay.index.attachment import Attachment
-from shmreplay.index.config import check_room
-from shmreplay.log import logger
-from shmreplay.storage.blobs import BlobCodec
 from shmreplay.storage.kinds import absolute_path
-from shmreplay.storage.row_format import NO_LEAVES, RowFormat
-from shmreplay.storage.values import Array
 
 _ALLOCATED_AT_ONCE = 32 << 20
 

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmreplay.arguments import whole_number
 from shmreplay.checkpoint import folders, manifest
 from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
 from shmreplay.checkpoint.batches import read_batch
 from shmreplay.checkpoint.columns import BLOBS_AT_ONCE, DESCRIBED, Column, open_column, piece_bytes
+from shmreplay.common.arguments import whole_number
+from shmreplay.data import described
+from shmreplay.data.formats import make_format
+from shmreplay.data.nests import Nest
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import is_fixed
+from shmreplay.data.values import Array
+from shmreplay.engine.config import ITEM_KINDS, SELECTOR_KINDS, TableConfig
 from shmreplay.errors import CheckpointError
-from shmreplay.index.config import ITEM_KINDS, SELECTOR_KINDS, TableConfig
-from shmreplay.index.formats import make_format
-from shmreplay.storage import described
 from shmreplay.storage.kinds import absolute_path
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.spec import is_fixed
-from shmreplay.storage.values import Array
 
 _MAPPED_AT_ONCE = 64 << 20
 _LEAST_PIECES = 16

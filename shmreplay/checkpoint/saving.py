@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.arguments import Deadline
 from shmreplay.checkpoint import folders, manifest
 from shmreplay.checkpoint.arrays import ArrayWriter, Progress
 from shmreplay.checkpoint.columns import (
@@ -23,11 +22,12 @@ from shmreplay.checkpoint.columns import (
     piece_bytes,
     raw_codec,
 )
+from shmreplay.common.arguments import Deadline
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.row_format import NO_LEAVES
+from shmreplay.data.values import Array
 from shmreplay.errors import OutOfSpaceError
-from shmreplay.index.attachment import Attachment
 from shmreplay.storage.kinds import absolute_path
-from shmreplay.storage.row_format import NO_LEAVES
-from shmreplay.storage.values import Array
 
 _NO_BYTES = np.empty(0, np.uint8)
 

@@ -24,7 +24,7 @@ from shmreplay import (
     selectors,
     storage,
 )
-from shmreplay.storage.nests import MOST_DEPTH, Nest
+from shmreplay.data.nests import MOST_DEPTH, Nest
 
 if sys.version_info >= (3, 11):
     import tomllib

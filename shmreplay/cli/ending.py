@@ -8,8 +8,8 @@ import time
 
 import psutil
 
-from shmreplay.arguments import Deadline
 from shmreplay.cli import status, text
+from shmreplay.common.arguments import Deadline
 from shmreplay.coordinator import finding, registry
 from shmreplay.errors import ServerStoppedError
 

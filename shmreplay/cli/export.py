@@ -18,9 +18,9 @@ import numpy as np
 
 from shmreplay.cli import display, text
 from shmreplay.cli.reading import Batch, SavedItems, open_items
-from shmreplay.storage import nests
-from shmreplay.storage.spec import Spec, is_boxed
-from shmreplay.storage.values import Array
+from shmreplay.data import nests
+from shmreplay.data.spec import Spec, is_boxed
+from shmreplay.data.values import Array
 
 _BUFFERED_BYTES = 8 << 20
 

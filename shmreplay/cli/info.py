@@ -13,7 +13,7 @@ from shmreplay.cli import display, status, targets, text
 from shmreplay.cli.display import label
 from shmreplay.cli.status import Facts
 from shmreplay.coordinator.registry import Record
-from shmreplay.index.attachment import Attachment
+from shmreplay.data.attachment import Attachment
 
 if TYPE_CHECKING:
     from shmreplay.checkpoint import Checkpoint, SavedTable

@@ -15,9 +15,9 @@ from shmreplay.cli import display, status, text
 from shmreplay.cli.display import label
 from shmreplay.cli.reading import LiveItems, SavedItems, open_items
 from shmreplay.cli.status import Facts
-from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.spec import Spec, dtype_name
-from shmreplay.storage.values import Array
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.spec import Spec, dtype_name
+from shmreplay.data.values import Array
 
 _SHOWN_VALUES = 6
 _SHOWN_CHARACTERS = 200

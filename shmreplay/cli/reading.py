@@ -12,14 +12,14 @@ from shmreplay import _core
 from shmreplay.checkpoint import SavedTable
 from shmreplay.checkpoint.manifest import FOREIGN
 from shmreplay.cli import targets
-from shmreplay.index.attachment import Attachment
-from shmreplay.index.formats import Format, make_format
+from shmreplay.data import described
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.formats import Format, make_format
+from shmreplay.data.nests import Nest
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
+from shmreplay.data.values import Array
 from shmreplay.replay_sample import SampleInfo
-from shmreplay.storage import described
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.spec import Spec, fixed_bytes, is_fixed
-from shmreplay.storage.values import Array
 
 _INFO = ("key", "priority", "times_sampled")
 _BATCH_BYTES = 8 << 20

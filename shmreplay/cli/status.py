@@ -11,17 +11,17 @@ from typing import Any
 
 import psutil
 
-from shmreplay.arguments import LARGEST_COUNT
 from shmreplay.cli.targets import ready_servers
 from shmreplay.cli.text import counted
+from shmreplay.common.arguments import LARGEST_COUNT
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.registry import Record
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.nests import Path
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import dtype_name
+from shmreplay.engine.config import ItemsConfig, LimiterConfig, SelectorConfig, TableConfig
 from shmreplay.errors import ServerStoppedError
-from shmreplay.index.attachment import Attachment
-from shmreplay.index.config import ItemsConfig, LimiterConfig, SelectorConfig, TableConfig
-from shmreplay.storage.nests import Path
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.spec import dtype_name
 
 Facts = dict[str, Any]
 

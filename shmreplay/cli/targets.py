@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from shmreplay.coordinator import finding, registry
 from shmreplay.coordinator.registry import Record
+from shmreplay.data.attachment import Attachment
 from shmreplay.errors import TableNotFoundError
-from shmreplay.index.attachment import Attachment
 
 if TYPE_CHECKING:
     from shmreplay.checkpoint import Checkpoint, SavedTable

@@ -17,9 +17,9 @@ from rich.console import Console
 from rich.layout import Layout
 from rich.text import Text
 
-from shmreplay.arguments import real_number
 from shmreplay.cli import dashboard, display, status, targets, text, watching
 from shmreplay.cli.watching import Watch
+from shmreplay.common.arguments import real_number
 
 _JSON_BINS = 10
 _POLL = 0.1  # how soon a resized window is redrawn

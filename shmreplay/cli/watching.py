@@ -10,8 +10,8 @@ import numpy as np
 from shmreplay.cli import status
 from shmreplay.cli.status import Facts
 from shmreplay.coordinator.registry import Record
-from shmreplay.index.attachment import Attachment
-from shmreplay.storage.values import Array
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.values import Array
 
 _HISTORY = 500
 _SURVEYED_ITEMS = 20_000

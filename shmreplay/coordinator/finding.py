@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from shmreplay.arguments import Deadline
+from shmreplay.common.arguments import Deadline
+from shmreplay.common.log import logger
 from shmreplay.coordinator import registry
 from shmreplay.coordinator.registry import Record
+from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
-from shmreplay.index.attachment import Attachment
-from shmreplay.log import logger
 from shmreplay.storage.segments import SHARED_MEMORY
 
 SERVER_VARIABLE = "SHMREPLAY_SERVER"

@@ -12,7 +12,7 @@ import re
 from shmreplay import _core
 from shmreplay.coordinator import registry
 from shmreplay.coordinator.registry import Record
-from shmreplay.index.attachment import segment_names
+from shmreplay.engine.table_files import segment_names
 from shmreplay.storage import segments
 
 _FILE = r"([0-9a-f]{16})\.[0-9a-f]{8}\.[0-9]+\.(rows|arena)"

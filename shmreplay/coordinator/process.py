@@ -13,14 +13,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shmreplay.arguments import Deadline
+from shmreplay.common.arguments import Deadline
+from shmreplay.common.log import logger
 from shmreplay.coordinator import registry, saver, startup
 from shmreplay.coordinator.checkpointing import CheckpointPolicy
 from shmreplay.coordinator.launch import describe_error
 from shmreplay.coordinator.registry import Record, State
+from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError
-from shmreplay.index.attachment import Attachment
-from shmreplay.log import logger
 
 _TICK = 0.05
 # When a whole job is killed, the signals arrive one by one. A named server waits this long after

@@ -17,8 +17,8 @@ from typing import Any, Literal
 import xxhash
 
 from shmreplay import _core
-from shmreplay.index import attachment
-from shmreplay.index.config import TableConfig
+from shmreplay.engine import table_files
+from shmreplay.engine.config import TableConfig
 from shmreplay.storage.segments import SHARED_MEMORY, open_own, unlink
 
 _LIFE_BYTE = 0
@@ -84,7 +84,7 @@ class Record:
         return self.named and self.state in ("ready", "ending")
 
     def allocated_bytes(self) -> int:
-        return sum(attachment.allocated_bytes(*table) for table in self.table_stems())
+        return sum(table_files.allocated_bytes(*table) for table in self.table_stems())
 
 
 def read(identity: str) -> Record | None:
@@ -176,7 +176,7 @@ class Custody:
         with contextlib.suppress(OSError):
             self.write(dataclasses.replace(record, state="removing"))
         for table in record.table_stems():
-            attachment.remove_table(*table)
+            table_files.remove_table(*table)
         for name in os.listdir(SHARED_MEMORY):
             if name.startswith(f"{record.stem}."):
                 unlink(f"{SHARED_MEMORY}/{name}")

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from shmreplay.common.log import logger
 from shmreplay.coordinator.checkpointing import CheckpointPolicy, Requests
 from shmreplay.coordinator.launch import describe_error
 from shmreplay.coordinator.registry import Record
+from shmreplay.data.attachment import Attachment
 from shmreplay.errors import CheckpointError
-from shmreplay.index.attachment import Attachment
-from shmreplay.log import logger
 
 _WAIT_FOR_LOCK = 10.0
 _LONGEST_SLEEP = 3600.0

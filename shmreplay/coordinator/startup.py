@@ -9,17 +9,18 @@ import secrets
 import time
 from typing import Any
 
-from shmreplay.arguments import Deadline
+from shmreplay.common.arguments import Deadline
+from shmreplay.common.log import logger
 from shmreplay.coordinator import orphans, registry
 from shmreplay.coordinator.finding import live_server, live_servers
 from shmreplay.coordinator.registry import Custody, Record
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.row_format import RowFormat
+from shmreplay.data.schema import Schema, schema_difference
+from shmreplay.engine.config import TableConfig, check_room
+from shmreplay.engine.table_files import create_table
 from shmreplay.errors import DeadlineExceededError, OutOfSpaceError
-from shmreplay.index.attachment import Attachment, create_table
-from shmreplay.index.config import TableConfig, check_room, schema_difference
-from shmreplay.log import logger
 from shmreplay.storage import segments
-from shmreplay.storage.row_format import RowFormat
-from shmreplay.storage.schema import Schema
 
 _PORTS = range(20_000, 60_000)
 _WAIT_FOR_ENDING_SERVER = 600.0  # it may be writing a last checkpoint

@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "index/index.hpp"
-#include "index/transaction.hpp"
+#include "storage/transaction.hpp"
 
 namespace shmreplay {
 namespace {

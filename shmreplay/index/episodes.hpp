@@ -1,7 +1,7 @@
 #pragma once
 
-#include "index/free_list.hpp"
-#include "index/memory.hpp"
+#include "storage/free_list.hpp"
+#include "storage/memory.hpp"
 
 namespace shmreplay {
 

@@ -1,7 +1,7 @@
 // How items enter and leave.
 #include "index/index.hpp"
 
-#include "index/transaction.hpp"
+#include "storage/transaction.hpp"
 
 namespace shmreplay {
 

@@ -4,8 +4,8 @@
 #include "index/key_map.hpp"
 #include "index/leases.hpp"
 #include "index/limiter.hpp"
-#include "index/rows.hpp"
-#include "index/selectors.hpp"
+#include "index/selectors/selectors.hpp"
+#include "storage/rows.hpp"
 
 namespace shmreplay {
 

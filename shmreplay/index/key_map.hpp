@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "index/memory.hpp"
+#include "storage/memory.hpp"
 
 namespace shmreplay {
 

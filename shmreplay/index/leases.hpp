@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "index/free_list.hpp"
-#include "index/memory.hpp"
+#include "storage/free_list.hpp"
+#include "storage/memory.hpp"
 #include "sync/liveness.hpp"
 
 namespace shmreplay {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "index/memory.hpp"
+#include "storage/memory.hpp"
 
 namespace shmreplay {
 

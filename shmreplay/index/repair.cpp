@@ -1,7 +1,7 @@
 // What follows the death of the lock's holder: roll back its transaction, then derive the rest
 // anew.
 #include "index/index.hpp"
-#include "index/transaction.hpp"
+#include "storage/transaction.hpp"
 
 namespace shmreplay {
 

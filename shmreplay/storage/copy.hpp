@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "sync/basics.hpp"
+#include "common/basics.hpp"
 
 namespace shmreplay {
 

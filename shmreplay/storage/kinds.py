@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from shmreplay.arguments import whole_number
+from shmreplay.common.arguments import whole_number
 
 # Three mappings of this size must fit the address space, for each table.
 MOST_BYTES = 2**44

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "sync/basics.hpp"
+#include "common/basics.hpp"
 
 namespace shmreplay {
 

@@ -5,7 +5,7 @@ import os
 
 import posix_ipc
 
-from shmreplay.log import logger
+from shmreplay.common.log import logger
 
 SHARED_MEMORY = "/dev/shm"
 HUGE_PAGE = 2 << 20

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "sync/basics.hpp"
-#include "sync/crash_point.hpp"
+#include "common/basics.hpp"
+#include "common/crash_point.hpp"
 
 namespace shmreplay {
 

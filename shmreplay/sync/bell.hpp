@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <memory>
 
-#include "sync/basics.hpp"
+#include "common/basics.hpp"
 
 namespace shmreplay {
 

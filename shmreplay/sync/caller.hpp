@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "sync/basics.hpp"
+#include "common/basics.hpp"
 
 namespace shmreplay {
 

@@ -1,7 +1,7 @@
 // Proof of life: a lock on one byte of a file, which the kernel drops when its process ends.
 #pragma once
 
-#include "sync/basics.hpp"
+#include "common/basics.hpp"
 
 namespace shmreplay {
 

@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "sync/basics.hpp"
+#include "common/basics.hpp"
 
 #ifndef __GLIBC__
 #error "shmreplay needs Linux with glibc"

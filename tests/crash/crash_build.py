@@ -24,7 +24,7 @@ SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 def build():
     """Returns the library's path. It is built again only when a source has changed."""
     digest = hashlib.sha256(nanobind.__version__.encode())
-    for source in [ROOT / "CMakeLists.txt", *sorted(ROOT.glob("shmreplay/*/*.[ch]pp"))]:
+    for source in [ROOT / "CMakeLists.txt", *sorted(ROOT.glob("shmreplay/**/*.[ch]pp"))]:
         digest.update(source.read_bytes())
     library = CACHE / f"{digest.hexdigest()[:16]}{SUFFIX}"
     CACHE.mkdir(parents=True, exist_ok=True)

@@ -21,8 +21,9 @@ import numpy as np
 
 from shmreplay import Ragged, Table, TableHandle, _core
 from shmreplay.coordinator import registry
-from shmreplay.index.attachment import Attachment, create_table, remove_table
-from shmreplay.storage.schema import Schema
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.schema import Schema
+from shmreplay.engine.table_files import create_table, remove_table
 
 PATIENCE = 60
 

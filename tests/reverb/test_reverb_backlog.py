@@ -10,7 +10,7 @@ from reverb_support import drain, info, write_numbers
 from support import python_command, run_python, wait_until
 
 import shmreplay as reverb
-from shmreplay.compat import backlog
+from shmreplay.reverb import backlog
 
 
 def read(client, table, count):
@@ -125,7 +125,7 @@ def test_a_forked_child_neither_repeats_its_parents_items_nor_loses_its_own(clie
 ENDS_WITH_A_BACKLOG = """
     import contextlib, sys
     import shmreplay as reverb
-    from shmreplay.compat import backlog
+    from shmreplay.reverb import backlog
 
     backlog.EXIT_PATIENCE = backlog._SLICE = 0.01
     address, table, ending = sys.argv[1:]

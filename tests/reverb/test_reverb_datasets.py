@@ -9,7 +9,7 @@ from reverb_support import info, step, write_numbers
 from support import make_table
 
 import shmreplay as reverb
-from shmreplay.compat import reading
+from shmreplay.reverb import reading
 
 Transition = collections.namedtuple(
     "Transition", "observation action reward discount next_observation extras"

@@ -12,14 +12,14 @@ from typing import Any
 
 import cloudpickle
 
-from shmreplay.arguments import Deadline, whole_number
+from shmreplay.common.arguments import Deadline, whole_number
+from shmreplay.common.log import logger
 from shmreplay.errors import DeadlineExceededError
-from shmreplay.handle import TableHandle, attach
+from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.integrations.gymnasium.failures import Alarm
 from shmreplay.integrations.gymnasium.messages import Episode, Tally, pack_weights
 from shmreplay.integrations.gymnasium.recorders import check_table
 from shmreplay.integrations.gymnasium.supervisor import GRACE, Crew, Supervisor, wait_for_ring
-from shmreplay.log import logger
 
 Factory = Callable[[], Any]
 

@@ -9,7 +9,7 @@ import threading
 import weakref
 
 from shmreplay.errors import ReplayError
-from shmreplay.handle import TableHandle
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.gymnasium.messages import Failure
 
 # Nothing in Python, glibc or the common frameworks uses the middle of the real-time range.

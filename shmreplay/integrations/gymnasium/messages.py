@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from shmreplay.handle import TableHandle
-from shmreplay.storage.values import is_tensor
+from shmreplay.data.values import is_tensor
+from shmreplay.handle.table_handle import TableHandle
 
 
 class Episode(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay.data.nests import Nest
+from shmreplay.data.schema import Schema
 from shmreplay.errors import SignatureError
-from shmreplay.handle import TableHandle
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.gymnasium.rollout import Step, layout_of
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.schema import Schema
 
 Transform = Callable[[dict[str, Any]], Nest] | None
 

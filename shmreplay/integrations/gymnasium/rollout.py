@@ -11,9 +11,9 @@ import numpy as np
 import optree
 from gymnasium.vector import AutoresetMode
 
+from shmreplay.data.nests import Nest
+from shmreplay.data.values import as_array, is_tensor
 from shmreplay.integrations.gymnasium.messages import Episode
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.values import as_array, is_tensor
 
 
 class Decision(NamedTuple):

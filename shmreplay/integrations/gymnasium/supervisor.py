@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shmreplay.handle import TableHandle
+from shmreplay.common.log import logger
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.gymnasium.failures import Alarm, WorkerError, error_from
 from shmreplay.integrations.gymnasium.messages import (
     Episode,
@@ -22,7 +23,6 @@ from shmreplay.integrations.gymnasium.messages import (
     Tally,
 )
 from shmreplay.integrations.gymnasium.process import WorkerProcess
-from shmreplay.log import logger
 
 GRACE = 5.0
 """Seconds for a worker to close its environment, before it is killed."""

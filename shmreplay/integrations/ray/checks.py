@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay.index.config import TableConfig
-from shmreplay.storage.values import Array, as_array
+from shmreplay.data.values import Array, as_array
+from shmreplay.engine.config import TableConfig
 
 _HEAVIEST = 1e290  # SumTree::kHeaviest
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 
-from shmreplay.batches import Batches
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.handle.batches import Batches
 from shmreplay.integrations.ray.sampler import Sampler
 from shmreplay.replay_sample import ReplaySample
 

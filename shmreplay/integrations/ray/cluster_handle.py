@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.arguments import whole_number
-from shmreplay.batches import Batches, PrefetchedBatches
+from shmreplay.common.arguments import whole_number
+from shmreplay.data.formats import make_format
+from shmreplay.data.nests import Nest
+from shmreplay.data.outputs import Outputs
+from shmreplay.data.schema import Schema
+from shmreplay.data.values import Array
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
-from shmreplay.handle import Keys, TableHandle
-from shmreplay.index.formats import make_format
-from shmreplay.index.outputs import Outputs
+from shmreplay.handle.batches import Batches, PrefetchedBatches
+from shmreplay.handle.table_handle import Keys, TableHandle
 from shmreplay.integrations.ray import saving
 from shmreplay.integrations.ray.checks import checked_keys, checked_priorities
 from shmreplay.integrations.ray.cluster_batches import ClusterBatches
@@ -26,9 +29,6 @@ from shmreplay.integrations.ray.shard_actor import Plan
 from shmreplay.integrations.ray.shard_table import KEYS_PER_SHARD
 from shmreplay.replay_sample import ReplaySample
 from shmreplay.storage.kinds import absolute_path
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.values import Array
 
 
 class ClusterHandle:

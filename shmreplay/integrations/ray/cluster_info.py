@@ -7,9 +7,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from shmreplay.index.config import TableConfig
+from shmreplay.engine.config import TableConfig
+from shmreplay.handle.info import TableInfo, make_info
 from shmreplay.integrations.ray.links import Links
-from shmreplay.table_info import TableInfo, make_info
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from shmreplay.arguments import Deadline
+from shmreplay.common.arguments import Deadline
+from shmreplay.common.log import logger
 from shmreplay.coordinator import finding
+from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError
-from shmreplay.index.attachment import Attachment
 from shmreplay.integrations.ray.shard_actor import Plan
 from shmreplay.integrations.ray.shard_table import ShardTable, Status, Update
-from shmreplay.log import logger
 
 _OLDEST_STATUS = 1.0
 _TIME_BETWEEN_PROBES = 0.1

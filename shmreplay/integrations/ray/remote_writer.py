@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay.data.formats import Format
+from shmreplay.data.nests import Nest
+from shmreplay.data.values import Array, Lead
+from shmreplay.engine.config import TableConfig
 from shmreplay.errors import (
     DeadlineExceededError,
     ReplayError,
     ServerStoppedError,
     TableFinishedError,
 )
-from shmreplay.index.config import TableConfig
-from shmreplay.index.formats import Format
 from shmreplay.integrations.ray.checks import checked_priorities
 from shmreplay.integrations.ray.links import Link, Links, Pauses
 from shmreplay.integrations.ray.shard_table import MOST_SHARDS
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.values import Array, Lead
 
 
 class RemoteWriter:

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from shmreplay import _core
+from shmreplay.data.formats import Format
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.spec import fixed_bytes, is_fixed
+from shmreplay.data.values import Array
+from shmreplay.engine.config import TableConfig
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
-from shmreplay.index.config import TableConfig
-from shmreplay.index.formats import Format
 from shmreplay.integrations.ray.links import Call, Link, Links, Pauses, collect
 from shmreplay.integrations.ray.split import expected_counts, rounded_counts
 from shmreplay.replay_sample import ReplaySample, SampleInfo
-from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.spec import fixed_bytes, is_fixed
-from shmreplay.storage.values import Array
 
 _INFO_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int32)
 

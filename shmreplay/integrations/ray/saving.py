@@ -21,7 +21,7 @@ from shmreplay.checkpointers import DefaultCheckpointer
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.errors import CheckpointError, ServerStoppedError
-from shmreplay.handle import TableHandle
+from shmreplay.handle.table_handle import TableHandle
 
 _SHARD_FOLDER = re.compile(r"shard-[0-9]+-of-([0-9]+)")
 

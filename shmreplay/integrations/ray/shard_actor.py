@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import ray
 
-from shmreplay.arguments import Deadline
+from shmreplay.common.arguments import Deadline
 from shmreplay.coordinator import registry
-from shmreplay.index.config import TableConfig
+from shmreplay.engine.config import TableConfig
 from shmreplay.integrations.ray.saving import shard_checkpointer
 from shmreplay.integrations.ray.shard_table import KEYS_PER_SHARD, ShardTable
 from shmreplay.server import Server

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmreplay import _core
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.spec import is_fixed
+from shmreplay.data.values import Array
+from shmreplay.engine.config import KEY_SPAN
 from shmreplay.errors import (
     DeadlineExceededError,
     ReplayError,
     ServerStoppedError,
     TableFinishedError,
 )
-from shmreplay.index.attachment import Attachment
-from shmreplay.index.config import KEY_SPAN
-from shmreplay.storage.spec import is_fixed
-from shmreplay.storage.values import Array
 
 MOST_SHARDS = 1024
 KEYS_PER_SHARD = KEY_SPAN // MOST_SHARDS

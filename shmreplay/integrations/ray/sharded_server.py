@@ -13,8 +13,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shmreplay.arguments import Deadline, real_number
 from shmreplay.checkpointers import DefaultCheckpointer
+from shmreplay.common.arguments import Deadline, real_number
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
 from shmreplay.integrations.ray import saving
 from shmreplay.integrations.ray.checks import check_shardable

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shmreplay import _core
-from shmreplay.arguments import seconds, whole_number
-from shmreplay.batches import Batches, PrefetchedBatches
-from shmreplay.handle import TableHandle, attach
+from shmreplay.common.arguments import seconds, whole_number
+from shmreplay.handle.batches import Batches, PrefetchedBatches
+from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.integrations.torch.tensors import Device, to_tensors
 from shmreplay.integrations.torch.uploads import Uploads, receive
 from shmreplay.replay_sample import ReplaySample

@@ -9,11 +9,11 @@ import numpy as np
 import optree
 import torch
 
+from shmreplay.data.nests import Nest
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.spec import is_boxed
+from shmreplay.data.values import Array
 from shmreplay.replay_sample import Padded, SampleInfo
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.spec import is_boxed
-from shmreplay.storage.values import Array
 
 Device = torch.device | str | int
 Move = Callable[[torch.Tensor], torch.Tensor]

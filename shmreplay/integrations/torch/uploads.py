@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shmreplay.batches import TableBatches
+from shmreplay.data.nests import Nest
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import is_fixed, least_shape
+from shmreplay.data.values import as_array
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
-from shmreplay.handle import TableHandle
+from shmreplay.handle.batches import TableBatches
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.torch.tensors import convert, torch_dtype
 from shmreplay.replay_sample import ReplaySample
-from shmreplay.storage.nests import Nest
-from shmreplay.storage.schema import Schema
-from shmreplay.storage.spec import is_fixed, least_shape
-from shmreplay.storage.values import as_array
 
 _BUFFERS = 2
 _EXIT_PATIENCE = 5.0

@@ -16,14 +16,14 @@ from tensordict.utils import expand_as_right
 from torchrl.envs.transforms import Compose
 
 from shmreplay import _core
-from shmreplay.arguments import real_number, seconds, whole_number
-from shmreplay.handle import TableHandle, attach
+from shmreplay.common.arguments import real_number, seconds, whole_number
+from shmreplay.data.spec import MOST_AXES
+from shmreplay.data.values import Array
+from shmreplay.handle.info import SelectorOptions
+from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.integrations.torch.tensors import Device
 from shmreplay.integrations.torchrl.tensordicts import to_nest, to_tensordict
 from shmreplay.replay_sample import ReplaySample
-from shmreplay.storage.spec import MOST_AXES
-from shmreplay.storage.values import Array
-from shmreplay.table_info import SelectorOptions
 
 _REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "mean": np.mean, "median": np.median}
 _USES_PRIORITIES = {"prioritized", "min_heap", "max_heap"}

@@ -10,12 +10,12 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
+from shmreplay.data.nests import Nest, is_namedtuple
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.spec import is_boxed
+from shmreplay.data.values import as_array, object_array
 from shmreplay.integrations.torch.tensors import as_tensor
 from shmreplay.replay_sample import Padded
-from shmreplay.storage.nests import Nest, is_namedtuple
-from shmreplay.storage.ragged import Ragged
-from shmreplay.storage.spec import is_boxed
-from shmreplay.storage.values import as_array, object_array
 
 
 def to_nest(value: Any) -> Nest:

@@ -1,0 +1,93 @@
+"""A table as one process has it: its engine, and the format of its items."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+from shmreplay.common.arguments import Deadline
+from shmreplay.data.formats import Format, make_format
+from shmreplay.data.nests import Nest
+from shmreplay.data.schema import Schema
+from shmreplay.data.values import Lead
+from shmreplay.engine import table_files
+from shmreplay.engine.config import TableConfig, check_room
+from shmreplay.errors import DeadlineExceededError, SignatureError
+
+_SIGNATURE_POLL = 0.02
+
+
+class Attachment:
+    """One process's hold on a table. Its handles, clients and threads share it."""
+
+    def __init__(self, config: TableConfig, stem: str) -> None:
+        self.config = config
+        self.stem = stem
+        self.core = table_files.open_engine(config, stem)
+        self._format: Format | None = None
+        self.declared_signature: Nest = None
+        """The signature as it was written, in the process that wrote it."""
+
+    @property
+    def format(self) -> Format | None:
+        """None until the first insert has fixed a signature that is inferred."""
+        if self._format is None and (text := self.core.signature()):
+            description = json.loads(text)
+            schema = None if description is None else Schema.from_json(description)
+            self._format = make_format(schema, self.config.items)
+        return self._format
+
+    @property
+    def schema(self) -> Schema | None:
+        """Of an item or, in a sequence table, a step. None if there is none, or none yet."""
+        known = None if self.config.signature is None else self.format
+        return known.row.schema if known else None
+
+    @property
+    def signature(self) -> Nest:
+        if self.declared_signature is not None:
+            return self.declared_signature
+        return self.schema and self.schema.signature
+
+    def fix_signature(self, schema: Schema | None, timeout: float | None = None) -> Format:
+        """Sets the signature unless another process was first, and returns the table's format."""
+        return self._publish(schema, make_format(schema, self.config.items), timeout)
+
+    def _publish(self, schema: Schema | None, proposed: Format, timeout: float | None) -> Format:
+        text = json.dumps(schema and schema.to_json(), separators=(",", ":"))
+        self.core.enter()
+        self.core.publish_signature(text, proposed.row.row_bytes, timeout)
+        if self.core.signature() == text:
+            self._format = proposed
+        assert self.format is not None
+        return self.format
+
+    def infer_signature(
+        self, example: Nest, lead: Lead, priorities: Any, timeout: float | None
+    ) -> Format:
+        """For a first write. One that would be refused fixes nothing."""
+        schema = Schema.infer(example, len(lead))
+        if not schema.specs:
+            raise SignatureError("an item with no leaves cannot fix a table's signature")
+        proposed = make_format(schema, self.config.items)
+        row = proposed.row
+        lead = row.payload(example, lead).lead
+        values = schema.flatten(example)
+        for leaf in row.fixed:
+            lead = schema.coerce(leaf, values[leaf], lead).shape[: len(lead)]
+        self.core.check_priorities(priorities, lead[0] or 0 if lead else 1)
+        check_room([(self.config, row.row_bytes)])
+        return self._publish(schema, proposed, timeout)
+
+    def await_format(self, deadline: Deadline) -> Format:
+        while self.format is None:
+            self.core.check_server()
+            self.core.refuse_if_finished()
+            if deadline.passed():
+                raise DeadlineExceededError(
+                    f"timed out waiting for the first insert into table {self.config.name!r}: "
+                    f"{self.core.missing_for_sample(1)}"
+                )
+            time.sleep(_SIGNATURE_POLL)
+        return self.format

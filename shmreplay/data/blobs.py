@@ -1,0 +1,106 @@
+"""How leaves of variable size are written into one blob of the arena, and read back.
+
+A blob is a run of pieces, each of which starts at a multiple of 16 bytes. The first holds, as
+int64, the size of every varying dimension of every leaf. Then comes each leaf: numbers as one
+piece, in C order; text, bytes and objects as the int64 length of each element, and then all the
+elements. The core lays out the arrays; here, other values become arrays.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from typing import Any
+
+import numpy as np
+
+from shmreplay import _core
+from shmreplay.data.spec import MOST_ITEM_BYTES, Spec, is_boxed, least_shape
+from shmreplay.data.values import Array, check_size, coerce, object_array
+from shmreplay.errors import SignatureError
+
+Pieces = list[Any]
+"""Bytes and C-contiguous arrays, which the core copies into a blob."""
+
+
+class BlobCodec:
+    """A `prefix` is a piece that comes before all others."""
+
+    def __init__(self, specs: list[Spec], names: list[str], prefix: bytes = b"") -> None:
+        self._specs, self._names = specs, names
+        self.boxed = [leaf for leaf, spec in enumerate(specs) if is_boxed(spec.dtype)]
+        leaves = [(None if is_boxed(spec.dtype) else spec.dtype, spec.shape) for spec in specs]
+        self.layout = _core.BlobLayout(leaves, prefix, MOST_ITEM_BYTES)
+
+    def encode(self, values: list[Any]) -> Pieces:
+        """Checks and converts one value for each leaf."""
+        pieces = self.layout.pack(values, False)
+        if pieces is None:
+            pieces = self.layout.pack(self._convert(values), True)
+        assert pieces is not None
+        return pieces
+
+    def _convert(self, values: list[Any]) -> list[Any]:
+        converted: list[Any] = []
+        total = 0
+        for spec, name, value in zip(self._specs, self._names, values, strict=True):
+            array = coerce(value, spec, name)
+            check_size(total := total + array.nbytes, "the item")
+            if not is_boxed(spec.dtype):
+                converted.append(array)
+                continue
+            elements = [_to_bytes(element, spec, name) for element in array.flat]
+            lengths = list(map(len, elements))
+            check_size(total := total + sum(lengths), "the item")
+            converted.append((np.array(lengths, np.int64).reshape(array.shape), b"".join(elements)))
+        return converted
+
+    def decode(self, blob: Array | None, start: int = 0, *, unpickle: bool = True) -> list[Any]:
+        """The leaves: views of the blob, and new objects. With no blob, their blanks.
+
+        Without `unpickle`, an object comes as the bytes of its pickle. Raises ValueError if the
+        blob is too short for its sizes.
+        """
+        if blob is None:
+            return [blank(spec) for spec in self._specs]
+        values = self.layout.unpack(blob, start)
+        for leaf in self.boxed:
+            lengths, data = values[leaf]
+            bounds = itertools.accumulate(lengths.ravel().tolist(), initial=0)
+            elements = [
+                _from_bytes(data[begin:end].tobytes(), self._specs[leaf], unpickle)
+                for begin, end in itertools.pairwise(bounds)
+            ]
+            values[leaf] = (
+                object_array(elements).reshape(lengths.shape) if lengths.ndim else elements[0]
+            )
+        return values
+
+
+def blank(spec: Spec, lead: tuple[int, ...] = ()) -> Any:
+    """The smallest value that fits: zeros, empty text or None."""
+    shape = lead + least_shape(spec)
+    if not is_boxed(spec.dtype):
+        return np.zeros(shape, spec.dtype)
+    element = {"U": "", "S": b"", "O": None}[spec.dtype.kind]
+    return np.full(shape, element, object) if shape else element
+
+
+def _to_bytes(element: Any, spec: Spec, name: str) -> bytes:
+    if spec.dtype.kind == "U":
+        return str.encode(element, "utf-8", "surrogatepass")
+    if spec.dtype.kind == "S":
+        return bytes(element)
+    import cloudpickle
+
+    try:
+        pickled: bytes = cloudpickle.dumps(element)
+    except Exception as error:  # a __reduce__ can raise anything
+        raise SignatureError(f"{name} cannot be pickled: {error}") from error
+    return pickled
+
+
+def _from_bytes(data: bytes, spec: Spec, unpickle: bool) -> Any:
+    if spec.dtype.kind == "U":
+        return data.decode("utf-8", "surrogatepass")
+    return pickle.loads(data) if spec.dtype.kind == "O" and unpickle else data

@@ -1,0 +1,106 @@
+"""Items that no signature describes, and that therefore carry their own description.
+
+The blob's first piece is the length of a JSON schema, as uint32, and that schema. The rest is as in
+`blobs`, with every dimension taken as varying, so that items of one structure share a description.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import json
+import struct
+from typing import Any
+
+from shmreplay.data import nests
+from shmreplay.data.blobs import BlobCodec, Pieces
+from shmreplay.data.nests import Nest
+from shmreplay.data.schema import Schema, inferred_spec
+from shmreplay.data.spec import Spec
+from shmreplay.data.values import Array
+from shmreplay.errors import SignatureError
+
+_LENGTH = struct.Struct("<I")
+_REMEMBERED = 256
+
+
+class _Writer:
+    """For the items of one structure."""
+
+    def __init__(self, outline: Schema) -> None:
+        self.outline = outline
+        self._codecs: dict[tuple[tuple[int, Any], ...], BlobCodec] = {}
+        self._latest: BlobCodec | None = None
+
+    def encode(self, leaves: list[Any]) -> Pieces:
+        pieces = self._latest.layout.pack(leaves, False) if self._latest else None
+        if pieces is not None:
+            return pieces
+        specs = map(inferred_spec, leaves, self.outline.names)
+        kinds = tuple((len(spec.shape), spec.dtype) for spec in specs)
+        if (codec := self._codecs.get(kinds)) is None:
+            if len(self._codecs) >= _REMEMBERED:
+                self._codecs.clear()
+            schema = Schema(self.outline.unflatten([Spec([None] * n, kind) for n, kind in kinds]))
+            text = json.dumps(schema.to_json(), separators=(",", ":")).encode()
+            codec = self._codecs[kinds] = _codec(schema, text)
+        self._latest = codec
+        return codec.encode(leaves)
+
+
+_recent_writers: collections.deque[_Writer] = collections.deque(maxlen=16)
+
+
+def encode(item: Nest) -> Pieces:
+    for writer in tuple(_recent_writers):
+        leaves = writer.outline.structure.flatten(item, True)
+        if leaves is not None:
+            try:
+                return writer.encode(leaves)
+            except SignatureError:
+                pass  # what stands for a leaf may be a nest; a real fault is raised again below
+    anything = Spec((), object)
+    writer = _Writer(Schema(nests.transform(item, lambda path, leaf: anything)))
+    pieces = writer.encode(writer.outline.flatten(item))
+    _recent_writers.appendleft(writer)
+    return pieces
+
+
+def decode(blob: Array) -> Nest:
+    """The item, whose arrays are views of the blob."""
+    schema, leaves = decode_flat(blob)
+    return schema.unflatten(leaves)
+
+
+def decode_flat(blob: Array) -> tuple[Schema, list[Any]]:
+    schema, codec = _read_description(blob)
+    return schema, codec.decode(blob, unpickle=False)
+
+
+def decode_all(blobs: list[Array]) -> list[Nest]:
+    """The same as `decode` for each, with one call for a run of items that share a description."""
+    items: list[Nest] = []
+    while len(items) < len(blobs):
+        schema, codec = _read_description(blob := blobs[len(items)])
+        if codec.boxed:
+            items.append(schema.unflatten(codec.decode(blob, unpickle=False)))
+        else:
+            codec.layout.unpack_run(schema.structure, blobs, items)
+    return items
+
+
+def _read_description(blob: Array) -> tuple[Schema, BlobCodec]:
+    end = _LENGTH.size + _LENGTH.unpack_from(blob.data)[0]
+    if end > len(blob):
+        raise ValueError("a blob is shorter than its description")
+    return _parse(blob[_LENGTH.size : end].tobytes())
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _parse(text: bytes) -> tuple[Schema, BlobCodec]:
+    schema = Schema.from_json(json.loads(text))
+    return schema, _codec(schema, text)
+
+
+def _codec(schema: Schema, text: bytes) -> BlobCodec:
+    return BlobCodec(schema.specs, schema.names, _LENGTH.pack(len(text)) + text)

@@ -1,0 +1,165 @@
+"""How the leaves of a schema lie in a row and, if their size varies, in the row's blob."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from shmreplay import _core
+from shmreplay.data.blobs import BlobCodec, Pieces
+from shmreplay.data.nests import Nest
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
+from shmreplay.data.values import Array, Lead, check_size, object_array
+from shmreplay.errors import SignatureError
+
+_CACHE_LINE = 64
+_LONG_ROW = 1024
+
+
+class Payload(NamedTuple):
+    """Values in the form that the core's writes take, in the order of their arguments."""
+
+    layout: _core.Layout
+    values: Nest
+    lead: Lead
+    blobs: list[Pieces] | None
+
+
+class RowFormat:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.leaves = tuple(range(len(schema.specs)))
+        self.fixed = tuple(leaf for leaf in self.leaves if is_fixed(schema.specs[leaf]))
+        self.variable = tuple(leaf for leaf in self.leaves if not is_fixed(schema.specs[leaf]))
+        self._offsets, self.row_bytes = _arrange({leaf: schema.specs[leaf] for leaf in self.fixed})
+        check_size(self.row_bytes, "the signature")
+        self.codec = BlobCodec(
+            [schema.specs[leaf] for leaf in self.variable],
+            [schema.names[leaf] for leaf in self.variable],
+        )
+        self._list_layouts: dict[tuple[int, ...], _core.Layout] = {}
+        self.layout = (
+            self.list_layout(self.fixed) if self.variable else self.layout_as(schema.numbers)
+        )
+        """Of the whole nest if every leaf is fixed; otherwise of a list of the fixed leaves."""
+
+    def layout_as(self, numbers: Nest) -> _core.Layout:
+        """Of the fixed leaves, in a nest of their numbers. Writing needs the schema's own nest."""
+        return _make_layout(self.schema, self.fixed, self._offsets, numbers)
+
+    def list_layout(self, leaves: tuple[int, ...]) -> _core.Layout:
+        """Of a list of these fixed leaves."""
+        if leaves not in self._list_layouts:
+            numbers = list(range(len(leaves)))
+            self._list_layouts[leaves] = _make_layout(self.schema, leaves, self._offsets, numbers)
+        return self._list_layouts[leaves]
+
+    def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
+        """Encodes the variable leaves. The core checks the fixed ones as it reads them."""
+        if not self.variable:
+            return Payload(self.layout, nest, lead, None)
+        values = self.schema.flatten(nest)
+        columns = []
+        for leaf in self.variable:
+            column, lead = split_rows(values[leaf], lead, self.schema.names[leaf])
+            columns.append(column)
+        blobs = [self.codec.encode(list(row)) for row in zip(*columns, strict=True)]
+        return Payload(self.layout, [values[leaf] for leaf in self.fixed], lead, blobs)
+
+    def join(self, fixed: list[Any], blob: Array | None, *, unpickle: bool = True) -> list[Any]:
+        """All the leaves of one row, from its fixed leaves and its blob."""
+        values = dict(zip(self.fixed, fixed, strict=True))
+        values.update(zip(self.variable, self.codec.decode(blob, unpickle=unpickle), strict=True))
+        return [values[leaf] for leaf in self.leaves]
+
+    def gather(
+        self,
+        table: _core.Table,
+        rows: Array,
+        leaves: tuple[int, ...],
+        out: list[Array] | None = None,
+        *,
+        unpickle: bool = True,
+    ) -> list[Any]:
+        """Copies these leaves of pinned rows. Each has the rows' shape in front of its own."""
+        if not self.variable or out is not None:
+            found: list[Any] = table.gather(self.list_layout(leaves), rows, out)
+            return found
+        fixed = tuple(leaf for leaf in leaves if leaf in self._offsets)
+        values = dict(zip(fixed, table.gather(self.list_layout(fixed), rows, None), strict=True))
+        if len(fixed) < len(leaves):
+            blobs = table.copy_blobs(rows)
+            decoded = [self.codec.decode(blob, unpickle=unpickle) for blob in blobs]
+            for place, leaf in enumerate(self.variable):
+                if leaf in leaves:
+                    column = [row[place] for row in decoded]
+                    values[leaf] = stack(column, self.schema.specs[leaf], rows.shape)
+        return [values[leaf] for leaf in leaves]
+
+
+def split_rows(value: Any, lead: Lead, name: str) -> tuple[list[Any], Lead]:
+    """A value for each row, in C order, and the leading sizes with every None settled."""
+    rows = [value]
+    settled = []
+    for size in lead:
+        for part in rows:
+            sized = isinstance(part, Sequence) and not isinstance(part, str | bytes)
+            if not sized and not getattr(part, "ndim", 0):
+                raise SignatureError(
+                    f"{name} must be a list with a value for each item, not a {type(part).__name__}"
+                )
+            size = len(part) if size is None else size
+            if len(part) != size:
+                raise SignatureError(f"{name} must have {size} values, not {len(part)}")
+        settled.append(size or 0)
+        rows = [row for part in rows for row in part]
+    return rows, tuple(settled)
+
+
+def stack(values: list[Any], spec: Spec, lead: tuple[int, ...]) -> Any:
+    """The batch of a variable leaf: an object array if its shape is fixed, and otherwise Ragged."""
+    if None not in spec.shape:
+        elements = [element for value in values for element in value.flat] if spec.shape else values
+        return object_array(elements).reshape(*lead, *spec.shape)
+    if len(lead) == 1:
+        return Ragged(values, spec)
+    size = math.prod(lead[1:])
+    parts = [stack(values[row * size : (row + 1) * size], spec, lead[1:]) for row in range(lead[0])]
+    return Ragged(parts, Spec((*lead[1:], *spec.shape), spec.dtype))
+
+
+def _arrange(specs: dict[int, Spec]) -> tuple[dict[int, int], int]:
+    """Each leaf's offset, and the size of a row. Long leaves start on a cache line."""
+
+    def alignment(leaf: int) -> int:
+        long = fixed_bytes(specs[leaf]) >= _LONG_ROW
+        return _CACHE_LINE if long else specs[leaf].dtype.alignment
+
+    offsets = {}
+    end = 0
+    for leaf in sorted(specs, key=alignment, reverse=True):
+        offsets[leaf] = end + -end % alignment(leaf)
+        end = offsets[leaf] + fixed_bytes(specs[leaf])
+    return offsets, end + -end % max(map(alignment, specs), default=1)
+
+
+def _make_layout(
+    schema: Schema, leaves: tuple[int, ...], offsets: dict[int, int], numbers: Nest
+) -> _core.Layout:
+    # The functions refer to the schema alone: the collector cannot see a cycle through the core.
+    places = [
+        (schema.specs[leaf].dtype, schema.specs[leaf].shape, offsets[leaf]) for leaf in leaves
+    ]
+    return _core.Layout(
+        numbers,
+        places,
+        schema.flatten,
+        lambda place, value, lead: schema.coerce(leaves[place], value, lead),
+    )
+
+
+NO_LEAVES = RowFormat(Schema([]))
+"""For rows that are all blob, and for writes that carry no values."""

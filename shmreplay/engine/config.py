@@ -1,0 +1,161 @@
+"""What is fixed when a table is made, as plain data that passes between processes as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shmreplay import _core
+from shmreplay.common.arguments import LARGEST_COUNT
+from shmreplay.errors import OutOfSpaceError
+from shmreplay.storage import segments
+
+SELECTOR_KINDS = (
+    "uniform",
+    "prioritized",
+    "fifo",
+    "lifo",
+    "min_heap",
+    "max_heap",
+    "without_replacement",
+)
+ITEM_KINDS = ("windows", "episodes", "transitions")
+KEY_SPAN = 2**63
+
+_SPARE_SLOTS = 1 << 22  # for items that are being written, or are evicted and still pinned
+_LARGEST_DEFAULT_BYTES = 256 << 30
+_LARGEST_DEFAULT_FILE_BYTES = 1 << 40
+_LEAST_SLOT_BYTES = 48
+_LEAST_ROW_BYTES = 16
+
+
+class SelectorConfig(NamedTuple):
+    kind: str
+    exponent: float = 0.0
+
+
+class LimiterConfig(NamedTuple):
+    samples_per_insert: float
+    min_size_to_sample: int
+    min_diff: float
+    max_diff: float
+    refunds_deletes: bool
+
+
+class ItemsConfig(NamedTuple):
+    """How a stream cuts steps into items."""
+
+    kind: str
+    length: int
+    """Of a window; of the longest episode item; n_step."""
+    stride: int = 1
+    pad: bool = False
+    discount: float = 1.0
+    frame_stack: int | None = None
+    stacked: list[str | int] | None = None
+    zero_padding: bool = False
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    name: str
+    sampler: SelectorConfig
+    remover: SelectorConfig
+    max_size: int
+    max_times_sampled: int
+    limiter: LimiterConfig
+    signature: Any
+    """A schema as JSON, "infer" or None."""
+    items: ItemsConfig | None
+    directory: str | None
+    max_bytes: int | None
+    preallocate: bool
+    key_floor: int = 0
+    key_span: int = KEY_SPAN
+    """Keys lie from key_floor up to key_floor + key_span, so that shards can tell theirs apart."""
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: value._asdict() if isinstance(value, tuple) else value  # type: ignore[attr-defined]
+            for name, value in fields.items()
+        }
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> TableConfig:
+        parts: dict[str, Any] = {
+            "sampler": SelectorConfig(**fields["sampler"]),
+            "remover": SelectorConfig(**fields["remover"]),
+            "limiter": LimiterConfig(**fields["limiter"]),
+            "items": fields["items"] and ItemsConfig(**fields["items"]),
+        }
+        return cls(**(fields | parts))
+
+    def full_rows(self) -> int:
+        """The rows of a full table that takes one more item. With sequences, an estimate."""
+        items = self.items
+        if items is None or items.kind == "episodes":
+            return self.max_size + 1
+        if items.kind == "windows":
+            return self.max_size * min(items.stride, items.length) + items.length
+        return self.max_size + items.length + (items.frame_stack or 1)
+
+    def byte_limit(self, row_bytes: int = 0) -> int:
+        if self.max_bytes is not None:
+            return self.max_bytes
+        wanted = _LARGEST_DEFAULT_FILE_BYTES if self.directory else _LARGEST_DEFAULT_BYTES
+        if self.signature != "infer":  # the limit is set before any signature is inferred
+            wanted = max(wanted, 2 * self.full_rows() * row_bytes)
+        return min(wanted, segments.total_bytes(self.directory))
+
+    def to_core(self, row_bytes: int = 0) -> _core.Config:
+        most = LARGEST_COUNT - 1
+        index_room = segments.total_bytes()
+        slots = min(most, 4 * self.max_size + _SPARE_SLOTS, index_room // _LEAST_SLOT_BYTES)
+        return _core.Config(
+            max_size=self.max_size,
+            max_times_sampled=self.max_times_sampled,
+            sampler=(SELECTOR_KINDS.index(self.sampler.kind), self.sampler.exponent),
+            remover=(SELECTOR_KINDS.index(self.remover.kind), self.remover.exponent),
+            limiter=self.limiter,
+            sequenced=self.items is not None,
+            slot_limit=slots,
+            row_limit=min(most, index_room // _LEAST_ROW_BYTES) if self.items else slots,
+            full_rows=self.full_rows(),
+            max_bytes=self.byte_limit(row_bytes),
+            key_floor=self.key_floor,
+            key_span=self.key_span,
+        )
+
+
+def check_room(tables: list[tuple[TableConfig, int]]) -> None:
+    """Refuses tables, each given with the size of its row, that could not all be full at once."""
+    needs: dict[str | None, int] = {None: 0}
+    by_device: dict[int, str | None] = {os.stat(segments.SHARED_MEMORY).st_dev: None}
+    for config, row_bytes in tables:
+        data_bytes = config.full_rows() * row_bytes
+        limit = config.byte_limit(row_bytes)
+        if data_bytes > limit and limit != segments.total_bytes(config.directory):
+            raise OutOfSpaceError(
+                f"table {config.name!r} needs {data_bytes} bytes when full, and its max_bytes "
+                f"leaves {limit} bytes free; raise max_bytes or lower max_size"
+            )
+        device = os.stat(config.directory or segments.SHARED_MEMORY).st_dev
+        place = by_device.setdefault(device, config.directory)
+        needs[place] = needs.get(place, 0) + data_bytes
+        needs[None] += config.to_core(row_bytes).full_index_bytes()
+    for directory, needed in needs.items():
+        if needed > (free := segments.free_bytes(directory)):
+            names = ", ".join(repr(config.name) for config, _ in tables)
+            remedy = (
+                "choose a directory with more room"
+                if directory
+                else "enlarge it (docker run --shm-size), run `shmreplay clean`, use storage.Memmap"
+            )
+            raise OutOfSpaceError(
+                f"when full, {names} would need {needed} bytes in "
+                f"{directory or segments.SHARED_MEMORY}, which has {free} bytes free; {remedy} or "
+                "lower max_size"
+            )

@@ -1,0 +1,155 @@
+"""A table's configuration and counters at one instant, under the names that Reverb gives them."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shmreplay.data.attachment import Attachment
+from shmreplay.engine.config import SelectorConfig, TableConfig
+
+
+@dataclass(frozen=True)
+class PrioritizedOptions:
+    priority_exponent: float = 0.0
+
+
+@dataclass(frozen=True)
+class HeapOptions:
+    min_heap: bool = False
+
+
+@dataclass(frozen=True)
+class SelectorOptions:
+    """Answers as Reverb's protocol buffer does: one of its distributions is set."""
+
+    distribution: str
+    is_deterministic: bool
+    fifo: bool = False
+    lifo: bool = False
+    uniform: bool = False
+    without_replacement: bool = False
+    prioritized: PrioritizedOptions = PrioritizedOptions()
+    heap: HeapOptions = HeapOptions()
+
+    def WhichOneof(self, group: str) -> str:
+        if group != "distribution":
+            raise ValueError(f"the only group of fields is 'distribution', not {group!r}")
+        return self.distribution
+
+    def HasField(self, name: str) -> bool:
+        if not hasattr(self, name):
+            raise ValueError(f"selector options have no field {name!r}")
+        return name in ("distribution", self.distribution)
+
+
+@dataclass(frozen=True)
+class CallStats:
+    completed: int
+
+
+@dataclass(frozen=True)
+class RateLimiterInfo:
+    samples_per_insert: float
+    min_size_to_sample: int
+    min_diff: float
+    max_diff: float
+    insert_stats: CallStats
+    sample_stats: CallStats
+
+
+@dataclass(frozen=True)
+class TableWorkerTime:
+    """Always zero: callers do the work themselves, and a table has no worker to time."""
+
+    running_ms: int = 0
+    sampling_ms: int = 0
+    inserting_ms: int = 0
+    sleeping_ms: int = 0
+    waiting_for_sampling_ms: int = 0
+    waiting_for_inserts_ms: int = 0
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    """`num_inserted == current_size + num_consumed + num_evicted + num_deleted`, always."""
+
+    name: str
+    sampler_options: SelectorOptions
+    remover_options: SelectorOptions
+    max_size: int
+    max_times_sampled: int
+    rate_limiter_info: RateLimiterInfo
+    signature: Any
+    current_size: int
+    num_episodes: int
+    num_deleted_episodes: int
+    num_unique_samples: int
+    table_worker_time: TableWorkerTime = field(default=TableWorkerTime(), repr=False)
+    num_inserted: int = 0
+    num_sampled: int = 0
+    num_consumed: int = 0
+    """Removed on reaching `max_times_sampled`."""
+    num_evicted: int = 0
+    num_deleted: int = 0
+    epoch: int = 0
+    """How many epochs a `WithoutReplacement` sampler has completed."""
+    finished: bool = False
+    allocated_bytes: int = field(default=0, compare=False)
+    """The memory, and with Memmap the disk, that the table holds now: its index and its data."""
+
+
+def info_of(attachment: Attachment) -> TableInfo:
+    """Takes no lock."""
+    core = attachment.core
+    usage = core.usage()
+    info = make_info(attachment.config, attachment.signature, core.counters(), core.finished())
+    return replace(
+        info, allocated_bytes=usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"]
+    )
+
+
+def make_info(
+    config: TableConfig, signature: Any, counters: Mapping[str, int], finished: bool = False
+) -> TableInfo:
+    counts = collections.Counter(counters)
+    limiter = config.limiter
+    return TableInfo(
+        name=config.name,
+        sampler_options=_options(config.sampler),
+        remover_options=_options(config.remover),
+        max_size=config.max_size,
+        max_times_sampled=config.max_times_sampled,
+        rate_limiter_info=RateLimiterInfo(
+            limiter.samples_per_insert,
+            limiter.min_size_to_sample,
+            limiter.min_diff,
+            limiter.max_diff,
+            CallStats(counts["inserted"]),
+            CallStats(counts["sampled"]),
+        ),
+        signature=signature,
+        current_size=counts["size"],
+        num_episodes=counts["episodes"],
+        num_deleted_episodes=counts["deleted_episodes"],
+        num_unique_samples=counts["unique_sampled"],
+        num_inserted=counts["inserted"],
+        num_sampled=counts["sampled"],
+        num_consumed=counts["consumed"],
+        num_evicted=counts["evicted"],
+        num_deleted=counts["deleted"],
+        epoch=counts["epoch"],
+        finished=finished,
+    )
+
+
+def _options(selector: SelectorConfig) -> SelectorOptions:
+    kind = selector.kind
+    if kind == "prioritized":
+        return SelectorOptions(kind, False, prioritized=PrioritizedOptions(selector.exponent))
+    if kind.endswith("_heap"):
+        return SelectorOptions("heap", True, heap=HeapOptions(kind == "min_heap"))
+    flag: dict[str, Any] = {kind: True}
+    return SelectorOptions(kind, kind in ("fifo", "lifo"), **flag)

@@ -1,0 +1,65 @@
+"""Writing an item in place."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from shmreplay import _core
+from shmreplay.data.nests import Nest
+from shmreplay.data.row_format import RowFormat
+from shmreplay.errors import ReplayError
+
+
+class Reservation:
+    """Gives a nest of writable views of a zeroed row, and inserts it when the block ends.
+
+    An exception in the block abandons the row. Afterwards, `key` is the item's key.
+    """
+
+    def __init__(
+        self,
+        table: _core.Table,
+        row: RowFormat,
+        random: _core.Random,
+        priority: float | None,
+        timeout: float | None,
+    ) -> None:
+        self._table, self._row, self._random = table, row, random
+        self._priority, self._timeout = priority, timeout
+        self._open: tuple[_core.Reservation, Nest, list[Any]] | None = None
+        self.key: int | None = None
+
+    def __enter__(self) -> Nest:
+        if self._open:
+            raise RuntimeError("this reservation is in use; call reserve() again for another row")
+        self.key = None
+        reservation = _core.Reservation(self._table, self._priority, self._timeout)
+        item = reservation.views(self._row.layout)
+        self._open = (reservation, item, self._row.schema.flatten(item))
+        return item
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        assert self._open
+        (reservation, item, views), self._open = self._open, None
+        try:
+            if error_type is None:
+                self._copy_assigned(item, views)
+                self.key = reservation.commit(self._random, self._priority, self._timeout)
+        finally:
+            for view in views:
+                view.setflags(write=False)
+            # If the lock cannot be had, the row is refunded when its last view goes.
+            with contextlib.suppress(ReplayError):
+                reservation.abandon(0)
+
+    def _copy_assigned(self, item: Nest, views: list[Any]) -> None:
+        """`item["reward"] = 1.0` replaces the view where its writer meant to fill it."""
+        schema = self._row.schema
+        assigned = [
+            (views[leaf], schema.coerce(leaf, value).copy())  # it may be another leaf's view
+            for leaf, value in enumerate(schema.flatten(item))
+            if value is not views[leaf]
+        ]
+        for view, value in assigned:
+            view[...] = value

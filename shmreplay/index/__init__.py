@@ -1,1 +1,0 @@
-"""A table as one process sees it: its configuration, its segments and the format of its items."""

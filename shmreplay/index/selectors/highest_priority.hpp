@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+
+#include "storage/memory.hpp"
+
+namespace shmreplay {
+
+// Finds the highest priority in the table. A tree of 32 children to a node keeps upper bounds only,
+// so that a priority can fall, or its item leave, at no cost; a search tightens the bounds that it
+// finds too high. Needs the table's lock.
+class HighestPriority {
+ public:
+  explicit HighestPriority(Memory& memory)
+      : bounds_(memory.priority_bounds), items_(memory.items), derived_(memory.header.derived) {}
+
+  // After these live items' priorities were set.
+  void note(Slots slots) {
+    for (const u32 slot : slots) {
+      const double priority = items_[slot].priority;
+      if (priority >= derived_.highest) {
+        derived_.highest = priority;
+        derived_.highest_slot = slot;
+      }
+      if (bounds_.level[0][slot / kFan] < priority) raise_bounds(slot / kFan, priority);
+    }
+  }
+
+  // 0 if no priority is above 0.
+  double find() {
+    while (derived_.highest != positive_priority(derived_.highest_slot)) tighten();
+    return derived_.highest;
+  }
+
+  // Then note() every item.
+  void clear(u64 slots_used) {
+    derived_.highest = 0;
+    derived_.highest_slot = 0;
+    for (u32 level = 0; level < bounds_.count; ++level) {
+      std::fill_n(bounds_.level[level], (slots_used >> 5 * (level + 1)) + 1, 0.0);
+    }
+  }
+
+ private:
+  static constexpr u32 kFan = 32;
+
+  void raise_bounds(u32 node, double priority) {
+    for (u32 level = 0; level < bounds_.count && bounds_.level[level][node] < priority; ++level) {
+      bounds_.level[level][node] = priority;
+      node /= kFan;
+    }
+  }
+
+  double positive_priority(u32 slot) const {
+    return items_[slot].state == State::live ? std::max(items_[slot].priority, 0.0) : 0;
+  }
+
+  u32 highest_child(u32 level, u32 parent) const {
+    const double* const first = bounds_.level[level] + kFan * parent;
+    return kFan * parent + static_cast<u32>(std::max_element(first, first + kFan) - first);
+  }
+
+  // Makes the highest bound exact for its group of slots.
+  void tighten() {
+    u32 node = 0;
+    for (u32 level = bounds_.count; level-- > 0;) node = highest_child(level, node);
+    u32 best = kFan * node;
+    for (u32 slot = best + 1; slot < kFan * (node + 1); ++slot) {
+      if (positive_priority(slot) >= positive_priority(best)) best = slot;
+    }
+    double bound = positive_priority(best);
+    for (u32 level = 0; level < bounds_.count; ++level) {
+      bounds_.level[level][node] = bound;
+      node /= kFan;
+      bound = bounds_.level[level][highest_child(level, node)];
+    }
+    derived_.highest = bound;
+    derived_.highest_slot = best;
+  }
+
+  const Levels<double> bounds_;
+  const Item* const items_;
+  Derived& derived_;
+};
+
+}  // namespace shmreplay

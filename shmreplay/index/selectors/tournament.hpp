@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "storage/memory.hpp"
+
+namespace shmreplay {
+
+// A MinHeap or MaxHeap, kept as a knockout of eight to a round, so that no item ever moves.
+// Ties go to the item least recently inserted or updated. Needs the table's lock.
+class Tournament {
+ public:
+  Tournament(const Levels<Champion>& levels, const Arrays& arrays, bool highest_wins)
+      : levels_(levels),
+        items_(arrays.items),
+        stamps_(arrays.stamps),
+        sign_(highest_wins ? -1 : 1) {}
+
+  bool exists() const { return levels_.count != 0; }
+  u32 winner() const { return best_of(levels_.level[levels_.count - 1]).slot; }
+
+  // After the slot's state, priority or stamp has changed.
+  void replay(u32 slot) {
+    u32 node = slot / 8;
+    for (u32 level = 0; level < levels_.count; ++level, node /= 8) {
+      const Champion winner = play(level, node);
+      Champion& champion = levels_.level[level][node];
+      if (winner.slot == champion.slot && winner.slot != slot) return;
+      champion = winner;
+    }
+  }
+
+  void rebuild(u64 slots_used) {
+    for (u32 level = 0; level < levels_.count; ++level) {
+      for (u32 node = 0; node <= slots_used >> 3 * (level + 1); ++node) {
+        levels_.level[level][node] = play(level, node);
+      }
+    }
+  }
+
+  bool audit(u64 slots_used) const {
+    for (u32 level = 0; level < levels_.count; ++level) {
+      for (u32 node = 0; node <= slots_used >> 3 * (level + 1); ++node) {
+        const Champion right = play(level, node), stored = levels_.level[level][node];
+        if (beats(right, stored) || beats(stored, right) || right.slot != stored.slot) return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  static constexpr double kAbsent = std::numeric_limits<double>::infinity();
+
+  static bool beats(const Champion& one, const Champion& other) {
+    if (!one.slot || !other.slot) return one.slot != 0;
+    return one.score < other.score || (one.score == other.score && one.stamp < other.stamp);
+  }
+
+  static Champion best_of(const Champion* group) {
+    Champion best = group[0];
+    for (u32 i = 1; i < 8; ++i) {
+      if (beats(group[i], best)) best = group[i];
+    }
+    return best;
+  }
+
+  Champion play(u32 level, u32 node) const {
+    if (level) return best_of(levels_.level[level - 1] + u64{8} * node);
+    // The best score first, which takes no branch on a priority; then the oldest that has it.
+    const u32 first = 8 * node;
+    double scores[8], best_score = kAbsent;
+    for (u32 i = 0; i < 8; ++i) {
+      const Item& item = items_[first + i];
+      scores[i] = item.state == State::live ? sign_ * item.priority : kAbsent;
+      best_score = std::min(best_score, scores[i]);
+    }
+    if (best_score == kAbsent) return {};
+    u32 tied = 0;
+    for (u32 i = 0; i < 8; ++i) tied |= u32{scores[i] == best_score} << i;
+    u32 best = first + static_cast<u32>(__builtin_ctz(tied));
+    while (tied &= tied - 1) {
+      const u32 slot = first + static_cast<u32>(__builtin_ctz(tied));
+      if (stamps_[slot] < stamps_[best]) best = slot;
+    }
+    return {best_score, stamps_[best], best};
+  }
+
+  const Levels<Champion> levels_;
+  const Item* const items_;
+  const u64* const stamps_;
+  const double sign_;
+};
+
+}  // namespace shmreplay

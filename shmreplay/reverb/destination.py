@@ -1,0 +1,174 @@
+"""How the flat leaves that Reverb's writers gather become an item of one table."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmreplay import _core
+from shmreplay.data import described
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.blobs import Pieces
+from shmreplay.data.formats import Format
+from shmreplay.data.row_format import NO_LEAVES
+from shmreplay.data.spec import Spec
+from shmreplay.data.values import as_array, object_array
+from shmreplay.errors import SignatureError
+from shmreplay.reverb import forms, leaves
+from shmreplay.reverb.leaves import Value
+
+
+class Item(NamedTuple):
+    """Checked and encoded: only the table's state can still keep it out."""
+
+    destination: Destination
+    layout: _core.Layout
+    values: list[Value]
+    blobs: list[Pieces] | None
+    priority: float
+    form: int
+    episodes: Sequence[_core.Episode]
+
+    def insert(self, timeout: float | None) -> None:
+        to, layout, values, blobs, priority, form, episodes = self
+        to.core.insert_any(to.random, layout, values, blobs, priority, timeout, form, episodes)
+
+    def size(self) -> int:
+        parts = [*self.values, *(self.blobs[0] if self.blobs else ())]
+        return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
+
+
+class Episode:
+    """One episode of one writer. Each table knows it by a token of its own."""
+
+    __slots__ = ("_tokens",)
+
+    def __init__(self) -> None:
+        self._tokens: dict[Destination, _core.Episode] = {}
+
+    def token(self, destination: Destination) -> _core.Episode:
+        if destination not in self._tokens:
+            self._tokens[destination] = _core.Episode()
+        return self._tokens[destination]
+
+
+class Destination:
+    def __init__(self, attachment: Attachment) -> None:
+        self.attachment, self.core, self.name = attachment, attachment.core, attachment.config.name
+        if items := attachment.config.items:
+            raise ValueError(
+                f"table {self.name!r} holds {items.kind}, so it takes steps through "
+                "handle.stream(), not from Reverb's writers"
+            )
+        self.random = _core.Random(secrets.randbits(64))
+        self._fixed_kinds: list[tuple[Any, Any]] | None = None
+        self._fixed_layout = NO_LEAVES.layout
+
+    def make_item(
+        self,
+        structure: _core.Structure,
+        values: list[Value],
+        form: int,
+        priority: Any,
+        episodes: Sequence[Episode],
+        validate: bool,
+    ) -> Item:
+        """Without `validate`, an item that does not fit the signature describes itself."""
+        if type(priority) is not float:
+            priority = as_priority(priority)
+        self.core.check_priorities(priority, 1)
+        tokens = [episode.token(self) for episode in episodes]
+        if [(value.dtype, value.shape) for value in values] == self._fixed_kinds:
+            return Item(self, self._fixed_layout, values, None, priority, form, tokens)
+        known = self._format(structure, values, priority)
+        if self.attachment.schema is None:
+            blob = described.encode(structure.unflatten(values))
+        elif (fault := self.misfit(values)) is None:
+            return Item(self, *_encode(known, values), priority, form, tokens)
+        elif validate:
+            raise SignatureError(fault)
+        else:
+            blob = described.encode((np.uint8(form), structure.unflatten(values)))
+            form = forms.FOREIGN
+        return Item(self, NO_LEAVES.layout, [], [blob], priority, form, tokens)
+
+    def _format(self, structure: _core.Structure, values: list[Value], priority: float) -> Format:
+        known = self.attachment.format or self.attachment.infer_signature(
+            structure.unflatten(values), (), priority, None
+        )
+        if self._fixed_kinds is None and known.row.fixed and not known.row.variable:
+            self._fixed_layout = known.row.list_layout(known.row.fixed)
+            self._fixed_kinds = [(spec.dtype, spec.shape) for spec in known.row.schema.specs]
+        return known
+
+    def misfit(self, values: list[Value], steps: int | None = None) -> str | None:
+        """Why Reverb would refuse these leaves. With `steps`, a spec may have that time axis."""
+        if (schema := self.attachment.schema) is None:
+            return None
+        if len(values) != len(schema.specs):
+            return (
+                f"the item has {len(values)} leaves, and the signature of table {self.name!r} has "
+                f"{len(schema.specs)}: {schema.signature}"
+            )
+        for value, spec, name in zip(values, schema.specs, schema.names, strict=True):
+            shapes = [value.shape] if steps is None else [value.shape, (steps, *value.shape)]
+            if not any(leaves.fits(value.dtype, shape, spec) for shape in shapes):
+                return (
+                    f"{name} is {leaves.describe((value.dtype, value.shape))}, and the signature "
+                    f"of table {self.name!r} has {spec}; Reverb's calls match leaves by position "
+                    "(dict keys sorted), and never cast"
+                )
+        return None
+
+    def make_item_of_steps(
+        self,
+        structure: _core.Structure,
+        steps: Sequence[list[Value]],
+        priority: Any,
+        episodes: Sequence[Episode],
+    ) -> Item:
+        """For `Client.insert` and `Writer`, whose signatures describe a step or a whole item."""
+        if len(steps) == 1:
+            try:
+                return self.make_item(structure, steps[0], forms.ONE_STEP, priority, episodes, True)
+            except SignatureError:
+                if not self.misfit(steps[0]):
+                    raise
+        if fault := self.misfit(steps[0], len(steps)):
+            raise SignatureError(fault)
+        columns = [
+            leaves.stack(column, f"leaf {number} of the steps")
+            for number, column in enumerate(zip(*steps, strict=True))
+        ]
+        return self.make_item(structure, columns, forms.STEPS, priority, episodes, False)
+
+
+def _encode(
+    known: Format, values: list[Value]
+) -> tuple[_core.Layout, list[Value], list[Pieces] | None]:
+    row = known.row
+    variable = [_unbox(values[leaf], row.schema.specs[leaf]) for leaf in row.variable]
+    blobs = [row.codec.encode(variable)] if variable else None
+    return row.list_layout(row.fixed), [values[leaf] for leaf in row.fixed], blobs
+
+
+def _unbox(value: Value, spec: Spec) -> Any:
+    """Writers hold every string as bytes, in an array."""
+    if spec.dtype.kind == "U":
+        try:
+            value = object_array([text.decode() for text in value.flat]).reshape(value.shape)
+        except UnicodeDecodeError as error:
+            raise SignatureError(f"a leaf declared as {spec} holds no text: {error}") from None
+    return value[()] if value.dtype.hasobject else value
+
+
+def as_priority(priority: Any) -> float:
+    if isinstance(priority, float | int | np.floating):
+        return float(priority)
+    array = as_array(priority)
+    if array.size != 1 or not np.can_cast(array.dtype, np.float64):
+        raise TypeError(f"a priority is one real number, not {priority!r}")
+    return float(array.item())

@@ -1,0 +1,61 @@
+"""The rules of a `StructuredWriter`, applied to an iterable of steps with no server."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from shmreplay.data.nests import Nest
+from shmreplay.replay_sample import ReplaySample, SampleInfo
+from shmreplay.reverb.cutter import Cutter
+from shmreplay.reverb.dataset import Dataset
+from shmreplay.reverb.patterns import Config, checked_configs, require_alike
+
+__all__ = ["PatternDataset", "pattern_dataset_with_info"]
+
+
+class PatternDataset(Dataset):
+    """Yields the bare patterns.
+
+    An episode ends after a step for which `is_end_of_episode` is true. With
+    `respect_episode_boundaries`, no pattern spans two episodes.
+    """
+
+    def __init__(
+        self,
+        input_dataset: Iterable[Nest],
+        configs: Sequence[Config],
+        respect_episode_boundaries: bool,
+        is_end_of_episode: Callable[[Any], Any],
+    ) -> None:
+        self._steps = input_dataset
+        self._configs = checked_configs(configs)
+        require_alike(self._configs)
+        self._clear_buffers = respect_episode_boundaries
+        self._is_end_of_episode = is_end_of_episode
+
+    def __iter__(self) -> Iterator[Nest]:
+        cutter = Cutter(self._configs)
+        for step in self._steps:
+            cutter.append(step, False)
+            yield from _patterns(cutter, False)
+            if self._is_end_of_episode(step):
+                yield from _patterns(cutter, True)
+                cutter.end_episode(self._clear_buffers)
+
+
+def _patterns(cutter: Cutter, episode_ends: bool) -> Iterator[Nest]:
+    for rule, columns in cutter.due(episode_ends):
+        yield rule.structure.unflatten([column.numpy()[()] for column in columns])
+
+
+def pattern_dataset_with_info(
+    input_dataset: Iterable[Nest],
+    configs: Sequence[Config],
+    respect_episode_boundaries: bool,
+    is_end_of_episode: Callable[[Any], Any],
+) -> Dataset:
+    """The same patterns, each in a `ReplaySample` whose info is zeros."""
+    patterns = PatternDataset(input_dataset, configs, respect_episode_boundaries, is_end_of_episode)
+    zeros = SampleInfo(*(dtype.type(0) for dtype in SampleInfo.tf_dtypes()))
+    return patterns.map(lambda data: ReplaySample(zeros, data))

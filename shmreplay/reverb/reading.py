@@ -1,0 +1,99 @@
+"""Sampled items as Reverb shows them: flat lists of arrays, with its time axes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from shmreplay import _core
+from shmreplay.data import described
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.formats import Format
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import Spec, is_boxed
+from shmreplay.data.values import Array
+from shmreplay.reverb import forms, leaves
+
+
+class Stored(NamedTuple):
+    """An item's leaves, as they were stored."""
+
+    columns: list[Array]
+    form: int
+
+    def whole(self) -> list[Array]:
+        if self.form == forms.ONE_STEP:
+            return [column[None] for column in self.columns]
+        return self.columns
+
+    def steps(self) -> list[list[Array]]:
+        if self.form in (forms.WHOLE, forms.ONE_STEP):
+            return [self.columns]
+        if self.form == forms.MIXED or len(set(map(len, self.columns))) > 1:
+            raise ValueError(
+                f"an item whose columns differ in length, with shapes "
+                f"{[column.shape for column in self.columns]}, cannot be split into steps; use "
+                "emit_timesteps=False or a TrajectoryDataset"
+            )
+        length = len(self.columns[0])
+        return [[column[row, ...] for column in self.columns] for row in range(length)]
+
+
+def has_steps(attachment: Attachment) -> bool:
+    """Whether the table itself gives every item a time axis."""
+    items = attachment.config.items
+    return items is not None and items.kind != "transitions"
+
+
+def item_schema(attachment: Attachment) -> Schema | None:
+    """Of a sampled item. None if the table has no signature, or none yet."""
+    return attachment.format.output if attachment.schema and attachment.format else None
+
+
+def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
+    known, core = attachment.format, attachment.core
+    assert known
+    if attachment.config.items:
+        form = forms.STEPS if has_steps(attachment) else forms.WHOLE
+        return [Stored(item, form) for item in _split(known.gather(core, pinned, None, True))]
+    rows, item_forms = pinned.rows(), pinned.forms()
+    if attachment.schema is None:
+        items = map(_decode, core.copy_blobs(rows))
+        return [Stored(*pair) for pair in zip(items, item_forms.tolist(), strict=True)]
+    fit = item_forms != forms.FOREIGN
+    fitting = iter(_split(known.row.gather(core, rows[fit], known.row.leaves)))
+    foreign = map(_decode, core.copy_blobs(rows[~fit]))
+    return [
+        _unwrap(next(foreign)) if form == forms.FOREIGN else Stored(next(fitting), form)
+        for form in item_forms.tolist()
+    ]
+
+
+def gathers_as(known: Format, specs: list[Spec]) -> bool:
+    """Whether `known.gather` gives plain batches that fit these specs."""
+    own = known.output.specs
+    return len(own) == len(specs) and all(
+        None not in ours.shape
+        and not is_boxed(ours.dtype)
+        and leaves.fits(ours.dtype, ours.shape, wanted)  # type: ignore[arg-type]
+        for ours, wanted in zip(own, specs, strict=True)
+    )
+
+
+def _decode(blob: Array) -> list[Array]:
+    return [leaves.as_value(leaf) for leaf in described.decode_flat(blob)[1]]
+
+
+def _unwrap(pair: list[Array]) -> Stored:
+    return Stored(pair[1:], int(pair[0]))
+
+
+def _split(batch: list[Any]) -> list[list[Array]]:
+    return [[_row(leaf, row) for leaf in batch] for row in range(len(batch[0]))]
+
+
+def _row(leaf: Any, row: int) -> Array:
+    value = leaf[row] if isinstance(leaf, Ragged) else leaf[row, ...]
+    if isinstance(value, Ragged):  # the steps of a window or an episode, which vary in size
+        return leaves.stack([_row(value, step) for step in range(len(value))], "a leaf's steps")
+    return leaves.as_value(value)
