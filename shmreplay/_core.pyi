@@ -14,7 +14,7 @@ _Lead = tuple[int | None, ...]
 _Blobs = Sequence[Sequence[Any]] | None
 
 LAYOUT_VERSION: int
-BELLS: int
+SEMAPHORES: int
 MAX_BATCH: int
 
 def try_lock_byte(fd: int, byte: int, /) -> bool: ...
@@ -36,7 +36,7 @@ class Structure:
         """None unless the nest is plainly of this structure."""
     def unflatten(self, leaves: list[Any], /) -> Any: ...
 
-class Layout:
+class RowPacker:
     def __init__(
         self,
         numbers: Any,
@@ -47,7 +47,7 @@ class Layout:
     ) -> None:
         """Each leaf is (dtype, shape, offset in the row). The functions take the uncommon cases."""
 
-class BlobLayout:
+class BlobPacker:
     def __init__(self, leaves: list[Any], prefix: bytes, most_bytes: int, /) -> None:
         """Each leaf is (dtype, shape). With dtype None, its value is (lengths, bytes)."""
     def pack(self, values: list[Any], boxes_are_encoded: bool, /) -> list[Any] | None:
@@ -59,10 +59,10 @@ class BlobLayout:
 class Random:
     def __init__(self, seed: int, /) -> None: ...
 
-class Episode:
+class EpisodeToken:
     """A writer's name for one episode in one table."""
 
-class Config:
+class EngineConfig:
     def __init__(
         self,
         max_size: int,
@@ -82,7 +82,7 @@ class Config:
     def full_index_bytes(self) -> int: ...
     def format(self, control_fd: int, /) -> None: ...
 
-class Table:
+class Engine:
     def __init__(
         self, name: str, control: int, rows: int, arena: int, bells: list[str], /
     ) -> None: ...
@@ -110,7 +110,7 @@ class Table:
     def survey(self, most: int, /) -> tuple[_Array, _Array, _Array]:
         """The keys, priorities and ages in seconds of about `most` items."""
     def lock_holder(self) -> int: ...
-    def gather(self, layout: Layout, rows: _Array, out: Any, /) -> Any:
+    def gather(self, packer: RowPacker, rows: _Array, out: Any, /) -> Any:
         """Copies pinned rows; row 0 is zeros. None if `out` cannot be used as it is."""
     def copy_blobs(self, rows: _Array, /) -> list[Any]:
         """Copies of the blobs of pinned rows, with None for a row that has none."""
@@ -120,18 +120,18 @@ class Table:
     # Writing.
     def publish_signature(self, text: str, row_bytes: int, timeout: _Timeout, /) -> None: ...
     def insert(
-        self, random: Random, layout: Layout, item: Any, priority: Any, timeout: _Timeout, /
+        self, random: Random, packer: RowPacker, item: Any, priority: Any, timeout: _Timeout, /
     ) -> int: ...
     def insert_any(
         self,
         random: Random,
-        layout: Layout,
+        packer: RowPacker,
         item: Any,
         blobs: _Blobs,
         priority: Any,
         timeout: _Timeout,
         form: int,
-        episodes: Sequence[Episode],
+        episodes: Sequence[EpisodeToken],
         /,
     ) -> int:
         """Form 2 does not fit the signature, and describes itself in its blob. The others fit, and
@@ -139,7 +139,7 @@ class Table:
     def extend(
         self,
         random: Random,
-        layout: Layout,
+        packer: RowPacker,
         items: Any,
         lead: _Lead,
         blobs: _Blobs,
@@ -160,13 +160,13 @@ class Table:
 
     # Reading.
     def sample(
-        self, random: Random, layout: Layout, count: int, out: Any, timeout: _Timeout, /
+        self, random: Random, packer: RowPacker, count: int, out: Any, timeout: _Timeout, /
     ) -> ReplaySample | None:
         """None, having drawn nothing, if `out` cannot be used as it is."""
     def sample_if_ready(
         self,
         random: Random,
-        layout: Layout,
+        packer: RowPacker,
         count: int,
         timeout: _Timeout,
         while_waiting: Callable[[], None] | None,
@@ -213,18 +213,18 @@ class Pinned:
         self, frame_stack: int, zero_padding: bool, /
     ) -> tuple[_Array, _Array, _Array, _Array, _Array]:
         """The rows of observations, next observations and actions; rewards; discounts."""
-    def borrow(self, layout: Layout, with_blobs: bool, /) -> list[ReplaySample]: ...
+    def borrow(self, packer: RowPacker, with_blobs: bool, /) -> list[ReplaySample]: ...
 
 class Reservation:
-    def __init__(self, table: Table, priority: Any, timeout: _Timeout, /) -> None: ...
-    def views(self, layout: Layout, /) -> Any: ...
+    def __init__(self, table: Engine, priority: Any, timeout: _Timeout, /) -> None: ...
+    def views(self, packer: RowPacker, /) -> Any: ...
     def commit(self, random: Random, priority: Any, timeout: _Timeout, /) -> int: ...
     def abandon(self, timeout: _Timeout, /) -> None: ...
 
 class Stream:
     def __init__(
         self,
-        table: Table,
+        table: Engine,
         environments: int,
         kind: int,
         length: int,
@@ -237,7 +237,7 @@ class Stream:
     def write(
         self,
         random: Random,
-        layout: Layout,
+        packer: RowPacker,
         values: Any,
         lead: _Lead,
         blobs: _Blobs,
@@ -253,7 +253,7 @@ class Stream:
 class Snapshot:
     """The table at one instant. Its rows stay pinned until they are released."""
 
-    def __init__(self, table: Table, timeout: _Timeout, /) -> None: ...
+    def __init__(self, table: Engine, timeout: _Timeout, /) -> None: ...
     def counters(self) -> dict[str, int]: ...
     def finished(self) -> bool: ...
     def fields(self) -> dict[str, _Array]: ...
@@ -263,11 +263,11 @@ class Snapshot:
 class Loader:
     """Builds new contents beside the old, and swaps them in at `commit`."""
 
-    def __init__(self, table: Table, /) -> None: ...
+    def __init__(self, table: Engine, /) -> None: ...
     def allocate(self, rows: int, /) -> None:
         """Best effort, for that many rows in all. Another thread may be adding rows."""
     def add_rows(
-        self, layout: Layout, values: Any, count: int, blobs: _Blobs, timeout: _Timeout, /
+        self, packer: RowPacker, values: Any, count: int, blobs: _Blobs, timeout: _Timeout, /
     ) -> None: ...
     def commit(
         self,

@@ -1,14 +1,14 @@
 // Between arrays of varying size and the pieces of a blob. storage/blobs.py describes the format.
-#include "binding/nest.hpp"
+#include "binding/row_packer.hpp"
 
 namespace shmreplay {
 namespace {
 
 constexpr npy_intp kVaries = -1;
 
-class BlobLayout {
+class BlobPacker {
  public:
-  BlobLayout(nb::list leaf_list, nb::bytes prefix, u64 most_bytes)
+  BlobPacker(nb::list leaf_list, nb::bytes prefix, u64 most_bytes)
       : prefix_(std::move(prefix)), most_bytes_(most_bytes) {
     for (const nb::handle entry : leaf_list) {
       const bool boxed = entry[0].is_none();
@@ -167,11 +167,11 @@ class BlobLayout {
 }  // namespace
 
 void bind_blobs(nb::module_& module) {
-  nb::class_<BlobLayout>(module, "BlobLayout")
+  nb::class_<BlobPacker>(module, "BlobPacker")
       .def(nb::init<nb::list, nb::bytes, u64>())
-      .def("pack", &BlobLayout::pack)
-      .def("unpack", &BlobLayout::unpack)
-      .def("unpack_run", &BlobLayout::unpack_run);
+      .def("pack", &BlobPacker::pack)
+      .def("unpack", &BlobPacker::unpack)
+      .def("unpack_run", &BlobPacker::unpack_run);
 }
 
 }  // namespace shmreplay

@@ -17,14 +17,14 @@ NB_MODULE(_core, module) {
 
   bind_structures(module);
   bind_blobs(module);
-  bind_nests(module);
-  nb::class_<Table> table = bind_table(module);
-  bind_writing(module, table);
-  bind_reading(module, table);
+  bind_row_packer(module);
+  nb::class_<Engine> engine = bind_engine(module);
+  bind_writing(module, engine);
+  bind_sampling(module, engine);
   bind_snapshots(module);
 
   module.attr("LAYOUT_VERSION") = kLayoutVersion;
-  module.attr("BELLS") = Lines::kBells;
+  module.attr("SEMAPHORES") = WaitQueue::kBells;
   module.attr("MAX_BATCH") = kMaxBatch;
   module.def("try_lock_byte", try_lock_byte);
   module.def("byte_is_locked", byte_is_locked);

@@ -17,13 +17,13 @@
 
 #include <optional>
 
-#include "engine/table.hpp"
+#include "engine/engine.hpp"
 
 namespace shmreplay {
 
 namespace nb = nanobind;
 
-using SharedTable = std::shared_ptr<Table>;
+using SharedEngine = std::shared_ptr<Engine>;
 
 inline nb::object checked(PyObject* result) {
   if (!result) throw nb::python_error();
@@ -112,7 +112,7 @@ class ParsedPriorities {
            : many_.empty() ? Priorities{&one_, 0}
                            : Priorities{many_.data(), 1};
   }
-  void check(const Table& table, size_t count) const { table.index.check(get(), count); }
+  void check(const Engine& engine, size_t count) const { engine.index.check(get(), count); }
 
  private:
   bool given_;
@@ -167,10 +167,10 @@ void set_python_error(const Error& error);
 
 void bind_structures(nb::module_& module);
 void bind_blobs(nb::module_& module);
-void bind_nests(nb::module_& module);
-nb::class_<Table> bind_table(nb::module_& module);
-void bind_writing(nb::module_& module, nb::class_<Table>& table);
-void bind_reading(nb::module_& module, nb::class_<Table>& table);
+void bind_row_packer(nb::module_& module);
+nb::class_<Engine> bind_engine(nb::module_& module);
+void bind_writing(nb::module_& module, nb::class_<Engine>& engine);
+void bind_sampling(nb::module_& module, nb::class_<Engine>& engine);
 void bind_snapshots(nb::module_& module);
 
 }  // namespace shmreplay

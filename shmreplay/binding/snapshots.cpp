@@ -1,5 +1,5 @@
 #include "binding/counters.hpp"
-#include "binding/nest.hpp"
+#include "binding/row_packer.hpp"
 #include "engine/snapshot.hpp"
 
 namespace shmreplay {
@@ -23,16 +23,16 @@ void for_each_field(Fields& fields, Visit visit) {
 }
 
 struct BoundSnapshot {
-  BoundSnapshot(SharedTable shared, Caller& caller)
-      : table(std::move(shared)), snapshot(*table, caller) {}
+  BoundSnapshot(SharedEngine shared, Caller& caller)
+      : engine(std::move(shared)), snapshot(*engine, caller) {}
   ~BoundSnapshot() { snapshot.release_before(snapshot.rows.size()); }
-  const SharedTable table;
+  const SharedEngine engine;
   Snapshot snapshot;
 };
 
 struct BoundLoader {
-  explicit BoundLoader(SharedTable shared) : table(std::move(shared)), loader(*table) {}
-  const SharedTable table;
+  explicit BoundLoader(SharedEngine shared) : engine(std::move(shared)), loader(*engine) {}
+  const SharedEngine engine;
   Loader loader;
 };
 
@@ -44,10 +44,10 @@ void bind_snapshots(nb::module_& module) {
   nb::class_<BoundSnapshot>(module, "Snapshot")
       .def(
           "__init__",
-          [](BoundSnapshot* self, SharedTable table, nb::handle timeout) {
-            table->enter();
+          [](BoundSnapshot* self, SharedEngine engine, nb::handle timeout) {
+            engine->enter();
             PythonCaller caller(timeout);
-            new (self) BoundSnapshot(table, caller);
+            new (self) BoundSnapshot(engine, caller);
           },
           some, any)
       .def("counters",
@@ -66,16 +66,16 @@ void bind_snapshots(nb::module_& module) {
            [](BoundSnapshot& self, size_t row_index) { self.snapshot.release_before(row_index); });
 
   nb::class_<BoundLoader>(module, "Loader")
-      .def(nb::init<SharedTable>())
+      .def(nb::init<SharedEngine>())
       .def(
           "allocate", [](const BoundLoader& self, u64 rows) { self.loader.allocate(rows); },
           nb::call_guard<nb::gil_scoped_release>())
       .def(
           "add_rows",
-          [](BoundLoader& self, const Layout& layout, nb::handle values, npy_intp count,
+          [](BoundLoader& self, const RowPacker& packer, nb::handle values, npy_intp count,
              nb::handle blobs, nb::handle timeout) {
-            const ParsedPayload payload(*self.table, layout, values, Lead::of(count), blobs);
-            self.table->enter();
+            const ParsedPayload payload(*self.engine, packer, values, Lead::of(count), blobs);
+            self.engine->enter();
             PythonCaller caller(timeout);
             self.loader.add_rows(caller, payload.get());
           },
@@ -89,7 +89,7 @@ void bind_snapshots(nb::module_& module) {
               values = to_vector<typename std::decay_t<decltype(values)>::value_type>(arrays[name]);
             });
             const Counters counters = counters_from_dict(saved_counters);
-            self.table->enter();
+            self.engine->enter();
             Random& numbers = random.get();
             PythonCaller caller(timeout);
             self.loader.commit(caller, numbers, fields, counters);

@@ -1,4 +1,4 @@
-#include "binding/nest.hpp"
+#include "binding/row_packer.hpp"
 #include "engine/stream.hpp"
 
 namespace shmreplay {
@@ -22,37 +22,37 @@ nb::object keys_of(nb::handle timeout, Write write, Keys keys_so_far) {
   return keys_so_far();
 }
 
-i64 insert_one(Table& table, HandleRandom& random, const NewItems& items, nb::handle timeout) {
+i64 insert_one(Engine& engine, HandleRandom& random, const NewItems& items, nb::handle timeout) {
   i64 key;
   size_t inserted = 0;
-  table.enter();
+  engine.enter();
   Random& numbers = random.get();
   PythonCaller caller(timeout);
-  insert(table, caller, numbers, items, &key, inserted);
+  insert(engine, caller, numbers, items, &key, inserted);
   return key;
 }
 
-i64 insert_fixed(Table& table, HandleRandom& random, const Layout& layout, nb::handle item,
+i64 insert_fixed(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle item,
                  nb::handle priority, nb::handle timeout) {
-  const ParsedPayload payload(table, layout, item, {}, nb::none());
+  const ParsedPayload payload(engine, packer, item, {}, nb::none());
   const ParsedPriorities priorities(priority, 1);
-  return insert_one(table, random, {payload.get(), priorities.get(), Form::fitting, {}}, timeout);
+  return insert_one(engine, random, {payload.get(), priorities.get(), Form::fitting, {}}, timeout);
 }
 
-i64 insert_any(Table& table, HandleRandom& random, const Layout& layout, nb::handle item,
+i64 insert_any(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle item,
                nb::handle blobs, nb::handle priority, nb::handle timeout, u8 form,
                std::vector<EpisodeToken*> episodes) {
-  const ParsedPayload payload(table, layout, item, {}, blobs);
+  const ParsedPayload payload(engine, packer, item, {}, blobs);
   const ParsedPriorities priorities(priority, 1);
-  return insert_one(table, random,
+  return insert_one(engine, random,
                     {payload.get(), priorities.get(), static_cast<Form>(form), std::move(episodes)},
                     timeout);
 }
 
-nb::object extend(Table& table, HandleRandom& random, const Layout& layout, nb::handle items,
+nb::object extend(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle items,
                   nb::handle lead, nb::handle blobs, nb::handle given_priorities,
                   nb::handle timeout) {
-  const ParsedPayload payload(table, layout, items, Lead::parse(lead), blobs);
+  const ParsedPayload payload(engine, packer, items, Lead::parse(lead), blobs);
   const ParsedPriorities priorities(given_priorities, payload.get().count);
   const NewItems new_items{payload.get(), priorities.get(), Form::fitting, {}};
   const nb::object keys = new_array<i64>(new_items.payload.count);
@@ -61,8 +61,8 @@ nb::object extend(Table& table, HandleRandom& random, const Layout& layout, nb::
   return keys_of(
       timeout,
       [&](Caller& caller) {
-        table.enter();
-        insert(table, caller, numbers, new_items, elements<i64>(keys), inserted);
+        engine.enter();
+        insert(engine, caller, numbers, new_items, elements<i64>(keys), inserted);
       },
       [&] {
         return inserted == new_items.payload.count ? keys : to_array(elements<i64>(keys), inserted);
@@ -70,26 +70,26 @@ nb::object extend(Table& table, HandleRandom& random, const Layout& layout, nb::
 }
 
 struct BoundReservation {
-  BoundReservation(SharedTable shared, Caller& caller)
-      : table(std::move(shared)), reservation(*table, caller) {}
-  const SharedTable table;
+  BoundReservation(SharedEngine shared, Caller& caller)
+      : engine(std::move(shared)), reservation(*engine, caller) {}
+  const SharedEngine engine;
   Reservation reservation;
 };
 
 struct BoundStream {
-  BoundStream(SharedTable shared, Caller& caller, const ItemShape& shape, size_t environments)
-      : table(std::move(shared)), stream(*table, caller, shape, environments) {}
+  BoundStream(SharedEngine shared, Caller& caller, const ItemShape& shape, size_t environments)
+      : engine(std::move(shared)), stream(*engine, caller, shape, environments) {}
   ~BoundStream() { stream.close(); }
-  const SharedTable table;
+  const SharedEngine engine;
   Stream stream;
 };
 
-nb::object write_steps(BoundStream& self, HandleRandom& random, const Layout& layout,
+nb::object write_steps(BoundStream& self, HandleRandom& random, const RowPacker& packer,
                        nb::handle values, nb::handle lead, nb::handle blobs,
                        nb::handle given_events, nb::handle given_sources, nb::handle given_rewards,
                        nb::handle priority, nb::handle timeout) {
   const size_t environments = self.stream.environments();
-  const ParsedPayload payload(*self.table, layout, values, Lead::parse(lead), blobs);
+  const ParsedPayload payload(*self.engine, packer, values, Lead::parse(lead), blobs);
   const ParsedPriorities priorities(priority, environments);
   const std::vector<u8> events =
       PyLong_Check(given_events.ptr())
@@ -114,14 +114,14 @@ nb::object write_steps(BoundStream& self, HandleRandom& random, const Layout& la
   return keys_of(
       timeout,
       [&](Caller& caller) {
-        self.table->enter();
+        self.engine->enter();
         self.stream.write(caller, numbers, write, keys);
       },
       [&] { return to_array(keys); });
 }
 
 // Deletes come first. With neither applied unless both are valid.
-nb::object mutate(Table& table, nb::handle deleted_keys, nb::handle updated_keys,
+nb::object mutate(Engine& engine, nb::handle deleted_keys, nb::handle updated_keys,
                   nb::handle new_priorities, nb::handle timeout) {
   std::vector<i64> deleted, updated;
   std::vector<double> priorities;
@@ -133,26 +133,26 @@ nb::object mutate(Table& table, nb::handle deleted_keys, nb::handle updated_keys
       fail(Fault::value, "keys and priorities must have the same shape, not ",
            attribute_text(updated_keys, "shape"), " and ", attribute_text(new_priorities, "shape"));
     }
-    table.index.selectors.check_priorities(priorities.data(), priorities.size());
+    engine.index.selectors.check_priorities(priorities.data(), priorities.size());
   }
-  table.enter();
+  engine.enter();
   size_t live;
   {
     PythonCaller caller(timeout);
-    const Table::Locked locked(table, caller);
-    live = table.index.erase(deleted.data(), deleted.size());
-    live += table.index.update(updated.data(), priorities.data(), updated.size());
+    const Engine::Locked locked(engine, caller);
+    live = engine.index.erase(deleted.data(), deleted.size());
+    live += engine.index.update(updated.data(), priorities.data(), updated.size());
   }
   return nb::cast(live);
 }
 
 }  // namespace
 
-void bind_writing(nb::module_& module, nb::class_<Table>& table) {
+void bind_writing(nb::module_& module, nb::class_<Engine>& engine) {
   const auto any = nb::arg().none();
   const auto some = nb::arg();
-  nb::class_<EpisodeToken>(module, "Episode").def(nb::init<>());
-  table.def("insert", insert_fixed, some, some, any, any, any)
+  nb::class_<EpisodeToken>(module, "EpisodeToken").def(nb::init<>());
+  engine.def("insert", insert_fixed, some, some, any, any, any)
       .def("insert_any", insert_any, some, some, any, any, any, any, some, some)
       .def("extend", extend, some, some, any, some, any, any, any)
       .def("mutate", mutate, any, any, any, any);
@@ -160,7 +160,7 @@ void bind_writing(nb::module_& module, nb::class_<Table>& table) {
   nb::class_<BoundReservation>(module, "Reservation")
       .def(
           "__init__",
-          [](BoundReservation* self, SharedTable shared, nb::handle priority, nb::handle timeout) {
+          [](BoundReservation* self, SharedEngine shared, nb::handle priority, nb::handle timeout) {
             ParsedPriorities(priority, 1).check(*shared, 1);
             shared->enter();
             PythonCaller caller(timeout);
@@ -168,11 +168,11 @@ void bind_writing(nb::module_& module, nb::class_<Table>& table) {
           },
           some, any, any)
       .def("views",
-           [](nb::pointer_and_handle<BoundReservation> self, const Layout& layout) {
-             layout.check_fits(*self.p->table);
+           [](nb::pointer_and_handle<BoundReservation> self, const RowPacker& packer) {
+             packer.check_fits(*self.p->engine);
              char* const row = self.p->reservation.row();
-             return layout.build([&](size_t leaf) {
-               return layout.array(leaf, {}, row + layout.leaves[leaf].offset, self.h, true);
+             return packer.build([&](size_t leaf) {
+               return packer.array(leaf, {}, row + packer.leaves[leaf].offset, self.h, true);
              });
            })
       .def(
@@ -181,7 +181,7 @@ void bind_writing(nb::module_& module, nb::class_<Table>& table) {
              nb::handle timeout) {
             const ParsedPriorities priorities(priority, 1);
             Random& numbers = random.get();
-            self.table->check_server();
+            self.engine->check_server();
             PythonCaller caller(timeout);
             return self.reservation.commit(caller, numbers, priorities.get());
           },
@@ -193,7 +193,7 @@ void bind_writing(nb::module_& module, nb::class_<Table>& table) {
 
   nb::class_<BoundStream>(module, "Stream")
       .def("__init__",
-           [](BoundStream* self, SharedTable shared, size_t environments, u32 kind, u32 length,
+           [](BoundStream* self, SharedEngine shared, size_t environments, u32 kind, u32 length,
               u32 stride, bool pad, u32 frame_stack, double discount) {
              if (!shared->memory.config.sequenced || !environments)
                fail(Fault::value, "no such stream");

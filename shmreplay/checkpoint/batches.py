@@ -24,9 +24,9 @@ def read_batch(
     fields: dict[str, Array],
     places: Array,
 ) -> Nest:
-    known: Any = make_format(schema, items)
-    known.row = _SavedRows(columns)
-    return known.read(None, _SavedItems(fields, places), unpickle=False)
+    item_format: Any = make_format(schema, items)
+    item_format.row = _SavedRows(columns)
+    return item_format.read(None, _SavedItems(fields, places), unpickle=False)
 
 
 class _SavedRows:

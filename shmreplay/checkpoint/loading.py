@@ -99,7 +99,7 @@ def _replace_contents(
             fixed, count, blobs = _rows(row, codec, piece, keep)
             if count:
                 allocated[((added := added + count) - 1) // step].result()
-                loader.add_rows(row.list_layout(row.fixed), fixed, count, blobs, timeout)
+                loader.add_rows(row.list_packer(row.fixed), fixed, count, blobs, timeout)
             if progress:
                 progress(done := done + piece.nbytes, saved.nbytes)
         random = _core.Random(secrets.randbits(64))

@@ -141,7 +141,7 @@ class _Source:
         rows = self._rows[begin:end]
         if self._described:  # the row of such an item holds an earlier item's bytes; 0 gives zeros
             rows = np.where(self._describes_itself[begin:end], np.uint32(0), rows)
-        arrays = self._table.core.gather(self._row.list_layout(fixed), rows, None)
+        arrays = self._table.core.gather(self._row.list_packer(fixed), rows, None)
         for leaf, array in zip(fixed, arrays, strict=True):
             self._leaves[leaf].append(array)
 

@@ -74,10 +74,10 @@ class LiveItems:
         alone = foreign | (self._attachment.schema is None)
         if not alone.all():
             fitting = self._pin(info.key[~alone]) if alone.any() else pinned
-            known = self._attachment.format
-            assert known
-            leaves = known.gather(self._core, fitting, None, False)
-            yield Batch(_live_info(fitting.info(), slice(None)), known.output, leaves)
+            item_format = self._attachment.format
+            assert item_format
+            leaves = item_format.gather(self._core, fitting, None, False)
+            yield Batch(_live_info(fitting.info(), slice(None)), item_format.output, leaves)
         for place in np.flatnonzero(alone):
             item = described.decode(*self._core.copy_blobs(rows[[place]]))
             yield _batch_of_one(_live_info(info, [place]), item, foreign[place])
@@ -98,14 +98,14 @@ class SavedItems:
 
     def batches(self, keys: Array) -> Iterator[Batch]:
         table = self.table
-        known = make_format(table.schema, table.config.items)
+        item_format = make_format(table.schema, table.config.items)
         places = np.flatnonzero(np.isin(self.keys(), keys))
-        for part in _split(places, known, table.nbytes // max(1, len(table))):
+        for part in _split(places, item_format, table.nbytes // max(1, len(table))):
             foreign = self._fields["form"][part] == FOREIGN
             alone = foreign | (table.schema is None)
             if len(fitting := part[~alone]):
-                leaves = known.output.flatten(table.read(fitting))
-                yield Batch(self._info(fitting), known.output, leaves)
+                leaves = item_format.output.flatten(table.read(fitting))
+                yield Batch(self._info(fitting), item_format.output, leaves)
             for place, is_foreign in zip(part[alone], foreign[alone], strict=True):
                 yield _batch_of_one(self._info([place]), table.read([place])[0], is_foreign)
 
@@ -119,9 +119,9 @@ def _live_info(info: SampleInfo, places: Any) -> dict[str, Array]:
     return {name: getattr(info, name)[places] for name in _INFO}
 
 
-def _split(items: Array, known: Format | None, stored_bytes_each: int) -> list[Array]:
+def _split(items: Array, item_format: Format | None, stored_bytes_each: int) -> list[Array]:
     """Into batches of a few megabytes. Where sizes vary, the mean is a poor guide: so, few."""
-    specs = known.output.specs if known else []
+    specs = item_format.output.specs if item_format else []
     most = _MOST_FIXED_ITEMS if all(map(is_fixed, specs)) else _MOST_VARYING_ITEMS
     item_bytes = max(1, stored_bytes_each, sum(map(fixed_bytes, specs)))
     step = max(1, min(most, _BATCH_BYTES // item_bytes))

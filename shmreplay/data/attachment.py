@@ -41,8 +41,8 @@ class Attachment:
     @property
     def schema(self) -> Schema | None:
         """Of an item or, in a sequence table, a step. None if there is none, or none yet."""
-        known = None if self.config.signature is None else self.format
-        return known.row.schema if known else None
+        item_format = None if self.config.signature is None else self.format
+        return item_format.row.schema if item_format else None
 
     @property
     def signature(self) -> Nest:

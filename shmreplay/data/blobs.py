@@ -30,13 +30,13 @@ class BlobCodec:
         self._specs, self._names = specs, names
         self.boxed = [leaf for leaf, spec in enumerate(specs) if is_boxed(spec.dtype)]
         leaves = [(None if is_boxed(spec.dtype) else spec.dtype, spec.shape) for spec in specs]
-        self.layout = _core.BlobLayout(leaves, prefix, MOST_ITEM_BYTES)
+        self.packer = _core.BlobPacker(leaves, prefix, MOST_ITEM_BYTES)
 
     def encode(self, values: list[Any]) -> Pieces:
         """Checks and converts one value for each leaf."""
-        pieces = self.layout.pack(values, False)
+        pieces = self.packer.pack(values, False)
         if pieces is None:
-            pieces = self.layout.pack(self._convert(values), True)
+            pieces = self.packer.pack(self._convert(values), True)
         assert pieces is not None
         return pieces
 
@@ -63,7 +63,7 @@ class BlobCodec:
         """
         if blob is None:
             return [blank(spec) for spec in self._specs]
-        values = self.layout.unpack(blob, start)
+        values = self.packer.unpack(blob, start)
         for leaf in self.boxed:
             lengths, data = values[leaf]
             bounds = itertools.accumulate(lengths.ravel().tolist(), initial=0)

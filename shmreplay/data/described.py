@@ -33,7 +33,7 @@ class _Writer:
         self._latest: BlobCodec | None = None
 
     def encode(self, leaves: list[Any]) -> Pieces:
-        pieces = self._latest.layout.pack(leaves, False) if self._latest else None
+        pieces = self._latest.packer.pack(leaves, False) if self._latest else None
         if pieces is not None:
             return pieces
         specs = map(inferred_spec, leaves, self.outline.names)
@@ -85,7 +85,7 @@ def decode_all(blobs: list[Array]) -> list[Nest]:
         if codec.boxed:
             items.append(schema.unflatten(codec.decode(blob, unpickle=False)))
         else:
-            codec.layout.unpack_run(schema.structure, blobs, items)
+            codec.packer.unpack_run(schema.structure, blobs, items)
     return items
 
 

@@ -25,23 +25,23 @@ class Format(abc.ABC):
 
     row: RowFormat
     output: Schema
-    direct: _core.Layout | None = None
-    """The layout of an item, if the core can write and read it with no help from Python."""
+    direct: _core.RowPacker | None = None
+    """The packer of an item, if the core can write and read it with no help from Python."""
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
         return self.row.payload(nest, lead)
 
     @abc.abstractmethod
     def gather(
-        self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
+        self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
         """Copies the leaves of `output`, each with a batch axis; into `out`, if it is given."""
 
-    def read(self, table: _core.Table, pinned: _core.Pinned, *, unpickle: bool = True) -> Nest:
+    def read(self, table: _core.Engine, pinned: _core.Pinned, *, unpickle: bool = True) -> Nest:
         """The data of a batch. Without `unpickle`, objects come as the bytes of their pickles."""
         return self.output.unflatten(self.gather(table, pinned, None, unpickle))
 
-    def borrow(self, table: _core.Table, pinned: _core.Pinned) -> list[ReplaySample]:
+    def borrow(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
         """Steps do not lie side by side, so the items of a sequence table are read-only copies."""
         leaves = self.gather(table, pinned, None, True)
         for leaf in leaves:
@@ -57,22 +57,22 @@ class Format(abc.ABC):
         return self.output.unflatten([_concatenate(parts) for parts in columns])
 
 
-class Single(Format):
+class PlainFormat(Format):
     """An item is one row."""
 
     def __init__(self, schema: Schema) -> None:
         self.row = RowFormat(schema)
         self.output = schema
         if self.row.fixed and not self.row.variable:
-            self.direct = self.row.layout
+            self.direct = self.row.packer
 
     def gather(
-        self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
+        self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
         return self.row.gather(table, pinned.rows(), self.row.leaves, out, unpickle=unpickle)
 
-    def borrow(self, table: _core.Table, pinned: _core.Pinned) -> list[ReplaySample]:
-        samples = pinned.borrow(self.row.layout, bool(self.row.variable))
+    def borrow(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
+        samples = pinned.borrow(self.row.packer, bool(self.row.variable))
         if not self.row.variable:
             return samples
         return [
@@ -81,7 +81,7 @@ class Single(Format):
         ]
 
 
-class Described(Format):
+class DescribedFormat(Format):
     """With no signature, an item is a blob that describes itself, and a batch is a list."""
 
     row = NO_LEAVES
@@ -94,19 +94,19 @@ class Described(Format):
                 f"with no signature, extend takes a list of items, not a {type(nest).__name__}"
             )
         items, lead = split_rows(nest, lead, "the items")
-        return Payload(self.row.layout, [], lead, [described.encode(item) for item in items])
+        return Payload(self.row.packer, [], lead, [described.encode(item) for item in items])
 
     def gather(
-        self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
+        self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
         return [described.decode_all(table.copy_blobs(pinned.rows()))]
 
-    def borrow(self, table: _core.Table, pinned: _core.Pinned) -> list[ReplaySample]:
-        samples = pinned.borrow(self.row.layout, True)
+    def borrow(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
+        samples = pinned.borrow(self.row.packer, True)
         return [ReplaySample(info, described.decode(blob)) for info, (_, blob) in samples]
 
 
-class Windows(Format):
+class WindowFormat(Format):
     def __init__(self, schema: Schema, items: ItemsConfig) -> None:
         self.row = RowFormat(schema)
         self._items = items
@@ -114,7 +114,7 @@ class Windows(Format):
         self.output = Schema(Padded(steps, Spec((items.length,), bool)) if items.pad else steps)
 
     def gather(
-        self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
+        self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
         rows = pinned.window_rows(self._items.length)
         steps_out = out and out[: len(self.row.leaves)]
@@ -124,13 +124,13 @@ class Windows(Format):
         return leaves
 
 
-class Episodes(Format):
+class EpisodeFormat(Format):
     def __init__(self, schema: Schema) -> None:
         self.row = RowFormat(schema)
         self.output = Schema(_with_axis(schema, None))
 
     def gather(
-        self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
+        self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
         rows, starts = pinned.episode_rows()
         steps = self.row.gather(table, rows, self.row.leaves, unpickle=unpickle)
@@ -141,7 +141,7 @@ class Episodes(Format):
         ]
 
 
-class Transitions(Format):
+class TransitionFormat(Format):
     """A row holds an observation, with the action and the extras of the step that led to it."""
 
     def __init__(self, schema: Schema, items: ItemsConfig) -> None:
@@ -186,7 +186,7 @@ class Transitions(Format):
         ]
 
     def gather(
-        self, table: _core.Table, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
+        self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
         now, later, actions, *scalars = pinned.transition_rows(
             self._items.frame_stack or 1, self._items.zero_padding
@@ -208,12 +208,14 @@ class Transitions(Format):
 
 def make_format(schema: Schema | None, items: ItemsConfig | None) -> Format:
     if schema is None:
-        return Described()
+        return DescribedFormat()
     if items is None:
-        return Single(schema)
+        return PlainFormat(schema)
     if items.kind == "episodes":
-        return Episodes(schema)
-    return Windows(schema, items) if items.kind == "windows" else Transitions(schema, items)
+        return EpisodeFormat(schema)
+    return (
+        WindowFormat(schema, items) if items.kind == "windows" else TransitionFormat(schema, items)
+    )
 
 
 def _with_axis(schema: Schema, size: int | None) -> Nest:

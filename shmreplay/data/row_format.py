@@ -22,7 +22,7 @@ _LONG_ROW = 1024
 class Payload(NamedTuple):
     """Values in the form that the core's writes take, in the order of their arguments."""
 
-    layout: _core.Layout
+    packer: _core.RowPacker
     values: Nest
     lead: Lead
     blobs: list[Pieces] | None
@@ -40,34 +40,34 @@ class RowFormat:
             [schema.specs[leaf] for leaf in self.variable],
             [schema.names[leaf] for leaf in self.variable],
         )
-        self._list_layouts: dict[tuple[int, ...], _core.Layout] = {}
-        self.layout = (
-            self.list_layout(self.fixed) if self.variable else self.layout_as(schema.numbers)
+        self._list_packers: dict[tuple[int, ...], _core.RowPacker] = {}
+        self.packer = (
+            self.list_packer(self.fixed) if self.variable else self.packer_as(schema.numbers)
         )
         """Of the whole nest if every leaf is fixed; otherwise of a list of the fixed leaves."""
 
-    def layout_as(self, numbers: Nest) -> _core.Layout:
+    def packer_as(self, numbers: Nest) -> _core.RowPacker:
         """Of the fixed leaves, in a nest of their numbers. Writing needs the schema's own nest."""
-        return _make_layout(self.schema, self.fixed, self._offsets, numbers)
+        return _make_packer(self.schema, self.fixed, self._offsets, numbers)
 
-    def list_layout(self, leaves: tuple[int, ...]) -> _core.Layout:
+    def list_packer(self, leaves: tuple[int, ...]) -> _core.RowPacker:
         """Of a list of these fixed leaves."""
-        if leaves not in self._list_layouts:
+        if leaves not in self._list_packers:
             numbers = list(range(len(leaves)))
-            self._list_layouts[leaves] = _make_layout(self.schema, leaves, self._offsets, numbers)
-        return self._list_layouts[leaves]
+            self._list_packers[leaves] = _make_packer(self.schema, leaves, self._offsets, numbers)
+        return self._list_packers[leaves]
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
         """Encodes the variable leaves. The core checks the fixed ones as it reads them."""
         if not self.variable:
-            return Payload(self.layout, nest, lead, None)
+            return Payload(self.packer, nest, lead, None)
         values = self.schema.flatten(nest)
         columns = []
         for leaf in self.variable:
             column, lead = split_rows(values[leaf], lead, self.schema.names[leaf])
             columns.append(column)
         blobs = [self.codec.encode(list(row)) for row in zip(*columns, strict=True)]
-        return Payload(self.layout, [values[leaf] for leaf in self.fixed], lead, blobs)
+        return Payload(self.packer, [values[leaf] for leaf in self.fixed], lead, blobs)
 
     def join(self, fixed: list[Any], blob: Array | None, *, unpickle: bool = True) -> list[Any]:
         """All the leaves of one row, from its fixed leaves and its blob."""
@@ -77,7 +77,7 @@ class RowFormat:
 
     def gather(
         self,
-        table: _core.Table,
+        table: _core.Engine,
         rows: Array,
         leaves: tuple[int, ...],
         out: list[Array] | None = None,
@@ -86,10 +86,10 @@ class RowFormat:
     ) -> list[Any]:
         """Copies these leaves of pinned rows. Each has the rows' shape in front of its own."""
         if not self.variable or out is not None:
-            found: list[Any] = table.gather(self.list_layout(leaves), rows, out)
+            found: list[Any] = table.gather(self.list_packer(leaves), rows, out)
             return found
         fixed = tuple(leaf for leaf in leaves if leaf in self._offsets)
-        values = dict(zip(fixed, table.gather(self.list_layout(fixed), rows, None), strict=True))
+        values = dict(zip(fixed, table.gather(self.list_packer(fixed), rows, None), strict=True))
         if len(fixed) < len(leaves):
             blobs = table.copy_blobs(rows)
             decoded = [self.codec.decode(blob, unpickle=unpickle) for blob in blobs]
@@ -146,14 +146,14 @@ def _arrange(specs: dict[int, Spec]) -> tuple[dict[int, int], int]:
     return offsets, end + -end % max(map(alignment, specs), default=1)
 
 
-def _make_layout(
+def _make_packer(
     schema: Schema, leaves: tuple[int, ...], offsets: dict[int, int], numbers: Nest
-) -> _core.Layout:
+) -> _core.RowPacker:
     # The functions refer to the schema alone: the collector cannot see a cycle through the core.
     places = [
         (schema.specs[leaf].dtype, schema.specs[leaf].shape, offsets[leaf]) for leaf in leaves
     ]
-    return _core.Layout(
+    return _core.RowPacker(
         numbers,
         places,
         schema.flatten,

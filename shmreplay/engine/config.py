@@ -110,11 +110,11 @@ class TableConfig:
             wanted = max(wanted, 2 * self.full_rows() * row_bytes)
         return min(wanted, segments.total_bytes(self.directory))
 
-    def to_core(self, row_bytes: int = 0) -> _core.Config:
+    def to_core(self, row_bytes: int = 0) -> _core.EngineConfig:
         most = LARGEST_COUNT - 1
         index_room = segments.total_bytes()
         slots = min(most, 4 * self.max_size + _SPARE_SLOTS, index_room // _LEAST_SLOT_BYTES)
-        return _core.Config(
+        return _core.EngineConfig(
             max_size=self.max_size,
             max_times_sampled=self.max_times_sampled,
             sampler=(SELECTOR_KINDS.index(self.sampler.kind), self.sampler.exponent),

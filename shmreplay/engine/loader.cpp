@@ -2,42 +2,42 @@
 
 namespace shmreplay {
 
-Loader::Loader(Table& table) : table_(table), hold_(table.index.leases, Purpose::writing) {
-  const Pool pool = table.memory.config.sequenced ? kRows : kSlots;
-  const u64 used = table.header.used[pool];
-  rows_before_ = used - std::min<u64>(used, table.header.derived.free_count[pool]);
+Loader::Loader(Engine& engine) : engine_(engine), pins_(engine.index.leases, Purpose::writing) {
+  const Pool pool = engine.memory.config.sequenced ? kRows : kSlots;
+  const u64 used = engine.header.used[pool];
+  rows_before_ = used - std::min<u64>(used, engine.header.derived.free_count[pool]);
 }
 
 void Loader::allocate(u64 row_count) const {
-  Memory& memory = table_.memory;
+  Memory& memory = engine_.memory;
   if (memory.header.signature_bytes == 0) return;  // the size of a row is not known yet
   const u64 last = std::min(rows_before_ + row_count, memory.ceiling(kRows));
   if (memory.back(kRows, last) && !memory.config.sequenced) (void)memory.back(kSlots, last);
 }
 
 void Loader::add_rows(Caller& caller, const Payload& payload) {
-  Index& index = table_.index;
-  const bool sequenced = table_.memory.config.sequenced;
+  Index& index = engine_.index;
+  const bool sequenced = engine_.memory.config.sequenced;
   caller.let_threads_run();
   for (size_t first = 0; first < payload.count; first += kChunk) {
     const size_t count = std::min<size_t>(kChunk, payload.count - first);
-    const size_t new_slots = !sequenced ? count : hold_.slots().empty();
+    const size_t new_slots = !sequenced ? count : pins_.slots().empty();
     u32 rows[kChunk];
-    hold_.prepare(new_slots);
-    table_.with_lock(caller, [&] {
+    pins_.prepare(new_slots);
+    engine_.with_lock(caller, [&] {
       index.leases.require(new_slots);
       index.require_slots(new_slots);
-      if (sequenced) table_.memory.require_spare(kRows, count);
+      if (sequenced) engine_.memory.require_spare(kRows, count);
       index.take(State::held, new_slots, rows);
-      index.pin(hold_, table_.client(), rows, new_slots);
-      if (sequenced) index.rows.extend(hold_.slots()[0], last_row_, count, rows);
+      index.pin(pins_, engine_.client(), rows, new_slots);
+      if (sequenced) index.rows.extend(pins_.slots()[0], last_row_, count, rows);
     });
     if (size_t done = 0; payload.blobs) {
-      table_.with_lock(caller, [&] {
-        for (; done < count; ++done) payload.allocate_blobs(table_, rows + done, first + done, 1);
+      engine_.with_lock(caller, [&] {
+        for (; done < count; ++done) payload.allocate_blobs(engine_, rows + done, first + done, 1);
       });
     }
-    payload.write(table_, rows, first, count);
+    payload.write(engine_, rows, first, count);
     rows_.insert(rows_.end(), rows, rows + count);
   }
 }
@@ -45,8 +45,8 @@ void Loader::add_rows(Caller& caller, const Payload& payload) {
 // What memory safety rests on. Whether the items make sense is for the caller to check.
 void Loader::check(const ItemFields& fields) const {
   const size_t count = fields.key.size();
-  const bool sequenced = table_.memory.config.sequenced;
-  const u32 most = table_.memory.config.max_times_sampled;
+  const bool sequenced = engine_.memory.config.sequenced;
+  const u32 most = engine_.memory.config.max_times_sampled;
   const auto all_of_size = [](size_t size, const auto&... arrays) {
     return ((arrays.size() == size) && ...);
   };
@@ -67,13 +67,13 @@ void Loader::check(const ItemFields& fields) const {
     valid = fields.episode_item[i] < count && fields.episode[i] < fields.episode.size();
   }
   if (!valid) fail(Fault::value, "the items' fields contradict each other or the table");
-  table_.index.selectors.check_priorities(fields.priority.data(), count);
+  engine_.index.selectors.check_priorities(fields.priority.data(), count);
 }
 
 void Loader::describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count,
                             u8 epoch_mark) {
-  Memory& memory = table_.memory;
-  const u32 born = table_.index.age_clock();
+  Memory& memory = engine_.memory;
+  const u32 born = engine_.index.age_clock();
   for (size_t i = first; i < first + count; ++i) {
     const u32 slot = slots[i];
     Item& item = memory.items[slot];
@@ -90,7 +90,7 @@ void Loader::describe_items(const ItemFields& fields, const u32* slots, size_t f
       memory.header.stamps_issued = std::max(memory.header.stamps_issued, fields.tie_rank[i]);
     }
     if (!memory.runs) continue;
-    table_.index.rows.share(slot, rows_[fields.start[i]], fields.length[i]);
+    engine_.index.rows.share(slot, rows_[fields.start[i]], fields.length[i]);
     memory.runs[slot].anchor = fields.anchor[i];
     memory.runs[slot].reward = fields.reward[i];
     memory.runs[slot].bootstrap_discount = fields.bootstrap_discount[i];
@@ -100,20 +100,20 @@ void Loader::describe_items(const ItemFields& fields, const u32* slots, size_t f
 void Loader::commit(Caller& caller, Random& random, const ItemFields& fields, Counters counters) {
   check(fields);
   caller.let_threads_run();
-  Index& index = table_.index;
-  const Config& config = table_.memory.config;
-  const size_t count = fields.key.size(), first_item = config.sequenced ? hold_.slots().size() : 0;
-  hold_.prepare(config.sequenced ? count : 0);
-  const u32* const slots = hold_.slots().data() + first_item;
+  Index& index = engine_.index;
+  const EngineConfig& config = engine_.memory.config;
+  const size_t count = fields.key.size(), first_item = config.sequenced ? pins_.slots().size() : 0;
+  pins_.prepare(config.sequenced ? count : 0);
+  const u32* const slots = pins_.slots().data() + first_item;
   const bool by_epoch = config.sampler.kind == SelectorKind::without_replacement;
   for (size_t first = 0; first < count; first += kChunk) {
     const size_t chunk = std::min<size_t>(kChunk, count - first);
-    table_.with_lock(caller, [&] {
+    engine_.with_lock(caller, [&] {
       if (u32 taken[kChunk]; config.sequenced) {
         index.leases.require(chunk);
         index.require_slots(chunk);
         index.take(State::held, chunk, taken);
-        index.pin(hold_, table_.client(), taken, chunk);
+        index.pin(pins_, engine_.client(), taken, chunk);
       }
       describe_items(fields, slots, first, chunk,
                      by_epoch ? Selectors::mark_of(counters.epoch) : 0);
@@ -121,23 +121,23 @@ void Loader::commit(Caller& caller, Random& random, const ItemFields& fields, Co
   }
   std::vector<EpisodeToken> tokens(fields.episode.size());
   for (size_t i = 0; i < tokens.size();) {
-    table_.with_lock(caller, [&] {
-      table_.memory.require_spare(kEpisodes, 2 * kChunk);
+    engine_.with_lock(caller, [&] {
+      engine_.memory.require_spare(kEpisodes, 2 * kChunk);
       for (const size_t end = std::min(tokens.size(), i + kChunk); i < end; ++i) {
         index.episodes.join(slots[fields.episode_item[i]], tokens[fields.episode[i]]);
       }
     });
   }
   const u64 random_bits = system_random_bits();
-  table_.with_lock(caller, [&] {
+  engine_.with_lock(caller, [&] {
     if (count) index.key_map.require_any_keys();
     counters.size = counters.oldest = counters.newest = 0;
     counters.episodes = 0;
-    counters.next_key = draw_key_base(config, table_.memory.limits[kBuckets],
-                                      table_.header.counters.next_key, random_bits);
+    counters.next_key = draw_key_base(config, engine_.memory.limits[kBuckets],
+                                      engine_.header.counters.next_key, random_bits);
     index.replace_contents(count ? slots[0] : 0, counters, random);
-    hold_.release_all();
-    index.sweep(table_.client());
+    pins_.release_all();
+    index.sweep(engine_.client());
   });
   rows_.clear();
 }

@@ -3,30 +3,30 @@
 namespace shmreplay {
 namespace {
 
-[[noreturn]] void refuse_batch(const Table& table, size_t count) {
-  const Config& config = table.memory.config;
-  if (table.index.limiter.largest_batch() == 0) {
-    fail(Fault::value, "table '", table.name, "' can never be sampled: its min_size_to_sample of ",
+[[noreturn]] void refuse_batch(const Engine& engine, size_t count) {
+  const EngineConfig& config = engine.memory.config;
+  if (engine.index.limiter.largest_batch() == 0) {
+    fail(Fault::value, "table '", engine.name, "' can never be sampled: its min_size_to_sample of ",
          config.limiter.min_size, " is above its max_size of ", config.max_size);
   }
-  fail(Fault::value, "a batch of ", count, " could wait for ever on table '", table.name,
+  fail(Fault::value, "a batch of ", count, " could wait for ever on table '", engine.name,
        "': the largest batch that its ", "rate limiter and size allow is ",
-       table.index.limiter.largest_batch(),
+       engine.index.limiter.largest_batch(),
        "; use batches(), which draws piece by piece, or widen the limiter");
 }
 
 }  // namespace
 
-void sample(Table& table, Caller& caller, Random& random, const Request& request,
-            const Infos& infos, Hold& hold) {
-  const Limiter& limiter = table.index.limiter;
-  const Counters& counters = table.header.counters;
+void sample(Engine& engine, Caller& caller, Random& random, const Request& request,
+            const Infos& infos, Pins& pins) {
+  const Limiter& limiter = engine.index.limiter;
+  const Counters& counters = engine.header.counters;
   const bool too_large = request.count > limiter.largest_batch();
   if (too_large && (!request.piecewise || limiter.largest_batch() == 0))
-    refuse_batch(table, request.count);
-  hold.prepare(request.count);
-  table.when_admitted(caller, kSampling, [&](u64 ahead) -> u64 {
-    const bool finished = table.header.finished;
+    refuse_batch(engine, request.count);
+  pins.prepare(request.count);
+  engine.when_admitted(caller, kSampling, [&](u64 ahead) -> u64 {
+    const bool finished = engine.header.finished;
     if (finished) ahead = 0;  // a claim that cannot be met now never will be
     size_t count = request.count;
     if (!limiter.admits(kSampling, counters, ahead + count)) {
@@ -34,30 +34,30 @@ void sample(Table& table, Caller& caller, Random& random, const Request& request
       if (!hopeless) return count;
       const u64 available = limiter.admitted(kSampling, counters, ahead, count);
       if (finished && !(request.piecewise && available)) {
-        fail(Fault::finished, "table '", table.name, "' is finished, with ",
+        fail(Fault::finished, "table '", engine.name, "' is finished, with ",
              counted(available, "sample"), " left for a batch of ", count);
       }
       if (!request.piecewise) {
-        fail(Fault::value, "a batch of ", count, " would wait for ever on table '", table.name,
+        fail(Fault::value, "a batch of ", count, " would wait for ever on table '", engine.name,
              "': inserts wait for samples, and under max_times_sampled the largest batch now is ",
              limiter.admitted(kSampling, counters, 0, count),
              "; use batches(), which draws piece by piece");
       }
       if ((count = available) == 0) return 1;
     }
-    table.index.draw(count, request.fitting_only, random, infos, hold, table.client());
+    engine.index.draw(count, request.fitting_only, random, infos, pins, engine.client());
     return 0;
   });
 }
 
-void sample_if_ready(Table& table, Caller& caller, Random& random, size_t count, const Infos& infos,
-                     Hold& hold) {
-  hold.prepare(count);
-  table.when_admitted(caller, kSampling, [&](u64 ahead) -> u64 {
+void sample_if_ready(Engine& engine, Caller& caller, Random& random, size_t count,
+                     const Infos& infos, Pins& pins) {
+  pins.prepare(count);
+  engine.when_admitted(caller, kSampling, [&](u64 ahead) -> u64 {
     // Drawing again after meeting a foreign item would skew the distribution.
-    if (!table.header.derived.foreign &&
-        table.index.limiter.admits(kSampling, table.header.counters, ahead + count))
-      table.index.draw(count, true, random, infos, hold, table.client());
+    if (!engine.header.derived.foreign &&
+        engine.index.limiter.admits(kSampling, engine.header.counters, ahead + count))
+      engine.index.draw(count, true, random, infos, pins, engine.client());
     return 0;
   });
 }

@@ -1,7 +1,7 @@
 // Waiting for a batch, and finding the rows of the items in it.
 #pragma once
 
-#include "engine/table.hpp"
+#include "engine/engine.hpp"
 
 namespace shmreplay {
 
@@ -12,12 +12,12 @@ struct Request {
 };
 
 // Draws into an empty hold, which then tells how many items there are.
-void sample(Table& table, Caller& caller, Random& random, const Request& request,
-            const Infos& infos, Hold& hold);
+void sample(Engine& engine, Caller& caller, Random& random, const Request& request,
+            const Infos& infos, Pins& pins);
 
 // Draws the whole batch if that needs no wait and can meet no foreign item. Otherwise, nothing.
-void sample_if_ready(Table& table, Caller& caller, Random& random, size_t count, const Infos& infos,
-                     Hold& hold);
+void sample_if_ready(Engine& engine, Caller& caller, Random& random, size_t count,
+                     const Infos& infos, Pins& pins);
 
 // These read pinned items of a sequenced table, and need no lock.
 

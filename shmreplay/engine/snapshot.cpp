@@ -12,8 +12,8 @@ struct Snapshot::Copy {
 };
 
 void Snapshot::take(Caller& caller, Copy& copy) {
-  const Memory& memory = table_.memory;
-  const u64* const used = table_.header.used;
+  const Memory& memory = engine_.memory;
+  const u64* const used = engine_.header.used;
   for (bool taken = false; !taken;) {
     // Filled, and so faulted in, before the lock is taken.
     const size_t room = used[kSlots] + used[kSlots] / 8 + 1024;
@@ -21,14 +21,14 @@ void Snapshot::take(Caller& caller, Copy& copy) {
     copy.order.resize(room);
     copy.stamps.resize(memory.stamps ? room : 0);
     copy.episodes.resize(used[kEpisodes] + used[kEpisodes] / 8 + 1024);
-    hold_.prepare(room);
-    taken = table_.with_lock(caller, [&] {
+    pins_.prepare(room);
+    taken = engine_.with_lock(caller, [&] {
       const size_t slots = used[kSlots] + 1;
       if (slots > room || used[kEpisodes] >= copy.episodes.size()) return false;
-      counters = table_.header.counters;
-      finished = table_.header.finished;
-      copy.epoch_mark = table_.index.selectors.epoch_mark();
-      table_.index.leases.require(counters.size);
+      counters = engine_.header.counters;
+      finished = engine_.header.finished;
+      copy.epoch_mark = engine_.index.selectors.epoch_mark();
+      engine_.index.leases.require(counters.size);
       for (size_t first = 0; first < slots; first += kChunk) {
         u32 live[kChunk];
         size_t count = 0;
@@ -37,7 +37,7 @@ void Snapshot::take(Caller& caller, Copy& copy) {
           live[count] = static_cast<u32>(slot);
           count += memory.items[slot].state == State::live;
         }
-        table_.index.pin(hold_, table_.client(), live, count);
+        engine_.index.pin(pins_, engine_.client(), live, count);
       }
       std::copy_n(memory.order, slots, copy.order.begin());
       if (memory.stamps) std::copy_n(memory.stamps, slots, copy.stamps.begin());
@@ -47,8 +47,8 @@ void Snapshot::take(Caller& caller, Copy& copy) {
   }
 }
 
-Snapshot::Snapshot(Table& table, Caller& caller)
-    : table_(table), hold_(table.index.leases, Purpose::saving) {
+Snapshot::Snapshot(Engine& engine, Caller& caller)
+    : engine_(engine), pins_(engine.index.leases, Purpose::saving) {
   caller.let_threads_run();
   Copy copy;
   take(caller, copy);
@@ -64,7 +64,7 @@ Snapshot::Snapshot(Table& table, Caller& caller)
     fields.form.push_back(static_cast<u8>(item.form));
     fields.drawn_in_epoch.push_back(item.epoch_mark == copy.epoch_mark);
     fields.tie_rank.push_back(copy.stamps.empty() ? slots.size() : copy.stamps[slot]);
-    Episodes::walk(copy.episodes.data(), copy.order[slot].episode, [&](u32 record) {
+    EpisodeCounter::walk(copy.episodes.data(), copy.order[slot].episode, [&](u32 record) {
       if (!copy.episodes[record].id) return;
       if (!episode_numbers[record]) episode_numbers[record] = ++episodes_seen;
       fields.episode_item.push_back(static_cast<u32>(slots.size()));
@@ -72,26 +72,26 @@ Snapshot::Snapshot(Table& table, Caller& caller)
     });
     slots.push_back(slot);
   }
-  if (table.memory.runs) {
+  if (engine.memory.runs) {
     number_steps(slots);
   } else {
     rows = slots;
   }
 
   std::vector<u32> places(copy.items.size());
-  for (u32 place = 0; place < hold_.slots().size(); ++place) places[hold_.slots()[place]] = place;
+  for (u32 place = 0; place < pins_.slots().size(); ++place) places[pins_.slots()[place]] = place;
   for (u32 i = 0; i < slots.size(); ++i) {
-    releases_.emplace_back(table.memory.runs ? fields.start[i] + fields.length[i] : i + 1,
+    releases_.emplace_back(engine.memory.runs ? fields.start[i] + fields.length[i] : i + 1,
                            places[slots[i]]);
   }
-  if (table.memory.runs) std::sort(releases_.begin(), releases_.end());
+  if (engine.memory.runs) std::sort(releases_.begin(), releases_.end());
 }
 
 // Lists each row once, so that the steps of every item are consecutive. Pinned runs do not change.
 void Snapshot::number_steps(const std::vector<u32>& slots) {
-  const Memory& memory = table_.memory;
+  const Memory& memory = engine_.memory;
   constexpr u32 kUnnumbered = ~u32{0};
-  const size_t row_count = table_.header.used[kRows] + 1;
+  const size_t row_count = engine_.header.used[kRows] + 1;
   std::vector<u32> before(row_count), numbers(row_count, kUnnumbered);
   std::vector<bool> continues(row_count);
   for (const u32 slot : slots) {
@@ -122,9 +122,9 @@ void Snapshot::number_steps(const std::vector<u32>& slots) {
 
 void Snapshot::release_before(size_t row_index) {
   for (; released_ < releases_.size() && releases_[released_].first <= row_index; ++released_) {
-    hold_.release(releases_[released_].second);
+    pins_.release(releases_[released_].second);
   }
-  table_.tidy();
+  engine_.tidy();
 }
 
 }  // namespace shmreplay

@@ -24,7 +24,7 @@ struct ItemFields {
 // The table at one instant. Its rows stay pinned until they are released.
 class Snapshot {
  public:
-  Snapshot(Table& table, Caller& caller);
+  Snapshot(Engine& engine, Caller& caller);
 
   // Lets go of the items that need no row from this one on.
   void release_before(size_t row_index);
@@ -39,8 +39,8 @@ class Snapshot {
   void take(Caller& caller, Copy& copy);
   void number_steps(const std::vector<u32>& slots);
 
-  Table& table_;
-  Hold hold_;
+  Engine& engine_;
+  Pins pins_;
   std::vector<std::pair<u32, u32>> releases_;  // (rows needed, place in the hold), ascending
   size_t released_ = 0;
 };
@@ -49,7 +49,7 @@ class Snapshot {
 // leaves the table as it was.
 class Loader {
  public:
-  explicit Loader(Table& table);
+  explicit Loader(Engine& engine);
 
   // Best effort: allocates the memory for that many rows in all. Another thread may be adding rows.
   void allocate(u64 row_count) const;
@@ -63,8 +63,8 @@ class Loader {
   void describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count,
                       u8 epoch_mark);
 
-  Table& table_;
-  Hold hold_;        // in a sequenced table, first a slot that holds all the steps
+  Engine& engine_;
+  Pins pins_;        // in a sequenced table, first a slot that holds all the steps
   u64 rows_before_;  // in use when the load began
   std::vector<u32> rows_;
   u32 last_row_ = 0;

@@ -24,7 +24,7 @@ class Stream::Builder {
  public:
   Builder(Stream& stream, size_t number, u32 staging, const u32*& next_item)
       : stream_(stream),
-        index_(stream.table_.index),
+        index_(stream.engine_.index),
         environment_(stream.environments_[number]),
         tail_(stream.tails_.slots()[number]),
         staging_(staging),
@@ -74,21 +74,21 @@ class Stream::Builder {
   const u32*& next_item_;
 };
 
-Stream::Stream(Table& table, Caller& caller, const ItemShape& shape, size_t environments)
-    : table_(table),
+Stream::Stream(Engine& engine, Caller& caller, const ItemShape& shape, size_t environments)
+    : engine_(engine),
       shape_(shape),
       environments_(environments),
-      tails_(table.index.leases, Purpose::streaming) {
+      tails_(engine.index.leases, Purpose::streaming) {
   for (Environment& environment : environments_) {
     if (shape.kind == ItemKind::transitions) environment.rewards.reserve(shape.length);
   }
   std::vector<u32> slots(environments);
   tails_.prepare(environments);
-  table.with_lock(caller, [&] {
-    table.index.leases.require(environments);
-    table.index.require_slots(environments);
-    table.index.take(State::held, environments, slots.data());
-    table.index.pin(tails_, table.client(), slots.data(), environments);
+  engine.with_lock(caller, [&] {
+    engine.index.leases.require(environments);
+    engine.index.require_slots(environments);
+    engine.index.take(State::held, environments, slots.data());
+    engine.index.pin(tails_, engine.client(), slots.data(), environments);
   });
 }
 
@@ -115,25 +115,25 @@ Stream::Plan Stream::make_plan(const StreamWrite& write) const {
 }
 
 // Takes the items' slots and, last, one that holds all the new rows.
-void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, Hold& hold,
+void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, Pins& pins,
                    std::vector<u32>& rows) {
-  Index& index = table_.index;
+  Index& index = engine_.index;
   std::vector<u32> slots(plan.items + 1);
   index.require_slots(slots.size());
   index.leases.require(slots.size());
-  table_.memory.require_spare(kRows, rows.size());
+  engine_.memory.require_spare(kRows, rows.size());
   index.take(State::reserved, reserved, slots.data());
   index.take(State::held, slots.size() - reserved, slots.data() + reserved);
   u32 last_row = 0;
   index.rows.extend(slots.back(), last_row, rows.size(), rows.data());
   try {
     for (size_t i = 0; i < rows.size(); ++i)
-      write.payload.allocate_blobs(table_, &rows[i], plan.sources[i], 1);
+      write.payload.allocate_blobs(engine_, &rows[i], plan.sources[i], 1);
   } catch (const Shortfall& shortfall) {
     index.discard(slots.data(), slots.size());
     throw write.payload.with_rest(shortfall, 0, write.payload.count);
   }
-  index.pin(hold, table_.client(), slots.data(), slots.size());
+  index.pin(pins, engine_.client(), slots.data(), slots.size());
 }
 
 void Stream::build_items(const StreamWrite& write, const std::vector<u32>& slots) {
@@ -156,57 +156,57 @@ void Stream::write(Caller& caller, Random& random, const StreamWrite& write,
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> guard(
       &writing_, [](auto* flag) { *flag = false; });
   if (tails_.slots().empty()) fail(Fault::order, "the stream is closed");
-  Index& index = table_.index;
-  const Counters& counters = table_.header.counters;
+  Index& index = engine_.index;
+  const Counters& counters = engine_.header.counters;
   index.check(write.priorities, environments());
   const Plan plan = make_plan(write);
   const Priorities priorities{plan.priorities.empty() ? nullptr : plan.priorities.data(), 1};
   std::vector<u32> rows(plan.sources.size());
-  Hold hold(index.leases, Purpose::writing);
-  hold.prepare(plan.items + 1);
+  Pins pins(index.leases, Purpose::writing);
+  pins.prepare(plan.items + 1);
   keys.reserve(plan.items);
 
   size_t admitted = 0;
   const size_t at_least = caller.waits_forever() ? std::min<size_t>(plan.items, 1) : plan.items;
-  table_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
-    table_.refuse_if_finished();
+  engine_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
+    engine_.refuse_if_finished();
     admitted = plan.items ? index.limiter.admitted(kInserting, counters, ahead, plan.items) : 0;
-    if (admitted >= at_least) return stage(plan, write, admitted, hold, rows), 0;
+    if (admitted >= at_least) return stage(plan, write, admitted, pins, rows), 0;
     if (at_least > index.limiter.largest_write(counters)) {
       fail(Fault::value, "this write completes ", plan.items,
-           " items, and the rate limiter of table '", table_.name, "' admits at most ",
+           " items, and the rate limiter of table '", engine_.name, "' admits at most ",
            index.limiter.largest_write(counters), " at once. With a timeout a write goes in ",
            "whole or not at all: pass timeout=None, write fewer steps, or widen the limiter");
     }
     return at_least;
   });
 
-  if (write.payload.bytes(table_, 0, write.payload.count) >= kLongCopyBytes)
+  if (write.payload.bytes(engine_, 0, write.payload.count) >= kLongCopyBytes)
     caller.let_threads_run();
   for (size_t i = 0, run; i < rows.size(); i += run) {
     for (run = 1; i + run < rows.size() && plan.sources[i + run] == plan.sources[i] + run;) ++run;
-    write.payload.write(table_, &rows[i], plan.sources[i], run);
+    write.payload.write(engine_, &rows[i], plan.sources[i], run);
   }
 
   const auto publish = [&](size_t count) {
     const size_t first = keys.size();
     keys.resize(first + count);
-    index.publish(hold.slots().data() + first, count, priorities.from(first), random,
+    index.publish(pins.slots().data() + first, count, priorities.from(first), random,
                   keys.data() + first);
     if (keys.size() < plan.items) return;
-    hold.release_all();
-    index.sweep(table_.client());
+    pins.release_all();
+    index.sweep(engine_.client());
   };
-  table_.with_lock(caller, [&] {
-    table_.refuse_if_finished();
+  engine_.with_lock(caller, [&] {
+    engine_.refuse_if_finished();
     index.key_map.require_new_keys(admitted);
-    table_.memory.require_spare(kEpisodes, std::min(plan.items, plan.episodes + environments()));
-    build_items(write, hold.slots());
+    engine_.memory.require_spare(kEpisodes, std::min(plan.items, plan.episodes + environments()));
+    build_items(write, pins.slots());
     publish(admitted);
   });
   while (keys.size() < plan.items) {
-    table_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
-      table_.refuse_if_finished();
+    engine_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
+      engine_.refuse_if_finished();
       const size_t count =
           index.limiter.admitted(kInserting, counters, ahead, plan.items - keys.size());
       if (count == 0) return 1;
@@ -221,7 +221,7 @@ void Stream::close() {
   if (writing_)
     fail(Fault::order, "the stream is in use by another call; give each thread its own");
   tails_.release_all();
-  table_.tidy();
+  engine_.tidy();
 }
 
 }  // namespace shmreplay

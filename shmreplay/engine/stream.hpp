@@ -18,7 +18,7 @@ struct StreamWrite {
 // Writes the steps of one or more environments into a sequenced table. One thread at a time.
 class Stream {
  public:
-  Stream(Table& table, Caller& caller, const ItemShape& shape, size_t environments);
+  Stream(Engine& engine, Caller& caller, const ItemShape& shape, size_t environments);
 
   // Appends the keys of the completed items, by environment and then oldest first.
   // With a timeout, it waits until they can all go in, so that a timeout stores nothing. Without,
@@ -40,14 +40,14 @@ class Stream {
   class Builder;
 
   Plan make_plan(const StreamWrite& write) const;
-  void stage(const Plan& plan, const StreamWrite& write, size_t reserved, Hold& hold,
+  void stage(const Plan& plan, const StreamWrite& write, size_t reserved, Pins& pins,
              std::vector<u32>& rows);
   void build_items(const StreamWrite& write, const std::vector<u32>& slots);
 
-  Table& table_;
+  Engine& engine_;
   const ItemShape shape_;
   std::vector<Environment> environments_;
-  Hold tails_;  // a slot for each environment
+  Pins tails_;  // a slot for each environment
   std::atomic<bool> writing_{false};
 };
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from shmreplay import _core
 from shmreplay.engine.config import TableConfig
 from shmreplay.storage import segments
-from shmreplay.sync import bells
+from shmreplay.sync import semaphores
 
 
-def open_engine(config: TableConfig, stem: str) -> _core.Table:
+def open_engine(config: TableConfig, stem: str) -> _core.Engine:
     """Maps the table into this process."""
     with contextlib.ExitStack() as opened:
         descriptors = []
@@ -20,24 +20,24 @@ def open_engine(config: TableConfig, stem: str) -> _core.Table:
             descriptors.append(segments.open_existing(name, directory))
             opened.callback(os.close, descriptors[-1])
         control, rows, arena = descriptors
-        return _core.Table(config.name, control, rows, arena, bells.names(stem))
+        return _core.Engine(config.name, control, rows, arena, semaphores.names(stem))
 
 
 def create_table(config: TableConfig, stem: str, row_bytes: int) -> None:
-    layout = config.to_core(row_bytes)
+    engine_config = config.to_core(row_bytes)
     data_bytes = config.byte_limit(row_bytes)
     with contextlib.ExitStack() as opened:
         descriptors = []
-        sizes = (layout.control_bytes(), data_bytes, data_bytes)
+        sizes = (engine_config.control_bytes(), data_bytes, data_bytes)
         for (name, directory), size in zip(segment_names(config, stem), sizes, strict=True):
             descriptors.append(segments.create(name, size, directory))
             opened.callback(os.close, descriptors[-1])
-        layout.format(descriptors[0])
-    bells.create(stem)
+        engine_config.format(descriptors[0])
+    semaphores.create(stem)
 
 
 def remove_table(config: TableConfig, stem: str) -> None:
-    bells.remove(stem)
+    semaphores.remove(stem)
     for name, directory in segment_names(config, stem):
         segments.remove(name, directory)
 

@@ -121,9 +121,15 @@ class TableBatches(Batches):
         return ReplaySample(SampleInfo(*map(np.concatenate, fields)), data)
 
     def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
-        core, known, leave = self._attachment.core, self._attachment.format, self._leave_if_closed
-        if known and known.direct:
-            piece = core.sample_if_ready(self._random, known.direct, most, deadline.left(), leave)
+        core, item_format, leave = (
+            self._attachment.core,
+            self._attachment.format,
+            self._leave_if_closed,
+        )
+        if item_format and item_format.direct:
+            piece = core.sample_if_ready(
+                self._random, item_format.direct, most, deadline.left(), leave
+            )
             if piece:
                 return piece
         pinned = core.draw(self._random, most, deadline.left(), piecewise=True, while_waiting=leave)

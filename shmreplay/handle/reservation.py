@@ -19,7 +19,7 @@ class Reservation:
 
     def __init__(
         self,
-        table: _core.Table,
+        table: _core.Engine,
         row: RowFormat,
         random: _core.Random,
         priority: float | None,
@@ -35,7 +35,7 @@ class Reservation:
             raise RuntimeError("this reservation is in use; call reserve() again for another row")
         self.key = None
         reservation = _core.Reservation(self._table, self._priority, self._timeout)
-        item = reservation.views(self._row.layout)
+        item = reservation.views(self._row.packer)
         self._open = (reservation, item, self._row.schema.flatten(item))
         return item
 

@@ -73,13 +73,13 @@ class Stream:
         rewards: Any = None,
         sources: Array | None = None,
     ) -> Keys:
-        layout, blobs = row.layout, None
+        packer, blobs = row.packer, None
         if row.variable:
-            layout, values, lead, blobs = row.payload(values, lead)
+            packer, values, lead, blobs = row.payload(values, lead)
         if priority is not None:
             priority = as_priorities(priority)
         return self._core.write(
-            self._random, layout, values, lead, blobs, events, sources, rewards, priority, timeout
+            self._random, packer, values, lead, blobs, events, sources, rewards, priority, timeout
         )
 
     def _for_those(self, event: int, where: Any) -> int | Array:
@@ -146,9 +146,9 @@ class StepStream(Stream):
         attachment = self._attachment
         # A write that will be refused must not fix a signature.
         attachment.core.check_priorities(as_priorities(priority), math.prod(self._lead))
-        known = attachment.format or attachment.infer_signature(nest, lead, None, timeout)
-        self._row = known.row
-        return known.row
+        item_format = attachment.format or attachment.infer_signature(nest, lead, None, timeout)
+        self._row = item_format.row
+        return item_format.row
 
 
 class TransitionStream(Stream):

@@ -55,7 +55,7 @@ class TableHandle:
             else whole_number("seed", seed, 0, 2**128)
         )
         self._random = _core.Random((bits ^ bits >> 64) % 2**64)
-        self._direct: tuple[_core.Table, _core.Layout] | None = None
+        self._direct: tuple[_core.Engine, _core.RowPacker] | None = None
         """Set once it is known that the core needs no help from Python with this table's items."""
 
     def _attached(self) -> Attachment:
@@ -71,10 +71,10 @@ class TableHandle:
         self._attachment = finding.open_table(server, self._table)
         return self._attachment
 
-    def _note_format(self, attachment: Attachment, known: Format) -> Format:
-        if known.direct and not self._closed:
-            self._direct = (attachment.core, known.direct)
-        return known
+    def _note_format(self, attachment: Attachment, item_format: Format) -> Format:
+        if item_format.direct and not self._closed:
+            self._direct = (attachment.core, item_format.direct)
+        return item_format
 
     def _for_writing(self, call: str) -> Attachment:
         attachment = self._attached()
@@ -88,8 +88,10 @@ class TableHandle:
     def _format_for(
         self, attachment: Attachment, nest: Nest, lead: Lead, priorities: Any, timeout: float | None
     ) -> Format:
-        known = attachment.format or attachment.infer_signature(nest, lead, priorities, timeout)
-        return self._note_format(attachment, known)
+        item_format = attachment.format or attachment.infer_signature(
+            nest, lead, priorities, timeout
+        )
+        return self._note_format(attachment, item_format)
 
     def insert(
         self, item: Nest, priority: float | None = None, *, timeout: float | None = None
@@ -98,10 +100,10 @@ class TableHandle:
         if direct := self._direct:
             return direct[0].insert(self._random, direct[1], item, priority, timeout)
         attachment = self._for_writing("insert")
-        known = self._format_for(attachment, item, (), priority, timeout)
-        layout, values, _, blobs = known.payload(item)
+        item_format = self._format_for(attachment, item, (), priority, timeout)
+        packer, values, _, blobs = item_format.payload(item)
         return attachment.core.insert_any(
-            self._random, layout, values, blobs, priority, timeout, 0, ()
+            self._random, packer, values, blobs, priority, timeout, 0, ()
         )
 
     def extend(self, items: Nest, priorities: Any = None, *, timeout: float | None = None) -> Keys:
@@ -115,9 +117,9 @@ class TableHandle:
                 self._random, direct[1], items, (None,), None, priorities, timeout
             )
         attachment = self._for_writing("extend")
-        known = self._format_for(attachment, items, (None,), priorities, timeout)
+        item_format = self._format_for(attachment, items, (None,), priorities, timeout)
         return attachment.core.extend(
-            self._random, *known.payload(items, (None,)), priorities, timeout
+            self._random, *item_format.payload(items, (None,)), priorities, timeout
         )
 
     def reserve(
@@ -125,13 +127,13 @@ class TableHandle:
     ) -> Reservation:
         """`with handle.reserve() as item:` gives writable views of a row; exit inserts it."""
         attachment = self._for_writing("reserve")
-        known = attachment.format
-        if known is None or known.row.variable or not known.row.fixed:
+        item_format = attachment.format
+        if item_format is None or item_format.row.variable or not item_format.row.fixed:
             raise SignatureError(
                 f"reserve() needs a known signature whose leaves all have a fixed size, which "
                 f"table {self._table!r} lacks; use insert()"
             )
-        return Reservation(attachment.core, known.row, self._random, priority, timeout)
+        return Reservation(attachment.core, item_format.row, self._random, priority, timeout)
 
     def stream(self, num_envs: int | None = None, *, autoreset: Any = None) -> Any:
         """A writer of steps, for a table with `items=`: a `TransitionStream` or a `StepStream`."""
@@ -162,16 +164,18 @@ class TableHandle:
         if out is None:
             return self._read(attachment, core.draw(self._random, batch_size, timeout))
         deadline = Deadline(timeout)
-        known = self._note_format(attachment, attachment.await_format(deadline))
-        outputs = Outputs(known.output, out, _core.batch_size(batch_size))
+        item_format = self._note_format(attachment, attachment.await_format(deadline))
+        outputs = Outputs(item_format.output, out, _core.batch_size(batch_size))
         pinned = core.draw(self._random, batch_size, deadline.left())
-        known.gather(core, pinned, outputs.arrays, True)
+        item_format.gather(core, pinned, outputs.arrays, True)
         outputs.finish()
         return ReplaySample(pinned.info(), out)
 
     def _read(self, attachment: Attachment, pinned: _core.Pinned) -> ReplaySample:
-        known = attachment.format
-        data = known and self._note_format(attachment, known).read(attachment.core, pinned)
+        item_format = attachment.format
+        data = item_format and self._note_format(attachment, item_format).read(
+            attachment.core, pinned
+        )
         return ReplaySample(pinned.info(), data)
 
     def borrow(self, count: int, *, timeout: float | None = None) -> list[ReplaySample]:

@@ -60,7 +60,7 @@ std::vector<std::string> Index::audit() {
     if (!fault.empty()) faults.push_back(fault);
   };
   const auto expect = [&](bool holds, const char* fault) { report(holds ? "" : fault); };
-  expect(header.transaction % 2 == 0 && !derived_.doomed, "an operation is unfinished");
+  expect(header.transaction % 2 == 0 && !derived_.to_free, "an operation is unfinished");
   expect(header.replacement.phase == Replacement::Phase::none, "a load or reset is unfinished");
   expect(counters_.size <= memory.config.max_size, "the table is over its size");
   expect(counters_.inserted ==

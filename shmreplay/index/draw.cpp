@@ -31,20 +31,20 @@ void Index::count_sample(u32 slot, size_t index, const Infos& infos) {
   describe(item, counters_.size, index, infos);
 }
 
-void Index::draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold,
+void Index::draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Pins& pins,
                  u32 client) {
   leases.require(count);
   fitting_only = fitting_only && derived_.foreign;
   if (memory.config.max_times_sampled ||
       memory.config.sampler.kind == SelectorKind::without_replacement) {
-    draw_one_by_one(count, fitting_only, random, infos, hold, client);
+    draw_one_by_one(count, fitting_only, random, infos, pins, client);
   } else {
-    draw_independently(count, fitting_only, random, infos, hold, client);
+    draw_independently(count, fitting_only, random, infos, pins, client);
   }
 }
 
 void Index::draw_independently(size_t count, bool fitting_only, Random& random, const Infos& infos,
-                               Hold& hold, u32 client) {
+                               Pins& pins, u32 client) {
   if (fitting_only && count > kChunk) refuse_foreign_item();  // rather than after counting a part
   for (size_t first = 0; first < count; first += kChunk) {
     const size_t chunk = std::min<size_t>(kChunk, count - first);
@@ -57,12 +57,12 @@ void Index::draw_independently(size_t count, bool fitting_only, Random& random, 
     const Transaction transaction(header);
     for (size_t i = 0; i < chunk; ++i) count_sample(slots[i], first + i, infos);
     counters_.sampled += chunk;
-    hold.add(client, slots, chunk);
+    pins.add(client, slots, chunk);
   }
 }
 
 void Index::draw_one_by_one(size_t count, bool fitting_only, Random& random, const Infos& infos,
-                            Hold& hold, u32 client) {
+                            Pins& pins, u32 client) {
   u32 next = selectors.choose(kSampler, random, infos.probability[0]);
   // Meeting such an item later in the batch would lose those already consumed.
   if (fitting_only && (count > 1 || items_[next].form == Form::foreign)) refuse_foreign_item();
@@ -88,21 +88,21 @@ void Index::draw_one_by_one(size_t count, bool fitting_only, Random& random, con
       }
       selectors.end_epoch_if_done();
     }
-    hold.add(client, slots, chunk);
+    pins.add(client, slots, chunk);
   }
 }
 
 void Index::look_up(const i64* keys, size_t count, bool fitting_only, const Infos& infos,
-                    Hold& hold, u32 client) {
+                    Pins& pins, u32 client) {
   leases.require(count);
   for (size_t i = 0; i < count; ++i) {
     const u32 slot = key_map.find(keys[i]);
     if (!slot) continue;
     if (fitting_only && items_[slot].form == Form::foreign) refuse_foreign_item();
-    const size_t index = hold.slots().size();
+    const size_t index = pins.slots().size();
     describe(items_[slot], counters_.size, index, infos);
     infos.probability[index] = 1;
-    pin(hold, client, &slot, 1);
+    pin(pins, client, &slot, 1);
   }
 }
 

@@ -13,9 +13,9 @@ struct EpisodeToken {
 
 // Counts the distinct episodes that live items belong to. An item with no record is an episode of
 // its own. Needs the table's lock.
-class Episodes {
+class EpisodeCounter {
  public:
-  explicit Episodes(Memory& memory)
+  explicit EpisodeCounter(Memory& memory)
       : header_(memory.header),
         records_(memory.episodes),
         order_(memory.order),

@@ -55,14 +55,14 @@ void Index::take(State state, size_t count, u32* slots) {
   if (state == State::reserved) counters_.reserved += static_cast<u32>(count);
 }
 
-void Index::pin(Hold& hold, u32 client, const u32* slots, size_t count) {
+void Index::pin(Pins& pins, u32 client, const u32* slots, size_t count) {
   for (size_t i = 0; i < count; ++i) ++items_[slots[i]].pins;
-  hold.add(client, slots, count);
+  pins.add(client, slots, count);
 }
 
 void Index::discard(const u32* slots, size_t count) {
-  for (size_t i = 0; i < count; ++i) doom(slots[i]);
-  free_doomed();
+  for (size_t i = 0; i < count; ++i) queue_to_free(slots[i]);
+  free_queued();
 }
 
 void Index::count_item(const Item& item, int change) {
@@ -135,31 +135,31 @@ void Index::remove_neighbours(Slots slots) {
   episodes.count_removals(slots);
   for (size_t i = 0; (derived_.foreign || memory.by_draws_left) && i < slots.count; ++i)
     count_item(items_[slots.first[i]], -1);
-  u32 doomed = derived_.doomed;
+  u32 to_free = derived_.to_free;
   for (const u32 slot : slots) {
     key_map.remove(slot);
-    if (items_[slot].pins == 0) items_[slot].chain = std::exchange(doomed, slot);
+    if (items_[slot].pins == 0) items_[slot].chain = std::exchange(to_free, slot);
   }
-  derived_.doomed = doomed;
+  derived_.to_free = to_free;
 }
 
-void Index::doom(u32 slot) {
-  items_[slot].chain = derived_.doomed;
-  derived_.doomed = slot;
+void Index::queue_to_free(u32 slot) {
+  items_[slot].chain = derived_.to_free;
+  derived_.to_free = slot;
 }
 
 // The doomed list and the free list each reverse the order, so a ring is reused in ring order.
-void Index::free_doomed() {
-  if (!derived_.doomed) return;
+void Index::free_queued() {
+  if (!derived_.to_free) return;
   if (memory.runs || !rows.arena.empty() || episodes.in_use()) {
-    for (u32 slot = derived_.doomed; slot; slot = items_[slot].chain) {
+    for (u32 slot = derived_.to_free; slot; slot = items_[slot].chain) {
       rows.clear(slot);
       episodes.leave(slot);
     }
     order_stores();
   }
   u32 reserved = 0, removed = 0;
-  free_.give_all(std::exchange(derived_.doomed, 0), [&](Item& item) {
+  free_.give_all(std::exchange(derived_.to_free, 0), [&](Item& item) {
     reserved += item.state == State::reserved;
     removed += item.state == State::removed;
     item.state = State::free;
@@ -171,16 +171,16 @@ void Index::free_doomed() {
 
 bool Index::sweep(u32 client) {
   const bool swept = leases.sweep(client, [this](u32 slot) {
-    if (--items_[slot].pins == 0 && items_[slot].state != State::live) doom(slot);
+    if (--items_[slot].pins == 0 && items_[slot].state != State::live) queue_to_free(slot);
   });
-  free_doomed();
+  free_queued();
   return swept;
 }
 
 void Index::publish(const u32* slots, size_t count, Priorities priorities, Random& random,
                     i64* keys) {
   const u32 born = age_clock();
-  for (size_t i = 0; i < count; free_doomed()) {
+  for (size_t i = 0; i < count; free_queued()) {
     const Transaction transaction(header);
     for (const size_t end = std::min(count, i + kChunk); i < end;) {
       const Slots group{slots + i, std::min(end - i, most_to_admit_together())};
@@ -221,7 +221,7 @@ size_t Index::update(const i64* keys, const double* priorities, size_t count) {
 
 size_t Index::erase(const i64* keys, size_t count) {
   const u64 deleted_before = counters_.deleted;
-  for (size_t i = 0; i < count; free_doomed()) {
+  for (size_t i = 0; i < count; free_queued()) {
     const Transaction transaction(header);
     for (const size_t end = std::min(count, i + kChunk); i < end; ++i) {
       const u32 slot = key_map.find(keys[i]);
@@ -246,7 +246,7 @@ void Index::replace_contents(u32 first, const Counters& counters, Random& random
 
 void Index::carry_out_replacement(Random& random) {
   Replacement& replacement = header.replacement;
-  for (; replacement.phase == Replacement::Phase::clearing; free_doomed()) {
+  for (; replacement.phase == Replacement::Phase::clearing; free_queued()) {
     const Transaction transaction(header);
     const u32 count = std::min(kChunk, counters_.size);
     remove_oldest(count);
@@ -260,7 +260,7 @@ void Index::carry_out_replacement(Random& random) {
     header.finished = 0;
     log.set(replacement.phase, Replacement::Phase::filling);
   }
-  for (; replacement.phase == Replacement::Phase::filling; free_doomed()) {
+  for (; replacement.phase == Replacement::Phase::filling; free_queued()) {
     const Transaction transaction(header);
     u32 slot = replacement.next;
     for (u32 i = 0; i < kChunk && slot; ++i) {

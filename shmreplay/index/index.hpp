@@ -45,7 +45,7 @@ class Index {
   void require_slots(size_t count);
   // Gives slots that are held or reserved. Publish or pin them before the lock is released.
   void take(State state, size_t count, u32* slots);
-  void pin(Hold& hold, u32 client, const u32* slots, size_t count);
+  void pin(Pins& pins, u32 client, const u32* slots, size_t count);
   // For slots that were taken, and will be neither published nor pinned.
   void discard(const u32* slots, size_t count);
 
@@ -53,10 +53,10 @@ class Index {
   void publish(const u32* slots, size_t count, Priorities priorities, Random& random, i64* keys);
 
   // Samples and pins a batch that the limiter admits.
-  void draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Hold& hold,
+  void draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Pins& pins,
             u32 client);
   // Pins the live ones among these keys, which is not a sample.
-  void look_up(const i64* keys, size_t count, bool fitting_only, const Infos& infos, Hold& hold,
+  void look_up(const i64* keys, size_t count, bool fitting_only, const Infos& infos, Pins& pins,
                u32 client);
 
   // Each returns how many of the keys were live.
@@ -86,7 +86,7 @@ class Index {
   const Limiter limiter;
   Selectors selectors;
   KeyMap key_map;
-  Episodes episodes;
+  EpisodeCounter episodes;
   Rows rows;
   Leases leases;
 
@@ -103,14 +103,14 @@ class Index {
 
   size_t most_to_admit_together() const;
   void count_item(const Item& item, int change);
-  void doom(u32 slot);
+  void queue_to_free(u32 slot);
   // Outside a transaction, since it opens its own.
-  void free_doomed();
+  void free_queued();
   void carry_out_replacement(Random& random);
   void draw_independently(size_t count, bool fitting_only, Random& random, const Infos& infos,
-                          Hold& hold, u32 client);
+                          Pins& pins, u32 client);
   void draw_one_by_one(size_t count, bool fitting_only, Random& random, const Infos& infos,
-                       Hold& hold, u32 client);
+                       Pins& pins, u32 client);
   std::string audit_items();
   std::string audit_order();
 

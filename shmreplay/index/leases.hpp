@@ -156,12 +156,12 @@ class Leases {
 
 // Slots that this process has pinned, until it lets go or this is destroyed. In a forked child it
 // releases nothing.
-class Hold {
+class Pins {
  public:
-  Hold(Leases& leases, Purpose purpose) : leases_(leases), purpose_(purpose) {}
-  ~Hold() { release_all(); }
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
+  Pins(Leases& leases, Purpose purpose) : leases_(leases), purpose_(purpose) {}
+  ~Pins() { release_all(); }
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
 
   // So that add() allocates nothing under the lock.
   void prepare(size_t more) {

@@ -26,7 +26,7 @@ void Index::repair() {
       key_map.add(slot);
       count_item(item, +1);
     } else if (item.state != State::free && item.pins == 0) {
-      doom(slot);
+      queue_to_free(slot);
     }
   }
   counters_.reserved = reserved;
@@ -34,7 +34,7 @@ void Index::repair() {
   selectors.rebuild();
   episodes.rebuild();
   if (memory.runs) rows.rebuild();
-  free_doomed();
+  free_queued();
 
   Random random(header.transaction);
   carry_out_replacement(random);

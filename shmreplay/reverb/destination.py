@@ -25,16 +25,16 @@ class Item(NamedTuple):
     """Checked and encoded: only the table's state can still keep it out."""
 
     destination: Destination
-    layout: _core.Layout
+    packer: _core.RowPacker
     values: list[Value]
     blobs: list[Pieces] | None
     priority: float
     form: int
-    episodes: Sequence[_core.Episode]
+    episodes: Sequence[_core.EpisodeToken]
 
     def insert(self, timeout: float | None) -> None:
-        to, layout, values, blobs, priority, form, episodes = self
-        to.core.insert_any(to.random, layout, values, blobs, priority, timeout, form, episodes)
+        to, packer, values, blobs, priority, form, episodes = self
+        to.core.insert_any(to.random, packer, values, blobs, priority, timeout, form, episodes)
 
     def size(self) -> int:
         parts = [*self.values, *(self.blobs[0] if self.blobs else ())]
@@ -47,11 +47,11 @@ class Episode:
     __slots__ = ("_tokens",)
 
     def __init__(self) -> None:
-        self._tokens: dict[Destination, _core.Episode] = {}
+        self._tokens: dict[Destination, _core.EpisodeToken] = {}
 
-    def token(self, destination: Destination) -> _core.Episode:
+    def token(self, destination: Destination) -> _core.EpisodeToken:
         if destination not in self._tokens:
-            self._tokens[destination] = _core.Episode()
+            self._tokens[destination] = _core.EpisodeToken()
         return self._tokens[destination]
 
 
@@ -65,7 +65,7 @@ class Destination:
             )
         self.random = _core.Random(secrets.randbits(64))
         self._fixed_kinds: list[tuple[Any, Any]] | None = None
-        self._fixed_layout = NO_LEAVES.layout
+        self._fixed_packer = NO_LEAVES.packer
 
     def make_item(
         self,
@@ -82,27 +82,27 @@ class Destination:
         self.core.check_priorities(priority, 1)
         tokens = [episode.token(self) for episode in episodes]
         if [(value.dtype, value.shape) for value in values] == self._fixed_kinds:
-            return Item(self, self._fixed_layout, values, None, priority, form, tokens)
-        known = self._format(structure, values, priority)
+            return Item(self, self._fixed_packer, values, None, priority, form, tokens)
+        item_format = self._format(structure, values, priority)
         if self.attachment.schema is None:
             blob = described.encode(structure.unflatten(values))
         elif (fault := self.misfit(values)) is None:
-            return Item(self, *_encode(known, values), priority, form, tokens)
+            return Item(self, *_encode(item_format, values), priority, form, tokens)
         elif validate:
             raise SignatureError(fault)
         else:
             blob = described.encode((np.uint8(form), structure.unflatten(values)))
             form = forms.FOREIGN
-        return Item(self, NO_LEAVES.layout, [], [blob], priority, form, tokens)
+        return Item(self, NO_LEAVES.packer, [], [blob], priority, form, tokens)
 
     def _format(self, structure: _core.Structure, values: list[Value], priority: float) -> Format:
-        known = self.attachment.format or self.attachment.infer_signature(
+        item_format = self.attachment.format or self.attachment.infer_signature(
             structure.unflatten(values), (), priority, None
         )
-        if self._fixed_kinds is None and known.row.fixed and not known.row.variable:
-            self._fixed_layout = known.row.list_layout(known.row.fixed)
-            self._fixed_kinds = [(spec.dtype, spec.shape) for spec in known.row.schema.specs]
-        return known
+        if self._fixed_kinds is None and item_format.row.fixed and not item_format.row.variable:
+            self._fixed_packer = item_format.row.list_packer(item_format.row.fixed)
+            self._fixed_kinds = [(spec.dtype, spec.shape) for spec in item_format.row.schema.specs]
+        return item_format
 
     def misfit(self, values: list[Value], steps: int | None = None) -> str | None:
         """Why Reverb would refuse these leaves. With `steps`, a spec may have that time axis."""
@@ -147,12 +147,12 @@ class Destination:
 
 
 def _encode(
-    known: Format, values: list[Value]
-) -> tuple[_core.Layout, list[Value], list[Pieces] | None]:
-    row = known.row
+    item_format: Format, values: list[Value]
+) -> tuple[_core.RowPacker, list[Value], list[Pieces] | None]:
+    row = item_format.row
     variable = [_unbox(values[leaf], row.schema.specs[leaf]) for leaf in row.variable]
     blobs = [row.codec.encode(variable)] if variable else None
-    return row.list_layout(row.fixed), [values[leaf] for leaf in row.fixed], blobs
+    return row.list_packer(row.fixed), [values[leaf] for leaf in row.fixed], blobs
 
 
 def _unbox(value: Value, spec: Spec) -> Any:

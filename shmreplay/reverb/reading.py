@@ -51,17 +51,17 @@ def item_schema(attachment: Attachment) -> Schema | None:
 
 
 def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
-    known, core = attachment.format, attachment.core
-    assert known
+    item_format, core = attachment.format, attachment.core
+    assert item_format
     if attachment.config.items:
         form = forms.STEPS if has_steps(attachment) else forms.WHOLE
-        return [Stored(item, form) for item in _split(known.gather(core, pinned, None, True))]
+        return [Stored(item, form) for item in _split(item_format.gather(core, pinned, None, True))]
     rows, item_forms = pinned.rows(), pinned.forms()
     if attachment.schema is None:
         items = map(_decode, core.copy_blobs(rows))
         return [Stored(*pair) for pair in zip(items, item_forms.tolist(), strict=True)]
     fit = item_forms != forms.FOREIGN
-    fitting = iter(_split(known.row.gather(core, rows[fit], known.row.leaves)))
+    fitting = iter(_split(item_format.row.gather(core, rows[fit], item_format.row.leaves)))
     foreign = map(_decode, core.copy_blobs(rows[~fit]))
     return [
         _unwrap(next(foreign)) if form == forms.FOREIGN else Stored(next(fitting), form)
@@ -69,9 +69,9 @@ def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
     ]
 
 
-def gathers_as(known: Format, specs: list[Spec]) -> bool:
-    """Whether `known.gather` gives plain batches that fit these specs."""
-    own = known.output.specs
+def gathers_as(item_format: Format, specs: list[Spec]) -> bool:
+    """Whether `item_format.gather` gives plain batches that fit these specs."""
+    own = item_format.output.specs
     return len(own) == len(specs) and all(
         None not in ours.shape
         and not is_boxed(ours.dtype)

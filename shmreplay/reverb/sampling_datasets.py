@@ -185,12 +185,12 @@ class _Sampler:
         self._left = 0
         return None
 
-    def read_if_ready(self, layout: _core.Layout, count: int) -> ReplaySample | None:
+    def read_if_ready(self, packer: _core.RowPacker, count: int) -> ReplaySample | None:
         """Exactly `count` items in one call, or None where `draw` is needed."""
         if count > self._left:
             return None
         try:
-            batch = self.attachment.core.sample_if_ready(self._random, layout, count, 0, None)
+            batch = self.attachment.core.sample_if_ready(self._random, packer, count, 0, None)
         except DeadlineExceededError:  # the lock's holder is stopped; the timeout is for `draw`
             return None
         if batch is None:
@@ -208,7 +208,7 @@ class _Batches(Iterator[ReplaySample]):
         self._sampler = _Sampler(attachment, dataset._timeout, dataset._most)
         self._unflatten = _core.Structure(dataset._numbers).unflatten
         self._gathers: bool | None = None
-        self._layout: _core.Layout | None = None
+        self._packer: _core.RowPacker | None = None
         """Set once it is known that the core can build a batch's data alone."""
         self._pieces: list[tuple[SampleInfo, list[Array]]] = []
         self._missing = size
@@ -216,8 +216,8 @@ class _Batches(Iterator[ReplaySample]):
 
     def __next__(self) -> ReplaySample:
         with self._in_use:
-            layout = None if self._pieces else self._layout
-            if layout and (batch := self._sampler.read_if_ready(layout, self._size)):
+            packer = None if self._pieces else self._packer
+            if packer and (batch := self._sampler.read_if_ready(packer, self._size)):
                 return batch
             while self._missing and (pinned := self._sampler.draw(self._missing)):
                 self._pieces.append((_reverb_info(pinned.info()), self._read(pinned)))
@@ -232,14 +232,14 @@ class _Batches(Iterator[ReplaySample]):
 
     def _read(self, pinned: _core.Pinned) -> list[Array]:
         attachment, dataset = self._sampler.attachment, self._dataset
-        known = attachment.format
-        assert known
+        item_format = attachment.format
+        assert item_format
         if self._gathers is None:
-            self._gathers = reading.gathers_as(known, dataset._specs)
-            if self._gathers and known.direct:
-                self._layout = known.row.layout_as(dataset._numbers)
+            self._gathers = reading.gathers_as(item_format, dataset._specs)
+            if self._gathers and item_format.direct:
+                self._packer = item_format.row.packer_as(dataset._numbers)
         if self._gathers and forms.FOREIGN not in pinned.forms().tobytes():
-            return known.gather(attachment.core, pinned, None, True)
+            return item_format.gather(attachment.core, pinned, None, True)
         items = [dataset._elements(item)[0] for item in reading.read_items(attachment, pinned)]
         return list(map(leaves.stack, zip(*items, strict=True), dataset._names))
 

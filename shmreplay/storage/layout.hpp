@@ -46,7 +46,7 @@ struct LimiterConfig {
 };
 
 // Fixed when the table is made.
-struct Config {
+struct EngineConfig {
   u32 max_size;
   u32 max_times_sampled;
   SelectorConfig sampler, remover;
@@ -176,7 +176,7 @@ struct StaleGroups {
 
 struct Derived {
   u32 free_head[kEpisodes + 1], free_count[kEpisodes + 1];
-  u32 doomed;     // slots that still have to give back what they hold
+  u32 to_free;    // slots that still have to give back what they hold
   u32 lingering;  // removed slots that are pinned
   u32 members, undrawn;
   u32 foreign;
@@ -191,7 +191,7 @@ struct Header {
   u32 header_bytes;
   u64 pid_namespace;
   i64 created_at;
-  Config config;
+  EngineConfig config;
   u64 row_bytes;
   std::atomic<u32> signature_bytes;  // stored after the signature's text and row_bytes
   std::atomic<u32> finished;
@@ -217,7 +217,7 @@ struct Header {
 
   alignas(64) StaleGroups stale[2];
   Arena::Shared arena;
-  Line lines[2];
+  Line wait_queues[2];
   // Client n holds a lock on byte n of this segment's file; the coordinator also holds byte 0.
   std::atomic<i32> client_pids[kMaxClients + 1];
 };

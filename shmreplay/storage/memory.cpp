@@ -19,9 +19,9 @@ u64 region_bytes(const Arrays::Region& region, u64 entry) {
   return ((entry >> region.shift) + 1) * region.unit;
 }
 
-class Carver {
+class RegionAllocator {
  public:
-  Carver(Arrays& arrays, char* base) : arrays_(arrays), base_(base) {}
+  RegionAllocator(Arrays& arrays, char* base) : arrays_(arrays), base_(base) {}
 
   // An array with one element to 2^shift entries, allocated in groups of 2^group_bits elements.
   template <class Element>
@@ -67,7 +67,8 @@ Header& checked_header(const Segment& control) {
 
 }  // namespace
 
-Arrays::Arrays(const Config& config, char* base) : bytes(round_up(sizeof(Header), kHugePage)) {
+Arrays::Arrays(const EngineConfig& config, char* base)
+    : bytes(round_up(sizeof(Header), kHugePage)) {
   u64 bucket_count = 64;
   while (bucket_count < std::min<u64>({config.max_size, config.slot_limit, kMostBuckets})) {
     bucket_count *= 2;
@@ -82,41 +83,41 @@ Arrays::Arrays(const Config& config, char* base) : bytes(round_up(sizeof(Header)
   entries_when_full[kRows] = config.full_rows;
   entries_when_full[kBuckets] = limits[kBuckets];
 
-  Carver carve(*this, base);
-  carve.reserve(signature, kMaxSignatureBytes);
-  carve.array(items, kSlots, 0, 5);  // the trees read whole groups
-  carve.array(order, kSlots);
-  carve.array(blobs, kRows);
+  RegionAllocator allocator(*this, base);
+  allocator.reserve(signature, kMaxSignatureBytes);
+  allocator.array(items, kSlots, 0, 5);  // the trees read whole groups
+  allocator.array(order, kSlots);
+  allocator.array(blobs, kRows);
   if (config.sequenced) {
-    carve.array(runs, kSlots);
-    carve.array(row_links, kRows);
+    allocator.array(runs, kSlots);
+    allocator.array(row_links, kRows);
   }
-  carve.array(leases, kLeases);
-  carve.array(leases_to_sweep, kLeases, 6);
-  carve.array(episodes, kEpisodes);
-  carve.array(buckets, kBuckets);
-  carve.tree(priority_bounds, 5, 5);
+  allocator.array(leases, kLeases);
+  allocator.array(leases_to_sweep, kLeases, 6);
+  allocator.array(episodes, kEpisodes);
+  allocator.array(buckets, kBuckets);
+  allocator.tree(priority_bounds, 5, 5);
 
   bool random = false, heap = false;
   for (const u32 role : {0, 1}) {
     const SelectorKind kind = (role == 0 ? config.sampler : config.remover).kind;
     if (kind == SelectorKind::min_heap || kind == SelectorKind::max_heap) {
       heap = true;
-      carve.tree(champions[role], 3, 3);
+      allocator.tree(heap_nodes[role], 3, 3);
     } else if (kind != SelectorKind::fifo && kind != SelectorKind::lifo) {
       random = true;
-      if (kind == SelectorKind::prioritized) carve.tree(weights[role], 0, 3);
+      if (kind == SelectorKind::prioritized) allocator.tree(weights[role], 0, 3);
     }
   }
-  if (heap) carve.array(stamps, kSlots);
+  if (heap) allocator.array(stamps, kSlots);
   if (random) {
-    carve.array(members, kSlots);
-    carve.array(member_places, kSlots);
+    allocator.array(members, kSlots);
+    allocator.array(member_places, kSlots);
   }
   if (config.max_times_sampled > 1) {
     most_draws_left = std::min(config.max_times_sampled, kMostDrawsCounted);
     regions.push_back({kSlots, bytes, 63, (most_draws_left + 1) * sizeof(u32)});
-    carve.reserve(by_draws_left, regions.back().unit);
+    allocator.reserve(by_draws_left, regions.back().unit);
   }
 }
 
@@ -133,7 +134,7 @@ Memory::Memory(int control_fd, int rows_fd, int arena_fd)
       header(*reinterpret_cast<Header*>(control().data())),
       config(header.config) {}
 
-void Memory::format(int control_fd, const Config& config, u64 random_bits) {
+void Memory::format(int control_fd, const EngineConfig& config, u64 random_bits) {
   const Segment control(control_fd);
   const Arrays arrays(config, nullptr);
   u64 needed = sizeof(Header);
@@ -159,7 +160,7 @@ void Memory::format(int control_fd, const Config& config, u64 random_bits) {
   header.magic = kMagic;
 }
 
-i64 draw_key_base(const Config& config, u64 bucket_mask, i64 next_key, u64 random_bits) {
+i64 draw_key_base(const EngineConfig& config, u64 bucket_mask, i64 next_key, u64 random_bits) {
   // The upper half of the span is room to count up in.
   const u64 base = (config.key_floor + random_bits % (config.key_span / 2)) & ~bucket_mask;
   return static_cast<i64>(base | (static_cast<u64>(next_key) & bucket_mask));

@@ -33,7 +33,7 @@ struct Levels {
 };
 
 // The winner of a subtree in a MinHeap or MaxHeap.
-struct Champion {
+struct HeapNode {
   double score;
   u64 stamp;
   u32 slot;
@@ -50,7 +50,7 @@ struct Arrays {
   };
 
   // With a null base, only bytes and regions are of use.
-  Arrays(const Config& config, char* base);
+  Arrays(const EngineConfig& config, char* base);
 
   u64 bytes_when_full() const;
 
@@ -71,7 +71,7 @@ struct Arrays {
   u64* stamps = nullptr;  // when an item was last inserted or updated
   u32* by_draws_left = nullptr;
   Levels<double> weights[2];  // the sampler's, the remover's
-  Levels<Champion> champions[2];
+  Levels<HeapNode> heap_nodes[2];
   Levels<double> priority_bounds;
 
   u32 most_draws_left = 0;  // items with more are counted here too
@@ -87,7 +87,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   Memory(int control_fd, int rows_fd, int arena_fd);
 
   // Makes an empty table of a new segment that has Arrays::bytes.
-  static void format(int control_fd, const Config& config, u64 random_bits);
+  static void format(int control_fd, const EngineConfig& config, u64 random_bits);
 
   Segment& control() { return (*this)[0]; }
   Segment& row_data() { return (*this)[1]; }
@@ -120,7 +120,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   bool allocate_ahead();
 
   Header& header;
-  const Config config;
+  const EngineConfig config;
 
  private:
   struct Extent {
@@ -136,6 +136,6 @@ class Memory : private std::array<Segment, 3>, public Arrays {
 };
 
 // A fresh first key that lands in the bucket after the last one used.
-i64 draw_key_base(const Config& config, u64 bucket_mask, i64 next_key, u64 random_bits);
+i64 draw_key_base(const EngineConfig& config, u64 bucket_mask, i64 next_key, u64 random_bits);
 
 }  // namespace shmreplay

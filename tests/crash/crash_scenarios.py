@@ -327,11 +327,11 @@ def run_out_of_space(handle):
 @scenario(small_table(max_size=1))
 def insert_across_episodes(handle):
     attachment = handle._attached()
-    first, second = _core.Episode(), _core.Episode()
+    first, second = _core.EpisodeToken(), _core.EpisodeToken()
 
     def insert(number, *episodes):
-        layout, values, _, blobs = attachment.format.payload(item(number))
-        attachment.core.insert_any(handle._random, layout, values, blobs, 1.0, None, 0, episodes)
+        packer, values, _, blobs = attachment.format.payload(item(number))
+        attachment.core.insert_any(handle._random, packer, values, blobs, 1.0, None, 0, episodes)
 
     insert(1, first)
     yield

@@ -13,8 +13,8 @@ Selectors::Selectors(Memory& memory)
               config(kSampler).exponent},
              {memory.weights[1], memory.header.stale[1], memory.header.used[kSlots],
               config(kRemover).exponent}},
-      tournaments_{{memory.champions[0], memory, config(kSampler).kind == SelectorKind::max_heap},
-                   {memory.champions[1], memory, config(kRemover).kind == SelectorKind::max_heap}},
+      tournaments_{{memory.heap_nodes[0], memory, config(kSampler).kind == SelectorKind::max_heap},
+                   {memory.heap_nodes[1], memory, config(kRemover).kind == SelectorKind::max_heap}},
       highest_(memory) {}
 
 void Selectors::check_priorities(const double* priorities, size_t count) const {

@@ -11,7 +11,7 @@ namespace shmreplay {
 // Ties go to the item least recently inserted or updated. Needs the table's lock.
 class Tournament {
  public:
-  Tournament(const Levels<Champion>& levels, const Arrays& arrays, bool highest_wins)
+  Tournament(const Levels<HeapNode>& levels, const Arrays& arrays, bool highest_wins)
       : levels_(levels),
         items_(arrays.items),
         stamps_(arrays.stamps),
@@ -24,10 +24,10 @@ class Tournament {
   void replay(u32 slot) {
     u32 node = slot / 8;
     for (u32 level = 0; level < levels_.count; ++level, node /= 8) {
-      const Champion winner = play(level, node);
-      Champion& champion = levels_.level[level][node];
-      if (winner.slot == champion.slot && winner.slot != slot) return;
-      champion = winner;
+      const HeapNode winner = play(level, node);
+      HeapNode& best_below = levels_.level[level][node];
+      if (winner.slot == best_below.slot && winner.slot != slot) return;
+      best_below = winner;
     }
   }
 
@@ -42,7 +42,7 @@ class Tournament {
   bool audit(u64 slots_used) const {
     for (u32 level = 0; level < levels_.count; ++level) {
       for (u32 node = 0; node <= slots_used >> 3 * (level + 1); ++node) {
-        const Champion right = play(level, node), stored = levels_.level[level][node];
+        const HeapNode right = play(level, node), stored = levels_.level[level][node];
         if (beats(right, stored) || beats(stored, right) || right.slot != stored.slot) return false;
       }
     }
@@ -52,20 +52,20 @@ class Tournament {
  private:
   static constexpr double kAbsent = std::numeric_limits<double>::infinity();
 
-  static bool beats(const Champion& one, const Champion& other) {
+  static bool beats(const HeapNode& one, const HeapNode& other) {
     if (!one.slot || !other.slot) return one.slot != 0;
     return one.score < other.score || (one.score == other.score && one.stamp < other.stamp);
   }
 
-  static Champion best_of(const Champion* group) {
-    Champion best = group[0];
+  static HeapNode best_of(const HeapNode* group) {
+    HeapNode best = group[0];
     for (u32 i = 1; i < 8; ++i) {
       if (beats(group[i], best)) best = group[i];
     }
     return best;
   }
 
-  Champion play(u32 level, u32 node) const {
+  HeapNode play(u32 level, u32 node) const {
     if (level) return best_of(levels_.level[level - 1] + u64{8} * node);
     // The best score first, which takes no branch on a priority; then the oldest that has it.
     const u32 first = 8 * node;
@@ -86,7 +86,7 @@ class Tournament {
     return {best_score, stamps_[best], best};
   }
 
-  const Levels<Champion> levels_;
+  const Levels<HeapNode> levels_;
   const Item* const items_;
   const u64* const stamps_;
   const double sign_;

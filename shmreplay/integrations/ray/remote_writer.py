@@ -26,8 +26,8 @@ from shmreplay.integrations.ray.shard_table import MOST_SHARDS
 class RemoteWriter:
     """Gives each write to the next shard in turn whose limiter has room."""
 
-    def __init__(self, links: Links, config: TableConfig, known: Format) -> None:
-        self._links, self._config, self._format = links, config, known
+    def __init__(self, links: Links, config: TableConfig, item_format: Format) -> None:
+        self._links, self._config, self._format = links, config, item_format
         self._turns = itertools.count(secrets.randbelow(MOST_SHARDS))
 
     def write(self, items: Nest, lead: Lead, priorities: Any, timeout: float | None) -> Array:

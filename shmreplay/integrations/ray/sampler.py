@@ -31,11 +31,15 @@ _INFO_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int32)
 class Sampler:
     """Whatever a shard has given is kept until it is handed out, whichever call drew it."""
 
-    def __init__(self, links: Links, config: TableConfig, known: Format, seed: int | None) -> None:
-        self._links, self._config, self._format = links, config, known
+    def __init__(
+        self, links: Links, config: TableConfig, item_format: Format, seed: int | None
+    ) -> None:
+        self._links, self._config, self._format = links, config, item_format
         self._at_random = config.sampler.kind in ("uniform", "prioritized")
         self._item_bytes = sum(np.dtype(dtype).itemsize for dtype in _INFO_DTYPES)
-        self._item_bytes += sum(fixed_bytes(spec) for spec in known.output.specs if is_fixed(spec))
+        self._item_bytes += sum(
+            fixed_bytes(spec) for spec in item_format.output.specs if is_fixed(spec)
+        )
         self._random = np.random.default_rng(seed)
         self._pieces: list[ReplaySample] = []
         self._unanswered: list[Call] = []

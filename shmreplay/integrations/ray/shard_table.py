@@ -110,9 +110,9 @@ class ShardTable:
     ) -> tuple[Any, ReplayError | None]:
         """The keys of the items that went in, and the error, unless it is the limiter's."""
         row = self._format.row
-        layout = row.list_layout(row.fixed)
+        packer = row.list_packer(row.fixed)
         try:
-            keys = self._core.extend(self._random, layout, fixed, (count,), blobs, priorities, 0)
+            keys = self._core.extend(self._random, packer, fixed, (count,), blobs, priorities, 0)
         except ReplayError as error:
             return error.keys, None if isinstance(error, DeadlineExceededError) else error
         return keys, None

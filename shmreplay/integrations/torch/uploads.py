@@ -77,21 +77,21 @@ class Uploads(TableBatches):
 
     def _upload_through_buffer(self) -> ReplaySample | None:
         """Gathers straight into pinned memory, if a whole batch of fixed leaves is there now."""
-        core, known, size = self._attachment.core, self._attachment.format, self._batch_size
+        core, item_format, size = self._attachment.core, self._attachment.format, self._batch_size
         if self._pieces or self._ended or size > core.largest_batch():
             return None
-        if known is None or not all(map(is_fixed, known.output.specs)):
+        if item_format is None or not all(map(is_fixed, item_format.output.specs)):
             return None
         if not self._buffers:
-            self._buffers.extend(_PinnedBuffer(known.output, size) for _ in range(_BUFFERS))
+            self._buffers.extend(_PinnedBuffer(item_format.output, size) for _ in range(_BUFFERS))
         buffer = self._buffers[0]
         if buffer.copied is not None:
             buffer.copied.synchronize()
         with contextlib.suppress(DeadlineExceededError, TableFinishedError):
             pinned = core.draw(self._random, size, 0)
-            known.gather(core, pinned, buffer.arrays, True)
+            item_format.gather(core, pinned, buffer.arrays, True)
             batch = self._upload(
-                ReplaySample(pinned.info(), known.output.unflatten(buffer.tensors))
+                ReplaySample(pinned.info(), item_format.output.unflatten(buffer.tensors))
             )
             buffer.copied = batch.data.arrived
             self._buffers.rotate()

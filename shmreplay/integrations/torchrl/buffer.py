@@ -199,9 +199,9 @@ class ReplayBuffer:
         return self._transform(data) if len(self._transform) else data, info
 
     def _batch_shape(self, batch: ReplaySample) -> tuple[int, ...]:
-        known, kept = self.handle._attached().format, self._item_ndim or 0
-        assert known
-        shapes = {spec.shape[:kept] for spec in known.output.specs}
+        item_format, kept = self.handle._attached().format, self._item_ndim or 0
+        assert item_format
+        shapes = {spec.shape[:kept] for spec in item_format.output.specs}
         if len(shapes) > 1 or any(len(shape) < kept or None in shape for shape in shapes):
             raise ValueError(
                 f"item_ndim is {kept}, and the table's leaves do not share that many axes of a "

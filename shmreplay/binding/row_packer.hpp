@@ -21,7 +21,7 @@ struct Lead {
 };
 
 // A nest of fixed-size leaves, and their places in a row.
-class Layout : public Structure {
+class RowPacker : public Structure {
  public:
   struct Leaf {
     nb::object dtype;
@@ -32,14 +32,15 @@ class Layout : public Structure {
   };
 
   // See the stub for the arguments. The two functions handle all that is not the common case.
-  Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest, nb::object coerce_leaf);
+  RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatten_nest,
+            nb::object coerce_leaf);
 
   // A new array, or with `data` a view that keeps `owner` alive.
   nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {},
                    bool writable = false) const;
 
-  void check_fits(const Table& table) const {
-    if (end_ > table.header.row_bytes)
+  void check_fits(const Engine& engine) const {
+    if (end_ > engine.header.row_bytes)
       fail(Fault::value, "the layout does not belong to this table");
   }
 
@@ -53,7 +54,7 @@ class Layout : public Structure {
 // The columns of one call, and the arrays that they point into.
 class Values {
  public:
-  Values(const Layout& layout, Lead lead);
+  Values(const RowPacker& packer, Lead lead);
 
   // Checks and converts a caller's values, or throws.
   void read(nb::handle nest);
@@ -62,7 +63,7 @@ class Values {
   // Makes arrays to write into, and returns their nest.
   nb::object allocate();
 
-  Columns columns() const { return {columns_, layout_.leaves.size()}; }
+  Columns columns() const { return {columns_, packer_.leaves.size()}; }
 
   Lead lead;
 
@@ -79,7 +80,7 @@ class Values {
   bool narrow_doubles(size_t leaf);
   void point(size_t leaf, void* values);
 
-  const Layout& layout_;
+  const RowPacker& packer_;
   Column inline_columns_[kInline];
   Source inline_sources_[kInline];
   std::vector<Column> more_columns_;
@@ -91,7 +92,7 @@ class Values {
 // A caller's values together with their blobs: None, or for each row a list of bytes and arrays.
 class ParsedPayload {
  public:
-  ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead,
+  ParsedPayload(const Engine& engine, const RowPacker& packer, nb::handle nest, Lead lead,
                 nb::handle blobs);
   Payload get() const {
     return {values_.columns(), blobs_.empty() ? nullptr : blobs_.data(), values_.lead.count()};

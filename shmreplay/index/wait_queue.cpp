@@ -1,46 +1,47 @@
-#include "index/lines.hpp"
+#include "index/wait_queue.hpp"
 
 #include <algorithm>
 
 namespace shmreplay {
 namespace {
 
-constexpr i64 kClaimLife = 4 * Lines::kSlice;
-constexpr u32 kAllPlaces = (1 << Lines::kPlaces) - 1;
+constexpr i64 kClaimLife = 4 * WaitQueue::kSlice;
+constexpr u32 kAllPlaces = (1 << WaitQueue::kPlaces) - 1;
 
 }  // namespace
 
-Lines::Lines(Header& header, const Limiter& limiter, const std::vector<std::string>& bell_names)
+WaitQueue::WaitQueue(Header& header, const Limiter& limiter,
+                     const std::vector<std::string>& bell_names)
     : header_(header), limiter_(limiter), bells_(bell_names.begin(), bell_names.end()) {
   if (bells_.size() != kBells) fail(Fault::value, "a table has ", kBells, " semaphores");
 }
 
 template <class Goes>
-void Lines::remove_if(Side side, Goes goes) {
-  Waiter* const first = header_.lines[side].waiters;
+void WaitQueue::remove_if(Side side, Goes goes) {
+  Waiter* const first = header_.wait_queues[side].waiters;
   u32& count = header_.derived.waiting[side];
   count = static_cast<u32>(std::remove_if(first, first + count, goes) - first);
 }
 
-void Lines::remove_lapsed(Side side) {
+void WaitQueue::remove_lapsed(Side side) {
   remove_if(side, [time = coarse_now()](const Waiter& waiter) { return waiter.lapses_at < time; });
 }
 
-void Lines::leave(Side side, u64 ticket) {
+void WaitQueue::leave(Side side, u64 ticket) {
   remove_if(side, [=](const Waiter& waiter) { return waiter.ticket == ticket; });
 }
 
-void Lines::remove_client(u32 client) {
+void WaitQueue::remove_client(u32 client) {
   for (const Side side : {kInserting, kSampling}) {
     remove_if(side, [=](const Waiter& waiter) { return waiter.client == client; });
   }
 }
 
-u64 Lines::sum_claims(Side side, u64 ticket) {
+u64 WaitQueue::sum_claims(Side side, u64 ticket) {
   remove_lapsed(side);
   u64 claims = 0;
   for (u32 i = 0; i < header_.derived.waiting[side]; ++i) {
-    Waiter& waiter = header_.lines[side].waiters[i];
+    Waiter& waiter = header_.wait_queues[side].waiters[i];
     if (waiter.bell != kLobby) {
       if (waiter.ticket == ticket) break;
       claims += waiter.need;
@@ -51,8 +52,8 @@ u64 Lines::sum_claims(Side side, u64 ticket) {
   return claims;
 }
 
-Bell& Lines::join(Side side, u64& ticket, u32 client, u64 need) {
-  Line& line = header_.lines[side];
+Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, u64 need) {
+  Line& line = header_.wait_queues[side];
   u32& count = header_.derived.waiting[side];
   const bool newcomer = ticket == 0;
   Waiter* own = nullptr;
@@ -78,17 +79,17 @@ Bell& Lines::join(Side side, u64& ticket, u32 client, u64 need) {
     crash_point();
   }
   if (own) *own = {ticket, coarse_now() + kClaimLife, static_cast<u32>(need), client, bell, false};
-  Bell& chosen = bells_[side * (kPlaces + 1) + bell];
+  Semaphore& chosen = bells_[side * (kPlaces + 1) + bell];
   if (bell != kLobby) chosen.forget_rings();
   return chosen;
 }
 
-u32 Lines::bells_due(Side side) {
+u32 WaitQueue::bells_due(Side side) {
   u32 due = 0, places = 0;
   u64 claims = 0;
   Waiter* first_in_lobby = nullptr;
   for (u32 i = 0; i < header_.derived.waiting[side]; ++i) {
-    Waiter& waiter = header_.lines[side].waiters[i];
+    Waiter& waiter = header_.wait_queues[side].waiters[i];
     if (waiter.bell == kLobby) {
       if (!first_in_lobby) first_in_lobby = &waiter;
       continue;
@@ -108,9 +109,9 @@ u32 Lines::bells_due(Side side) {
   return due << side * (kPlaces + 1);
 }
 
-u32 Lines::bells_due() { return bells_due(kInserting) | bells_due(kSampling); }
+u32 WaitQueue::bells_due() { return bells_due(kInserting) | bells_due(kSampling); }
 
-void Lines::ring(u32 bells) {
+void WaitQueue::ring(u32 bells) {
   for (; bells; bells &= bells - 1) bells_[static_cast<u32>(__builtin_ctz(bells))].ring();
 }
 

@@ -3,35 +3,35 @@
 #include <optional>
 
 #include "index/index.hpp"
-#include "index/lines.hpp"
+#include "index/wait_queue.hpp"
 #include "sync/caller.hpp"
 
 namespace shmreplay {
 
 // One process's attachment to a table: its mappings, its standing as a client, and the only way to
 // the lock. Threads share it.
-class Table {
+class Engine {
  public:
-  Table(std::string table_name, int control_fd, int rows_fd, int arena_fd,
-        const std::vector<std::string>& bell_names);
+  Engine(std::string table_name, int control_fd, int rows_fd, int arena_fd,
+         const std::vector<std::string>& bell_names);
 
   // Holds the lock for a scope, repairing first if need be, and wakes waiters afterwards.
   class Locked {
    public:
     // Waits for the caller's timeout, but at least a second.
-    Locked(Table& table, Caller& caller) : table_(table) {
-      const RobustLock::Taken taken = table.header.lock.try_take();
-      table.begin(taken == RobustLock::Taken::no ? table.wait_for_lock(caller) : taken);
+    Locked(Engine& engine, Caller& caller) : engine_(engine) {
+      const RobustLock::Taken taken = engine.header.lock.try_take();
+      engine.begin(taken == RobustLock::Taken::no ? engine.wait_for_lock(caller) : taken);
     }
-    ~Locked() { table_.unlock(); }
+    ~Locked() { engine_.unlock(); }
     Locked(const Locked&) = delete;
     Locked& operator=(const Locked&) = delete;
 
    private:
-    friend Table;
-    explicit Locked(Table& table) : table_(table) {}  // for a lock that is already held
+    friend Engine;
+    explicit Locked(Engine& engine) : engine_(engine) {}  // for a lock that is already held
 
-    Table& table_;
+    Engine& engine_;
   };
 
   // Starts each call that takes the lock, and needs the GIL: checks that the server runs, and makes
@@ -70,20 +70,20 @@ class Table {
   void when_admitted(Caller& caller, Side side, Attempt attempt) {
     u64 ticket = 0;
     try {
-      while (Bell* const bell = with_lock(caller, [&]() -> Bell* {
-               u64 need = attempt(lines.claims_ahead(side, ticket));
+      while (Semaphore* const bell = with_lock(caller, [&]() -> Semaphore* {
+               u64 need = attempt(wait_queue.claims_ahead(side, ticket));
                // An abandoned reservation may be all that is in the way.
                if (need && header.counters.reserved && index.sweep(0))
-                 need = attempt(lines.claims_ahead(side, ticket));
+                 need = attempt(wait_queue.claims_ahead(side, ticket));
                if (need) return &join_line(caller, side, ticket, need);
-               if (ticket) lines.leave(side, ticket);
+               if (ticket) wait_queue.leave(side, ticket);
                return nullptr;
              })) {
         sleep(caller, *bell);
       }
     } catch (...) {
       if (ticket)
-        if_lock_is_free([&] { lines.leave(side, ticket); });  // otherwise the claim lapses
+        if_lock_is_free([&] { wait_queue.leave(side, ticket); });  // otherwise the claim lapses
       throw;
     }
   }
@@ -121,7 +121,7 @@ class Table {
   Memory memory;
   Header& header;
   Index index;
-  Lines lines;
+  WaitQueue wait_queue;
 
  private:
   void enrol();
@@ -133,8 +133,8 @@ class Table {
   void begin(RobustLock::Taken taken);
   void repair();
   void unlock();
-  Bell& join_line(Caller& caller, Side side, u64& ticket, u64 need);
-  void sleep(Caller& caller, Bell& bell);
+  Semaphore& join_line(Caller& caller, Side side, u64& ticket, u64 need);
+  void sleep(Caller& caller, Semaphore& bell);
   void make_room(Caller& caller, const Shortfall& shortfall, int& refusals);
   std::string describe_pins() const;
 

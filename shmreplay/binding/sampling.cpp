@@ -1,4 +1,4 @@
-#include "binding/nest.hpp"
+#include "binding/row_packer.hpp"
 #include "engine/sample.hpp"
 #include "index/selectors/power.hpp"
 
@@ -57,129 +57,130 @@ class InfoArrays {
 
 // Items whose rows stay as they are for as long as this, or a view that it gave, exists.
 struct Pinned {
-  Pinned(SharedTable shared, Purpose purpose, size_t most)
-      : table(std::move(shared)), hold(table->index.leases, purpose), info(most) {}
+  Pinned(SharedEngine shared, Purpose purpose, size_t most)
+      : engine(std::move(shared)), pins(engine->index.leases, purpose), info(most) {}
 
-  size_t count() const { return hold.slots().size(); }
-  const u32* slots() const { return hold.slots().data(); }
+  size_t count() const { return pins.slots().size(); }
+  const u32* slots() const { return pins.slots().data(); }
   const Memory& sequenced() const {
-    if (!table->memory.runs) fail(Fault::value, "the table's items are single rows");
-    return table->memory;
+    if (!engine->memory.runs) fail(Fault::value, "the table's items are single rows");
+    return engine->memory;
   }
 
-  const SharedTable table;
-  Hold hold;
+  const SharedEngine engine;
+  Pins pins;
   InfoArrays info;
 };
 
-void copy_out(Table& table, Caller& caller, const u32* rows, size_t count, Columns columns) {
+void copy_out(Engine& engine, Caller& caller, const u32* rows, size_t count, Columns columns) {
   u64 bytes = 0;
   for (const Column& column : columns) bytes += count * column.bytes;
   if (bytes >= kLongCopyBytes) caller.let_threads_run();
-  if (bytes) gather(table.memory.ring(), rows, count, columns);
+  if (bytes) gather(engine.memory.ring(), rows, count, columns);
 }
 
 // A batch of fixed-size items in one call. None if `out` needs a closer look, or if draw_into()
 // leaves the hold empty.
 template <class DrawInto>
-nb::object read_fixed(Table& table, const Layout& layout, size_t count, nb::handle out,
+nb::object read_fixed(Engine& engine, const RowPacker& packer, size_t count, nb::handle out,
                       nb::handle timeout, nb::handle while_waiting, DrawInto draw_into) {
-  layout.check_fits(table);
-  Values values(layout, Lead::of(static_cast<npy_intp>(count)));
+  packer.check_fits(engine);
+  Values values(packer, Lead::of(static_cast<npy_intp>(count)));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
   const nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
   const InfoArrays info(count);
   nb::object result = retype_tuple(replay_sample_type, nb::make_tuple(info.of_batch(count), data));
-  table.enter();
+  engine.enter();
   size_t drawn;
   {
     PythonCaller caller(timeout, while_waiting);
-    Hold hold(table.index.leases, Purpose::reading);
-    draw_into(caller, info.infos, hold);
-    drawn = hold.slots().size();
-    copy_out(table, caller, hold.slots().data(), drawn, values.columns());
+    Pins pins(engine.index.leases, Purpose::reading);
+    draw_into(caller, info.infos, pins);
+    drawn = pins.slots().size();
+    copy_out(engine, caller, pins.slots().data(), drawn, values.columns());
   }
   if (!drawn) return nb::none();
   return result;
 }
 
-nb::object sample_fixed(Table& table, HandleRandom& random, const Layout& layout,
+nb::object sample_fixed(Engine& engine, HandleRandom& random, const RowPacker& packer,
                         nb::handle batch_size, nb::handle out, nb::handle timeout) {
   const size_t count = parse_count(batch_size);
-  return read_fixed(table, layout, count, out, timeout, Py_None,
-                    [&](Caller& caller, const Infos& infos, Hold& hold) {
-                      sample(table, caller, random.get(), {count, false, true}, infos, hold);
+  return read_fixed(engine, packer, count, out, timeout, Py_None,
+                    [&](Caller& caller, const Infos& infos, Pins& pins) {
+                      sample(engine, caller, random.get(), {count, false, true}, infos, pins);
                     });
 }
 
-nb::object sample_fixed_if_ready(Table& table, HandleRandom& random, const Layout& layout,
+nb::object sample_fixed_if_ready(Engine& engine, HandleRandom& random, const RowPacker& packer,
                                  nb::handle batch_size, nb::handle timeout,
                                  nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
-  if (count > table.index.limiter.largest_batch()) return nb::none();
-  return read_fixed(table, layout, count, Py_None, timeout, while_waiting,
-                    [&](Caller& caller, const Infos& infos, Hold& hold) {
-                      sample_if_ready(table, caller, random.get(), count, infos, hold);
+  if (count > engine.index.limiter.largest_batch()) return nb::none();
+  return read_fixed(engine, packer, count, Py_None, timeout, while_waiting,
+                    [&](Caller& caller, const Infos& infos, Pins& pins) {
+                      sample_if_ready(engine, caller, random.get(), count, infos, pins);
                     });
 }
 
-std::unique_ptr<Pinned> draw(SharedTable table, HandleRandom& random, nb::handle batch_size,
+std::unique_ptr<Pinned> draw(SharedEngine engine, HandleRandom& random, nb::handle batch_size,
                              nb::handle timeout, bool piecewise, bool fitting_only, bool borrowing,
                              nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
-  table->enter();
+  engine->enter();
   auto pinned =
-      std::make_unique<Pinned>(table, borrowing ? Purpose::borrowing : Purpose::reading, count);
+      std::make_unique<Pinned>(engine, borrowing ? Purpose::borrowing : Purpose::reading, count);
   Random& numbers = random.get();
   PythonCaller caller(timeout, while_waiting);
-  sample(*table, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos,
-         pinned->hold);
+  sample(*engine, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos,
+         pinned->pins);
   return pinned;
 }
 
-std::unique_ptr<Pinned> look_up(SharedTable table, nb::handle wanted, nb::handle timeout,
+std::unique_ptr<Pinned> look_up(SharedEngine engine, nb::handle wanted, nb::handle timeout,
                                 bool fitting_only) {
   const std::vector<i64> keys = parse_keys(wanted);
-  table->enter();
-  auto pinned = std::make_unique<Pinned>(table, Purpose::reading, keys.size());
-  pinned->hold.prepare(keys.size());
+  engine->enter();
+  auto pinned = std::make_unique<Pinned>(engine, Purpose::reading, keys.size());
+  pinned->pins.prepare(keys.size());
   PythonCaller caller(timeout);
-  table->with_lock(caller, [&] {
-    table->index.look_up(keys.data(), keys.size(), fitting_only, pinned->info.infos, pinned->hold,
-                         table->client());
+  engine->with_lock(caller, [&] {
+    engine->index.look_up(keys.data(), keys.size(), fitting_only, pinned->info.infos, pinned->pins,
+                          engine->client());
   });
   return pinned;
 }
 
-nb::object list_keys(Table& table, nb::handle timeout) {
+nb::object list_keys(Engine& engine, nb::handle timeout) {
   std::vector<i64> keys;
-  table.enter();
+  engine.enter();
   {
     PythonCaller caller(timeout);
-    const Table::Locked locked(table, caller);
-    keys.reserve(table.header.counters.size);
-    for (u32 slot = table.header.counters.oldest; slot; slot = table.memory.order[slot].newer)
-      keys.push_back(table.memory.items[slot].key);
+    const Engine::Locked locked(engine, caller);
+    keys.reserve(engine.header.counters.size);
+    for (u32 slot = engine.header.counters.oldest; slot; slot = engine.memory.order[slot].newer)
+      keys.push_back(engine.memory.items[slot].key);
   }
   return to_array(keys);
 }
 
-std::vector<u32> parse_rows(const Table& table, nb::handle array) {
+std::vector<u32> parse_rows(const Engine& engine, nb::handle array) {
   std::vector<u32> rows = to_vector<u32>(array);
-  if (!rows.empty() && *std::max_element(rows.begin(), rows.end()) > table.header.used[kRows])
+  if (!rows.empty() && *std::max_element(rows.begin(), rows.end()) > engine.header.used[kRows])
     fail(Fault::value, "no such row");
   return rows;
 }
 
-nb::object gather_rows(Table& table, const Layout& layout, nb::handle row_array, nb::handle out) {
-  layout.check_fits(table);
-  const std::vector<u32> rows = parse_rows(table, row_array);
-  Values values(layout, Lead::parse(row_array.attr("shape")));
+nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_array,
+                       nb::handle out) {
+  packer.check_fits(engine);
+  const std::vector<u32> rows = parse_rows(engine, row_array);
+  Values values(packer, Lead::parse(row_array.attr("shape")));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
   nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
   {
     PythonCaller caller;
-    copy_out(table, caller, rows.data(), rows.size(), values.columns());
+    copy_out(engine, caller, rows.data(), rows.size(), values.columns());
   }
   return data;
 }
@@ -190,25 +191,25 @@ nb::object bytes_view(char* data, u64 bytes, nb::handle owner, bool writable) {
   return make_array(dtype, &length, 1, data, owner, writable);
 }
 
-nb::object blob_view(Table& table, u32 row, nb::handle owner) {
-  const u64 blob = row ? table.memory.blobs[row] : 0;
+nb::object blob_view(Engine& engine, u32 row, nb::handle owner) {
+  const u64 blob = row ? engine.memory.blobs[row] : 0;
   if (!blob) return nb::none();
-  return bytes_view(table.memory.arena_data().read_only() + blob,
-                    table.index.rows.arena.length(blob), owner, false);
+  return bytes_view(engine.memory.arena_data().read_only() + blob,
+                    engine.index.rows.arena.length(blob), owner, false);
 }
 
 // The copies lie in one array, as the leaves of a batch do.
-nb::list copy_blobs(Table& table, nb::handle row_array) {
+nb::list copy_blobs(Engine& engine, nb::handle row_array) {
   struct Copy {
     u64 blob, bytes, place;
   };
   std::vector<Copy> copies;
   u64 total = 0;
-  for (const u32 row : parse_rows(table, row_array))
-    copies.push_back({row ? table.memory.blobs[row] : 0, 0, 0});
+  for (const u32 row : parse_rows(engine, row_array))
+    copies.push_back({row ? engine.memory.blobs[row] : 0, 0, 0});
   for (Copy& copy : copies) {
     if (!copy.blob) continue;
-    copy = {copy.blob, table.index.rows.arena.length(copy.blob), total};
+    copy = {copy.blob, engine.index.rows.arena.length(copy.blob), total};
     total += round_up(copy.bytes, Blob::kAlignment);
   }
   const nb::object batch = new_array<u8>(total);
@@ -217,7 +218,7 @@ nb::list copy_blobs(Table& table, nb::handle row_array) {
     PythonCaller caller;
     if (total >= kLongCopyBytes) caller.let_threads_run();
     for (const Copy& copy : copies)
-      std::memcpy(start + copy.place, table.memory.arena_data().data() + copy.blob, copy.bytes);
+      std::memcpy(start + copy.place, engine.memory.arena_data().data() + copy.blob, copy.bytes);
   }
   nb::list views;
   for (const Copy& copy : copies)
@@ -229,29 +230,29 @@ nb::list copy_blobs(Table& table, nb::handle row_array) {
 nb::object pin_owner(nb::pointer_and_handle<Pinned> pinned, size_t index) {
   struct Pin {
     nb::object owner;
-    Hold& hold;
+    Pins& pins;
     size_t index;
   };
-  return nb::capsule(new Pin{nb::borrow(pinned.h), pinned.p->hold, index},
+  return nb::capsule(new Pin{nb::borrow(pinned.h), pinned.p->pins, index},
                      [](void* pointer) noexcept {
                        const std::unique_ptr<Pin> pin(static_cast<Pin*>(pointer));
-                       pin->hold.release(pin->index);
+                       pin->pins.release(pin->index);
                      });
 }
 
-nb::list borrow(nb::pointer_and_handle<Pinned> self, const Layout& layout, bool with_blobs) {
-  Table& table = *self.p->table;
-  layout.check_fits(table);
-  if (table.memory.runs) fail(Fault::value, "the table's items are runs of rows");
-  const RowRing ring{table.memory.row_data().read_only(), table.header.row_bytes};
+nb::list borrow(nb::pointer_and_handle<Pinned> self, const RowPacker& packer, bool with_blobs) {
+  Engine& engine = *self.p->engine;
+  packer.check_fits(engine);
+  if (engine.memory.runs) fail(Fault::value, "the table's items are runs of rows");
+  const RowRing ring{engine.memory.row_data().read_only(), engine.header.row_bytes};
   nb::list samples;
   for (size_t i = 0; i < self.p->count(); ++i) {
     const u32 row = self.p->slots()[i];
     const nb::object owner = pin_owner(self, i);
-    nb::object data = layout.build([&](size_t leaf) {
-      return layout.array(leaf, {}, ring.address(row) + layout.leaves[leaf].offset, owner);
+    nb::object data = packer.build([&](size_t leaf) {
+      return packer.array(leaf, {}, ring.address(row) + packer.leaves[leaf].offset, owner);
     });
-    if (with_blobs) data = nb::make_tuple(data, blob_view(table, row, owner));
+    if (with_blobs) data = nb::make_tuple(data, blob_view(engine, row, owner));
     samples.append(retype_tuple(replay_sample_type, nb::make_tuple(self.p->info.of_item(i), data)));
   }
   return samples;
@@ -311,14 +312,14 @@ nb::object importance_weights(nb::handle chance_array, double beta, bool normali
 
 }  // namespace
 
-void bind_reading(nb::module_& module, nb::class_<Table>& table) {
+void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
   const nb::module_ types = nb::module_::import_("shmreplay.replay_sample");
   replay_sample_type = nb::object(types.attr("ReplaySample")).release();
   sample_info_type = nb::object(types.attr("SampleInfo")).release();
 
   const auto any = nb::arg().none();
   const auto some = nb::arg();
-  table.def("sample", sample_fixed, some, some, any, any, any)
+  engine.def("sample", sample_fixed, some, some, any, any, any)
       .def("sample_if_ready", sample_fixed_if_ready, some, some, any, any, any)
       .def("draw", draw, some, any, any, nb::arg("piecewise") = false,
            nb::arg("fitting_only") = true, nb::arg("borrowing") = false,
@@ -327,7 +328,7 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
       .def("keys", list_keys, any)
       .def("gather", gather_rows, some, some, any)
       .def("copy_blobs", copy_blobs)
-      .def("blobs", [](Table& self, nb::handle rows, nb::handle owner) {
+      .def("blobs", [](Engine& self, nb::handle rows, nb::handle owner) {
         nb::list views;
         for (const u32 row : parse_rows(self, rows)) views.append(blob_view(self, row, owner));
         return views;
@@ -341,11 +342,11 @@ void bind_reading(nb::module_& module, nb::class_<Table>& table) {
       .def("forms",
            [](const Pinned& self) {
              std::vector<u8> forms;
-             for (const u32 slot : self.hold.slots())
-               forms.push_back(static_cast<u8>(self.table->memory.items[slot].form));
+             for (const u32 slot : self.pins.slots())
+               forms.push_back(static_cast<u8>(self.engine->memory.items[slot].form));
              return to_array(forms);
            })
-      .def("rows", [](const Pinned& self) { return to_array(self.hold.slots()); })
+      .def("rows", [](const Pinned& self) { return to_array(self.pins.slots()); })
       .def("window_rows", window_rows)
       .def("episode_rows", episode_rows)
       .def("transition_rows", transition_rows)

@@ -8,7 +8,7 @@ from shmreplay import _core
 
 
 def names(table_stem: str) -> list[str]:
-    return [f"/{table_stem}.{number}" for number in range(_core.BELLS)]
+    return [f"/{table_stem}.{number}" for number in range(_core.SEMAPHORES)]
 
 
 def create(table_stem: str) -> None:

@@ -10,9 +10,9 @@
 namespace shmreplay {
 
 // A named semaphore used as a wake-up signal. A ring can be lost or stale, so waiters recheck.
-class Bell {
+class Semaphore {
  public:
-  explicit Bell(const std::string& name) : semaphore_(sem_open(name.c_str(), 0)) {
+  explicit Semaphore(const std::string& name) : semaphore_(sem_open(name.c_str(), 0)) {
     if (semaphore_.get() == SEM_FAILED) fail_call("sem_open", errno);
   }
 

@@ -1,4 +1,4 @@
-#include "binding/nest.hpp"
+#include "binding/row_packer.hpp"
 
 #include <cmath>
 
@@ -48,8 +48,8 @@ nb::object Lead::to_tuple() const {
   return nb::tuple(list);
 }
 
-Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest,
-               nb::object coerce_leaf)
+RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatten_nest,
+                     nb::object coerce_leaf)
     : Structure(structure), flatten(std::move(flatten_nest)), coerce(std::move(coerce_leaf)) {
   for (const nb::handle entry : leaf_list) {
     Leaf leaf{nb::borrow(entry[0]), nb::cast<std::vector<npy_intp>>(entry[1]),
@@ -63,8 +63,8 @@ Layout::Layout(nb::handle structure, nb::list leaf_list, nb::object flatten_nest
   if (leaf_count() != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
 }
 
-nb::object Layout::array(size_t number, const Lead& lead, char* data, nb::handle owner,
-                         bool writable) const {
+nb::object RowPacker::array(size_t number, const Lead& lead, char* data, nb::handle owner,
+                            bool writable) const {
   const Leaf& leaf = leaves[number];
   npy_intp shape[kMostDimensions];
   const npy_intp* const end =
@@ -72,21 +72,21 @@ nb::object Layout::array(size_t number, const Lead& lead, char* data, nb::handle
   return make_array(leaf.dtype, shape, static_cast<size_t>(end - shape), data, owner, writable);
 }
 
-Values::Values(const Layout& layout, Lead leading_axes) : lead(leading_axes), layout_(layout) {
-  if (layout.leaves.size() <= kInline) return;
-  more_columns_.resize(layout.leaves.size());
-  more_sources_.resize(layout.leaves.size());
+Values::Values(const RowPacker& packer, Lead leading_axes) : lead(leading_axes), packer_(packer) {
+  if (packer.leaves.size() <= kInline) return;
+  more_columns_.resize(packer.leaves.size());
+  more_sources_.resize(packer.leaves.size());
   columns_ = more_columns_.data();
   sources_ = more_sources_.data();
 }
 
 void Values::point(size_t leaf, void* values) {
-  columns_[leaf] = {layout_.leaves[leaf].offset, layout_.leaves[leaf].bytes,
+  columns_[leaf] = {packer_.leaves[leaf].offset, packer_.leaves[leaf].bytes,
                     static_cast<char*>(values)};
 }
 
 bool Values::has_shape(size_t number, PyArrayObject* array) {
-  const std::vector<npy_intp>& shape = layout_.leaves[number].shape;
+  const std::vector<npy_intp>& shape = packer_.leaves[number].shape;
   const npy_intp* const sizes = PyArray_DIMS(array);
   if (PyArray_NDIM(array) != lead.rank + static_cast<int>(shape.size())) return false;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -101,7 +101,7 @@ bool Values::has_shape(size_t number, PyArrayObject* array) {
 
 bool Values::take_array(size_t leaf) {
   const nb::handle object = sources_[leaf].object;
-  if (!is_array_of(layout_.leaves[leaf].dtype, object) || !has_shape(leaf, as_array(object)))
+  if (!is_array_of(packer_.leaves[leaf].dtype, object) || !has_shape(leaf, as_array(object)))
     return false;
   point(leaf, PyArray_DATA(as_array(object)));
   return true;
@@ -111,11 +111,11 @@ bool Values::take_array(size_t leaf) {
 bool Values::narrow_doubles(size_t leaf) {
   PyArrayObject* const array = as_array(sources_[leaf].object);
   if (!PyArray_CheckExact(sources_[leaf].object.ptr()) ||
-      layout_.leaves[leaf].descr()->type_num != NPY_FLOAT32 || PyArray_TYPE(array) != NPY_FLOAT64 ||
+      packer_.leaves[leaf].descr()->type_num != NPY_FLOAT32 || PyArray_TYPE(array) != NPY_FLOAT64 ||
       !PyArray_ISBEHAVED_RO(array) || !has_shape(leaf, array)) {
     return false;
   }
-  nb::object narrowed = layout_.array(leaf, lead);
+  nb::object narrowed = packer_.array(leaf, lead);
   const double* const wide = static_cast<double*>(PyArray_DATA(array));
   float* const narrow = elements<float>(narrowed);
   bool fits = true;
@@ -130,7 +130,7 @@ bool Values::narrow_doubles(size_t leaf) {
 }
 
 bool Values::take_scalar(size_t number) {
-  const Layout::Leaf& leaf = layout_.leaves[number];
+  const RowPacker::Leaf& leaf = packer_.leaves[number];
   const int type_number = leaf.descr()->type_num;
   if (lead.rank || !leaf.shape.empty() || leaf.bytes > sizeof(u64) ||
       !PyTypeNum_ISNUMBER(type_number))
@@ -147,26 +147,26 @@ bool Values::take_scalar(size_t number) {
 }
 
 void Values::read(nb::handle nest) {
-  const size_t count = layout_.leaves.size();
-  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
+  const size_t count = packer_.leaves.size();
+  if (!packer_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
         sources_[leaf].object = nb::borrow(value);
       })) {
-    const nb::object found = layout_.flatten(nest);
+    const nb::object found = packer_.flatten(nest);
     for (size_t leaf = 0; leaf < count; ++leaf) sources_[leaf].object = found[leaf];
   }
   for (size_t leaf = 0; leaf < count; ++leaf) {
     if (take_array(leaf) || take_scalar(leaf) || narrow_doubles(leaf)) continue;
-    sources_[leaf].object = layout_.coerce(leaf, sources_[leaf].object, lead.to_tuple());
+    sources_[leaf].object = packer_.coerce(leaf, sources_[leaf].object, lead.to_tuple());
     if (!take_array(leaf)) fail(Fault::signature, "leaf ", leaf, " could not be converted");
   }
 }
 
 bool Values::adopt(nb::handle nest) {
-  if (!layout_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
+  if (!packer_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
         sources_[leaf].object = nb::borrow(value);
       }))
     return false;
-  for (size_t leaf = 0; leaf < layout_.leaves.size(); ++leaf) {
+  for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) {
     if (!take_array(leaf) || !PyArray_ISWRITEABLE(as_array(sources_[leaf].object))) return false;
     const Column& own = columns_[leaf];
     for (const Column& other : Columns{columns_, leaf}) {
@@ -179,17 +179,17 @@ bool Values::adopt(nb::handle nest) {
 }
 
 nb::object Values::allocate() {
-  return layout_.build([this](size_t leaf) {
-    nb::object array = layout_.array(leaf, lead);
+  return packer_.build([this](size_t leaf) {
+    nb::object array = packer_.array(leaf, lead);
     point(leaf, PyArray_DATA(as_array(array)));
     return array;
   });
 }
 
-ParsedPayload::ParsedPayload(const Table& table, const Layout& layout, nb::handle nest, Lead lead,
-                             nb::handle blobs)
-    : values_(layout, lead) {
-  layout.check_fits(table);
+ParsedPayload::ParsedPayload(const Engine& engine, const RowPacker& packer, nb::handle nest,
+                             Lead lead, nb::handle blobs)
+    : values_(packer, lead) {
+  packer.check_fits(engine);
   values_.read(nest);
   if (values_.lead.sizes[0] == Lead::kAny)
     fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
@@ -210,8 +210,8 @@ ParsedPayload::ParsedPayload(const Table& table, const Layout& layout, nb::handl
   if (blobs_.size() != values_.lead.count()) fail(Fault::value, "there must be one blob to a row");
 }
 
-void bind_nests(nb::module_& module) {
-  nb::class_<Layout>(module, "Layout")
+void bind_row_packer(nb::module_& module) {
+  nb::class_<RowPacker>(module, "RowPacker")
       .def(nb::init<nb::handle, nb::list, nb::object, nb::object>(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg());
 }

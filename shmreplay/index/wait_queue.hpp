@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "index/limiter.hpp"
-#include "sync/bell.hpp"
+#include "sync/semaphore.hpp"
 
 namespace shmreplay {
 
@@ -12,14 +12,14 @@ namespace shmreplay {
 // and a claim: nobody behind them goes unless there is enough for their claims too. The others
 // share the lobby's bell, which rings when a place with a claim is free.
 // Needs the table's lock, but for the bells.
-class Lines {
+class WaitQueue {
  public:
   static constexpr u32 kPlaces = 8;
   static constexpr u32 kLobby = kPlaces;
   static constexpr u32 kBells = 2 * (kPlaces + 1);
   static constexpr i64 kSlice = 100 * kMillisecond;
 
-  Lines(Header& header, const Limiter& limiter, const std::vector<std::string>& bell_names);
+  WaitQueue(Header& header, const Limiter& limiter, const std::vector<std::string>& bell_names);
 
   bool anyone_waits() const {
     return header_.derived.waiting[kInserting] | header_.derived.waiting[kSampling];
@@ -30,7 +30,7 @@ class Lines {
     return header_.derived.waiting[side] ? sum_claims(side, ticket) : 0;
   }
   // Joins the line or renews a claim, and returns the bell to wait on.
-  Bell& join(Side side, u64& ticket, u32 client, u64 need);
+  Semaphore& join(Side side, u64& ticket, u32 client, u64 need);
   void leave(Side side, u64 ticket);
   void remove_client(u32 client);
 
@@ -47,7 +47,7 @@ class Lines {
 
   Header& header_;
   const Limiter& limiter_;
-  std::vector<Bell> bells_;
+  std::vector<Semaphore> bells_;
 };
 
 }  // namespace shmreplay

@@ -1,4 +1,4 @@
-#include "engine/table.hpp"
+#include "engine/engine.hpp"
 
 #include <unistd.h>
 
@@ -14,18 +14,18 @@ constexpr i64 kShortestLockWait = kSecond;
 
 }  // namespace
 
-Table::Table(std::string table_name, int control_fd, int rows_fd, int arena_fd,
-             const std::vector<std::string>& bell_names)
+Engine::Engine(std::string table_name, int control_fd, int rows_fd, int arena_fd,
+               const std::vector<std::string>& bell_names)
     : name(std::move(table_name)),
       memory(control_fd, rows_fd, arena_fd),
       header(memory.header),
       index(memory),
-      lines(header, index.limiter, bell_names),
+      wait_queue(header, index.limiter, bell_names),
       incarnation_(header.incarnation | 1) {}  // odd, so never that of a stopped server
 
 // Takes no table lock, so that attaching never waits. The byte's lock comes before the process id,
 // and a reaper holds that lock while it clears the id.
-void Table::enrol() {
+void Engine::enrol() {
   life_line_.emplace(memory.control().fd());
   for (u32 client = 1; client <= kMaxClients; ++client) {
     if (header.client_pids[client] || !try_lock_byte(life_line_->fd(), client)) continue;
@@ -40,25 +40,25 @@ void Table::enrol() {
        " attached processes, which is the limit");
 }
 
-bool Table::client_lives(u32 client) { return byte_is_locked(memory.control().fd(), client); }
+bool Engine::client_lives(u32 client) { return byte_is_locked(memory.control().fd(), client); }
 
-bool Table::server_runs() {
+bool Engine::server_runs() {
   return header.incarnation == incarnation_ &&
          byte_is_locked(memory.control().fd(), kCoordinatorByte);
 }
 
-void Table::refuse_stopped() {
+void Engine::refuse_stopped() {
   next_probe_ = 0;
   fail(Fault::stopped, "the server of table '", name,
        header.incarnation ? "' has died" : "' has stopped");
 }
 
-void Table::probe_server() {
+void Engine::probe_server() {
   if (!server_runs()) refuse_stopped();
   next_probe_ = coarse_now() + kProbeInterval;
 }
 
-void Table::serve(Caller& caller) {
+void Engine::serve(Caller& caller) {
   enrol();
   header.incarnation = incarnation_ = system_random_bits() | 1;
   if (!try_lock_byte(life_line_->fd(), kCoordinatorByte))
@@ -71,7 +71,7 @@ void Table::serve(Caller& caller) {
   });
 }
 
-std::vector<u32> Table::dead_clients() {
+std::vector<u32> Engine::dead_clients() {
   std::vector<u32> dead;
   for (u32 client = 1; client <= kMaxClients; ++client) {
     if (header.client_pids[client] && !client_lives(client)) dead.push_back(client);
@@ -79,20 +79,20 @@ std::vector<u32> Table::dead_clients() {
   return dead;
 }
 
-void Table::reclaim(const std::vector<u32>& dead) {
+void Engine::reclaim(const std::vector<u32>& dead) {
   for (const u32 client : dead) {
     // Holding its byte proves that the number has not gone to a newcomer meanwhile.
     if (!try_lock_byte(life_line_->fd(), client)) continue;
     index.leases.release_all_of(client);
     index.sweep(0);
-    lines.remove_client(client);
+    wait_queue.remove_client(client);
     order_stores();
     header.client_pids[client] = 0;
     unlock_byte(life_line_->fd(), client);
   }
 }
 
-void Table::reap() {
+void Engine::reap() {
   const std::vector<u32> dead = dead_clients();
   // Pins that the living have released are left to them, which keeps seeded runs repeatable.
   const bool refund_due = header.counters.reserved && header.words_to_sweep;
@@ -104,7 +104,7 @@ void Table::reap() {
 }
 
 // From here the critical section runs without the GIL, which must not be awaited under the lock.
-RobustLock::Taken Table::wait_for_lock(Caller& caller) {
+RobustLock::Taken Engine::wait_for_lock(Caller& caller) {
   RobustLock::Taken taken = header.lock.spin();
   for (const i64 began = now(); taken == RobustLock::Taken::no;) {
     const bool patient = caller.time_left() > 0 || now() - began < kShortestLockWait;
@@ -122,13 +122,13 @@ RobustLock::Taken Table::wait_for_lock(Caller& caller) {
   return taken;
 }
 
-void Table::repair() {
+void Engine::repair() {
   index.repair();
   order_stores();
   header.lock.mark_repaired();
 }
 
-void Table::begin(RobustLock::Taken taken) {
+void Engine::begin(RobustLock::Taken taken) {
   if (taken == RobustLock::Taken::from_dead) repair();
   // A write must not be acknowledged after the last checkpoint has been taken.
   if (header.incarnation.load(std::memory_order_relaxed) != incarnation_) {
@@ -139,37 +139,37 @@ void Table::begin(RobustLock::Taken taken) {
 }
 
 // Rings after the release, so that nobody wakes only to find the lock taken.
-void Table::unlock() {
-  const u32 bells = lines.anyone_waits() ? lines.bells_due() : 0;
+void Engine::unlock() {
+  const u32 bells = wait_queue.anyone_waits() ? wait_queue.bells_due() : 0;
   crash_point();
   header.lock.release();
   crash_point();
-  if (bells) lines.ring(bells);
+  if (bells) wait_queue.ring(bells);
 }
 
-Bell& Table::join_line(Caller& caller, Side side, u64& ticket, u64 need) {
+Semaphore& Engine::join_line(Caller& caller, Side side, u64& ticket, u64 need) {
   if (caller.time_left() == 0) {
     fail(Fault::deadline, "timed out after ", caller.timeout_seconds(), " s waiting to ",
          side == kInserting ? "insert into" : "sample from", " table '", name,
          "': ", index.limiter.explain(side, header.counters, need));
   }
-  return lines.join(side, ticket, client_, need);
+  return wait_queue.join(side, ticket, client_, need);
 }
 
-void Table::sleep(Caller& caller, Bell& bell) {
+void Engine::sleep(Caller& caller, Semaphore& bell) {
   caller.let_threads_run();
-  bell.wait(std::min(Lines::kSlice, caller.time_left()));
+  bell.wait(std::min(WaitQueue::kSlice, caller.time_left()));
   caller.check_signals();
   check_server();
 }
 
-void Table::refuse_if_finished() const {
+void Engine::refuse_if_finished() const {
   if (header.finished)
     fail(Fault::finished, "table '", name,
          "' is finished and takes no more inserts; reset() reopens it");
 }
 
-std::string Table::describe_pins() const {
+std::string Engine::describe_pins() const {
   std::map<std::pair<i32, Purpose>, u64> pins;
   index.leases.survey([&](u32 owner, Purpose purpose, u64 count) {
     pins[{header.client_pids[owner], purpose}] += count;
@@ -183,7 +183,7 @@ std::string Table::describe_pins() const {
   return description;
 }
 
-void Table::make_room(Caller& caller, const Shortfall& shortfall, int& refusals) {
+void Engine::make_room(Caller& caller, const Shortfall& shortfall, int& refusals) {
   const auto [pool, entry, more] = shortfall;
   caller.check_signals();
   caller.let_threads_run();
@@ -196,32 +196,32 @@ void Table::make_room(Caller& caller, const Shortfall& shortfall, int& refusals)
     index.sweep(0);
     return;
   }
-  const std::string table = text("table '", name, "' ");
+  const std::string engine = text("table '", name, "' ");
   if (entry <= ceiling) {
     const Segment& segment = memory.segment_of(pool);
     const char* const remedy = segment.shares_file_system_with(memory.control())
                                    ? "enlarge it (docker run --shm-size), run `shmreplay clean`, "
                                      "lower max_size or use storage.Memmap"
                                    : "make room on that disk, or lower max_size";
-    fail(Fault::out_of_space, table, "needs ", memory.bytes_to_back(pool, entry),
+    fail(Fault::out_of_space, engine, "needs ", memory.bytes_to_back(pool, entry),
          " more bytes, and its file system has ", segment.free_bytes(), " bytes free; ", remedy,
          describe_pins());
   }
   if (pool == kArena || (pool == kRows && entry <= memory.limits[kRows])) {
     const u64 unit = pool == kRows ? header.row_bytes : 1;
     const u64 used = std::min(ceiling, pool == kRows ? header.used[kRows] : header.arena.top);
-    fail(Fault::out_of_space, table, "needs ", (entry - used) * unit, " more bytes, and has ",
+    fail(Fault::out_of_space, engine, "needs ", (entry - used) * unit, " more bytes, and has ",
          (ceiling - used) * unit, " bytes free below its max_bytes of ", memory.config.max_bytes,
          "; raise max_bytes or lower max_size", describe_pins());
   }
-  fail(Fault::out_of_space, table, "has used all ", ceiling, " of its ",
+  fail(Fault::out_of_space, engine, "has used all ", ceiling, " of its ",
        pool == kLeases ? "leases"
        : pool == kRows ? "rows"
                        : "slots",
        describe_pins());
 }
 
-void Table::publish_signature(Caller& caller, const std::string& signature, u64 row_bytes) {
+void Engine::publish_signature(Caller& caller, const std::string& signature, u64 row_bytes) {
   if (signature.size() > kMaxSignatureBytes) {
     fail(Fault::value, "the signature takes ", signature.size(),
          " bytes to describe; the limit is ", kMaxSignatureBytes);
@@ -240,6 +240,6 @@ void Table::publish_signature(Caller& caller, const std::string& signature, u64 
   header.signature_bytes = static_cast<u32>(signature.size());
 }
 
-std::string Table::signature() const { return {memory.signature, header.signature_bytes}; }
+std::string Engine::signature() const { return {memory.signature, header.signature_bytes}; }
 
 }  // namespace shmreplay
