@@ -17,6 +17,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from docstring_examples import REPLAY, examples_in, run_example
 from scipy import stats
 from support import NUMBER, ROOT, make_table, wait_until
 
@@ -42,6 +43,7 @@ PROPORTIONAL = selectors.Prioritized(1.0)
 MIXED = {"tokens": Spec((None,), "int32"), "name": Spec((), str), "any": Spec((), object)}
 MIXED["number"] = NUMBER
 TABLES = [
+    REPLAY,
     make_table("uniform"),
     make_table("prioritized", sampler=PROPORTIONAL),
     make_table("softened", sampler=selectors.Prioritized(0.5)),
@@ -148,6 +150,13 @@ def test_the_example_learns_from_both_nodes(ray_example):
     result = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "step 300" in result.stdout
+
+
+@pytest.mark.parametrize("example", examples_in(ray=True))
+def test_a_docstrings_example_prints_what_it_shows(server, example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with opened(server, "replay")[0] as replay:
+        run_example(example, replay=replay, server=server)
 
 
 def test_a_task_finds_the_table_by_name_and_writes_to_its_own_nodes_shard(cluster, server):
