@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.data import described
+from shmreplay.data import described, mixed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.blobs import Pieces
 from shmreplay.data.formats import Format
@@ -91,7 +91,7 @@ class Destination:
         elif validate:
             raise SignatureError(fault)
         else:
-            blob = described.encode((np.uint8(form), structure.unflatten(values)))
+            blob = mixed.encode_foreign(structure.unflatten(values), form)
             form = forms.FOREIGN
         return Item(self, NO_LEAVES.packer, [], [blob], priority, form, tokens)
 

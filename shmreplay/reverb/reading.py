@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from shmreplay import _core
-from shmreplay.data import described
+from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.formats import Format
 from shmreplay.data.ragged import Ragged
@@ -51,22 +51,18 @@ def item_schema(attachment: Attachment) -> Schema | None:
 
 
 def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
-    item_format, core = attachment.format, attachment.core
-    assert item_format
-    if attachment.config.items:
-        form = forms.STEPS if has_steps(attachment) else forms.WHOLE
-        return [Stored(item, form) for item in _split(item_format.gather(core, pinned, None, True))]
-    rows, item_forms = pinned.rows(), pinned.forms()
-    if attachment.schema is None:
-        items = map(_decode, core.copy_blobs(rows))
-        return [Stored(*pair) for pair in zip(items, item_forms.tolist(), strict=True)]
-    fit = item_forms != forms.FOREIGN
-    fitting = iter(_split(item_format.row.gather(core, rows[fit], item_format.row.leaves)))
-    foreign = map(_decode, core.copy_blobs(rows[~fit]))
-    return [
-        _unwrap(next(foreign)) if form == forms.FOREIGN else Stored(next(fitting), form)
-        for form in item_forms.tolist()
-    ]
+    batch = mixed.read_pinned(attachment, pinned, unpickle=True)
+    item_forms = [forms.STEPS] * len(pinned) if has_steps(attachment) else pinned.forms().tolist()
+    items = []
+    row = 0
+    for place, form in enumerate(item_forms):
+        if place in batch.described:
+            item = batch.described[place]
+            items.append(Stored([leaves.as_value(leaf) for leaf in item.leaves], item.form))
+        else:
+            items.append(Stored([_row(leaf, row) for leaf in batch.fitting_leaves], form))
+            row += 1
+    return items
 
 
 def gathers_as(item_format: Format, specs: list[Spec]) -> bool:
@@ -78,18 +74,6 @@ def gathers_as(item_format: Format, specs: list[Spec]) -> bool:
         and leaves.fits(ours.dtype, ours.shape, wanted)  # type: ignore[arg-type]
         for ours, wanted in zip(own, specs, strict=True)
     )
-
-
-def _decode(blob: Array) -> list[Array]:
-    return [leaves.as_value(leaf) for leaf in described.decode_flat(blob)[1]]
-
-
-def _unwrap(pair: list[Array]) -> Stored:
-    return Stored(pair[1:], int(pair[0]))
-
-
-def _split(batch: list[Any]) -> list[list[Array]]:
-    return [[_row(leaf, row) for leaf in batch] for row in range(len(batch[0]))]
 
 
 def _row(leaf: Any, row: int) -> Array:
