@@ -21,6 +21,7 @@ from shmreplay.checkpoint import manifest
 from shmreplay.checkpoint.arrays import sync
 from shmreplay.common.arguments import Deadline
 from shmreplay.errors import CheckpointError, DeadlineExceededError
+from shmreplay.storage.descriptors import fill_standard_descriptors
 
 _LOCK = ".shmreplay-lock"
 _DATA = re.compile(r"shmreplay-[0-9a-f]{16}")
@@ -36,6 +37,7 @@ def is_checkpoint(folder: str) -> bool:
 @contextlib.contextmanager
 def publishing(path: str, deadline: Deadline) -> Iterator[str]:
     """Gives an empty data folder. Fill it, manifest included, and it becomes the checkpoint."""
+    fill_standard_descriptors()
     folder, lock = _take_turn(path, deadline)
     data = os.path.join(folder, f"shmreplay-{secrets.token_hex(8)}")
     try:

@@ -22,15 +22,16 @@ from shmreplay.coordinator.registry import Record, State
 from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError
 
-_TICK = 0.05
+_TICK_MS = 50
 # When a whole job is killed, the signals arrive one by one. A named server waits this long after
 # its owner's death, so that its own signal finds the tables still there to be resumed.
 _GRACE = 0.5
 
 
 class Coordinator:
-    def __init__(self, request: dict[str, Any]) -> None:
+    def __init__(self, request: dict[str, Any], answer_pipe: int) -> None:
         self._request = request
+        self._answer_pipe = answer_pipe
         self._told_to_stop = False
         self._record: Record | None = None
         """Set once the segments that it names are this process's to remove."""
@@ -74,13 +75,15 @@ class Coordinator:
         self._saver = saver.Saver(policy, record, self._tables)
         return record, "memory" if survivor else saver.restore(policy, self._tables)
 
-    def serve(self) -> None:
-        """Until it is told to stop, or its owner ends."""
+    def serve(self, owner_pipe: int) -> None:
+        """Looks after the tables until it is told to stop, or its owner ends."""
         self._saver.start()
+        owner = select.poll()
+        owner.register(owner_pipe, select.POLLIN)
         busy = False
         while not self._told_to_stop:
             # A forked child can keep the pipe open, and an exec keeps the parent's id.
-            closed = select.select([sys.stdin], [], [], 0 if busy else _TICK)[0]
+            closed = owner.poll(0 if busy else _TICK_MS)
             if closed or os.getppid() != self._request["owner_pid"]:
                 break
             for table in self._tables:
@@ -102,7 +105,7 @@ class Coordinator:
             self._record = None
             message += ". Its tables stay in memory, for resume=True or `shmreplay clean`"
         logger().error("%s", message)
-        _answer(failure | {"message": message})
+        _answer(self._answer_pipe, failure | {"message": message})
 
     def _enter(self, state: State) -> None:
         assert self._record
@@ -121,26 +124,29 @@ def _on_stop_signals(handler: Callable[..., None]) -> None:
         signal.signal(number, handler)
 
 
-def _answer(message: dict[str, Any]) -> None:
+def _answer(pipe: int, message: dict[str, Any]) -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+        os.write(pipe, json.dumps(message).encode() + b"\n")
 
 
 def main() -> None:
-    # The owner's thread may have had signals blocked, and a child inherits that.
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    """Runs a coordinator. Its arguments are the server's name, for `ps`, and its two pipes."""
+    # The owner may ignore SIGTERM, and a child inherits that.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if not (line := sys.stdin.readline()).endswith("\n"):
+    owner_pipe, answer_pipe = map(int, sys.argv[2:])
+    with open(owner_pipe, "rb", closefd=False) as requests:
+        line = requests.readline()
+    if not line.endswith(b"\n"):
         return
     coordinator = None
     try:
-        coordinator = Coordinator(json.loads(line))
-        _answer(coordinator.start())
+        coordinator = Coordinator(json.loads(line), answer_pipe)
+        _answer(answer_pipe, coordinator.start())
     except Exception as error:
-        _answer(describe_error(error))
+        _answer(answer_pipe, describe_error(error))
     else:
         # After a fault of the coordinator's own, as after its death, the tables stay.
-        coordinator.serve()
+        coordinator.serve(owner_pipe)
         coordinator.end()
     if coordinator:
         coordinator.clean_up()
