@@ -117,6 +117,8 @@ _parse_known_dtype = functools.lru_cache(maxsize=256, typed=True)(_parse_dtype)
 def spec_of_value(value: Any) -> Spec:
     if isinstance(value, Spec):
         return value
+    if isinstance(value, memoryview):
+        value = np.asarray(value)
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return Spec(value.shape, value.dtype)
     kinds = (bool, int, float, complex, str, bytes, object)
@@ -131,18 +133,33 @@ def unwrap_space(node: Any) -> Any:
 
 
 def spec_of_declaration(leaf: Any) -> Spec:
-    """For a leaf of a signature: a Spec, another library's spec, a space or an array."""
-    names = _class_names(leaf)
-    if {"Space", "Text"} <= names:
+    """Translates a leaf of a signature: another library's spec, a space or an array."""
+    if "Space" not in _class_names(leaf):
+        return _spec_of_attributes(leaf)
+    try:
+        return _spec_of_space(leaf)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{leaf!r} is no spec, since its values have no one shape and dtype; declare "
+            "Spec((), object) in its place, which stores each value as a pickle"
+        ) from error
+
+
+def _spec_of_space(space: Any) -> Spec:
+    if "Text" in _class_names(space):
         return Spec((), str)
-    if "Space" in names and hasattr(leaf, "feature_space"):
-        element = spec_of_declaration(leaf.feature_space)
+    if hasattr(space, "feature_space"):  # a Sequence
+        element = _spec_of_space(space.feature_space)
         return Spec((None, *element.shape), element.dtype)
+    return _spec_of_attributes(space)
+
+
+def _spec_of_attributes(leaf: Any) -> Spec:
     shape = getattr(leaf, "shape", None)
     if isinstance(leaf, type) or shape is None or not hasattr(leaf, "dtype"):
         raise ValueError(
-            f"{leaf!r} is no spec; use Spec(shape, dtype), anything with .shape and .dtype, or "
-            "Spec.like(example)"
+            f"{leaf!r} is no spec; use Spec(shape, dtype), anything with .shape and .dtype, "
+            "Spec.like(example) or, for any Python object, Spec((), object)"
         )
     # dm_env's StringArray has dtype object, and must not become a leaf that is unpickled.
     return Spec(shape, getattr(leaf, "string_type", leaf.dtype))

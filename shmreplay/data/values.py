@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import array as array_module
 import math
+import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmreplay.data.spec import MOST_ITEM_BYTES, Spec, dtype_name, is_boxed
+from shmreplay.data.spec import MOST_AXES, MOST_ITEM_BYTES, Spec, dtype_name, is_boxed
 from shmreplay.errors import SignatureError
 
 Array = NDArray[Any]
 Lead = tuple[int | None, ...]
 """The sizes of the axes in front of a leaf's own. None is any size."""
+
+_SCALAR_TYPES = frozenset((bool, int, float, complex, str, bytes, *np.sctypeDict.values()))
+_READ_WHOLE = (str, bytes, bytearray, memoryview, array_module.array)
+_UNEVEN = "its rows differ in length; to store it as it is, declare the leaf as Spec((), object)"
 
 
 def is_tensor(value: Any) -> bool:
@@ -24,14 +30,58 @@ def is_tensor(value: Any) -> bool:
 
 
 def as_array(value: Any) -> Array:
-    """Shares the memory of an array or a CPU tensor."""
+    """Reads a value as NumPy does, sharing the memory of an array or a CPU tensor.
+
+    Raises ValueError for masked elements, whose hidden values NumPy would hand over.
+    """
     if type(value) is np.ndarray:
         return value
     if is_tensor(value):
         return _tensor_as_array(value)
+    if _is_list(value):
+        return np.asarray(_read_elements(value, MOST_AXES))
+    array = np.asanyarray(value)
+    _refuse_masked(array)
+    return np.asarray(array)
+
+
+def _is_list(value: Any) -> bool:
+    """Whether NumPy reads it element by element, as it does a list."""
+    if isinstance(value, list | tuple):
+        return True
+    return isinstance(value, Sequence) and not isinstance(value, _READ_WHOLE)
+
+
+def _refuse_masked(value: Any) -> None:
+    # Only a masked array has `filled`, and NumPy 2 imports numpy.ma when it is first used.
     if hasattr(value, "filled") and np.ma.is_masked(value):
         raise ValueError("it has masked elements; pass value.filled(...)")
-    return np.asarray(value)
+
+
+def _read_elements(value: Any, axes: int) -> Any:
+    """Turns nested lists and object arrays into lists of scalars and of arrays of other dtypes."""
+    if not _is_list(value):
+        array = as_array(value)
+        if array.dtype.kind != "O" or array.size == 0:
+            return array
+        value = array.tolist()
+        if array.ndim == 0 and not _is_list(value):
+            return value
+    if axes == 0:
+        raise ValueError("it has more levels of lists than the shape has axes")
+    if _SCALAR_TYPES.issuperset(map(type, value)):
+        return value
+    return [_read_elements(part, axes - 1) for part in value]
+
+
+def rows_of(value: Any) -> Any:
+    """Returns the value in a form that iterates over its first axis, or None if it has no axis."""
+    if _is_list(value):
+        return value
+    # A memoryview cannot iterate over several axes, and a data frame iterates over its labels.
+    if not hasattr(value, "ndim") or isinstance(value, memoryview) or hasattr(value, "columns"):
+        value = np.asanyarray(value)
+    return value if value.ndim else None
 
 
 def _tensor_as_array(tensor: Any) -> Array:
@@ -82,9 +132,19 @@ def check_size(size: int, name: str) -> None:
 
 
 def _numbers(value: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
+    """Reads the value as an array of numbers, which has yet to be cast to the dtype."""
     if value is None or isinstance(value, str | bytes | Mapping):
         raise TypeError(f"it is {'None' if value is None else 'a ' + type(value).__name__}")
-    array = _from_lists(value, dtype, shape) if isinstance(value, list | tuple) else as_array(value)
+    # One level too many is let through, to get the error that shows both shapes.
+    elements = _read_elements(value, len(shape) + 1)
+    array = _join(elements)
+    if array.size == 0 and (isinstance(elements, list | tuple) or array.dtype.kind == "O"):
+        # An empty list cannot show the sizes of the axes below it.
+        below = tuple(size or 0 for size in shape[array.ndim :])
+        return np.zeros(array.shape + below, dtype)
+    joined_floats = array is not elements and array.dtype.kind == "f"
+    if joined_floats and dtype.kind in "iu" and float(abs(array).max(initial=0)) >= 2**53:
+        array = np.array(elements, object)  # beside a float, a large integer has been rounded
     if array.dtype.kind == "O":
         return _unbox_numbers(array, dtype)
     if array.dtype.kind not in "biufc" and not np.can_cast(array.dtype, np.float64):
@@ -92,36 +152,46 @@ def _numbers(value: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
     return array
 
 
-def _from_lists(lists: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
-    first = lists
-    for _ in range(len(shape) + 1):  # one level too many gets the error that shows both shapes
-        first = first[0] if isinstance(first, list | tuple) and first else None
-    if isinstance(first, list | tuple):  # refused before NumPy walks through all of it
-        raise ValueError(f"it has more levels of lists than the shape {shape} has axes")
-    array = np.asarray(lists)
-    if array.size == 0:  # empty lists cannot show the sizes of the axes below them
-        return array.reshape(array.shape + tuple(size or 0 for size in shape[array.ndim :]))
-    if array.dtype.kind == "f" and dtype.kind in "iu" and float(abs(array).max()) >= 2**53:
-        return np.array(lists, object)  # beside a float, a large integer has been rounded
-    return array
+def natural_array(value: Any) -> Array:
+    """Reads the value with the dtype that NumPy picks, also for the elements of an object array."""
+    return _join(_read_elements(value, MOST_AXES))
+
+
+def _join(elements: Any) -> Array:
+    try:
+        return np.asarray(elements)
+    except ValueError as error:
+        raise ValueError(_UNEVEN) from error
 
 
 def _unbox_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
-    """For an object array, which is what NumPy makes of integers beyond 64 bits."""
+    """Converts the numbers that NumPy keeps as objects: huge integers, fractions and decimals."""
     elements = [part[()] if isinstance(part, np.ndarray) else part for part in array.flat]
     for element in elements:
-        if not isinstance(element, int | float | np.integer | np.floating | np.bool_):
+        if not isinstance(element, numbers.Number | np.bool_):
             raise TypeError(f"it holds a {type(element).__name__}")
+        if isinstance(element, complex | np.complexfloating) and dtype.kind != "c":
+            raise TypeError(f"it is complex, and {dtype.name} is not")
+    convert = _exact_integer if dtype.kind in "iu" else _nearest_float
     try:
-        if dtype.kind not in "iu":
-            return np.array(elements, np.float64).reshape(array.shape)
-        limits = np.iinfo(dtype)
-        for element in elements:
-            if int(element) != element or not limits.min <= int(element) <= limits.max:
-                raise ValueError(f"{dtype.name} cannot hold {element}")
+        converted = [convert(element, dtype) for element in elements]
     except OverflowError as error:
         raise ValueError(str(error)) from error
-    return np.array(list(map(int, elements)), dtype).reshape(array.shape)
+    return np.array(converted, dtype if dtype.kind in "iu" else None).reshape(array.shape)
+
+
+def _exact_integer(number: Any, dtype: np.dtype[Any]) -> int:
+    limits = np.iinfo(dtype)
+    if not limits.min <= int(number) <= limits.max or int(number) != number:
+        raise ValueError(f"{dtype.name} cannot hold {number}")
+    return int(number)
+
+
+def _nearest_float(number: Any, dtype: np.dtype[Any]) -> complex:
+    rounded = complex(number) if dtype.kind == "c" else float(number)
+    if math.isinf(rounded.real) and rounded.real != number.real:
+        raise ValueError(f"{dtype.name} cannot hold {number}")
+    return rounded
 
 
 def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
@@ -153,19 +223,21 @@ def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 
 
 def _box(value: Any, dtype: np.dtype[Any], wanted: Lead) -> Array:
-    """An object array with as many axes as are wanted: what lies deeper is an element."""
+    """Makes an object array with as many axes as are wanted. What lies deeper is an element."""
     if isinstance(value, np.ndarray) and wanted and value.ndim == len(wanted):
+        _refuse_masked(value)
         shape, elements = list(value.shape), value.ravel().tolist()
     else:
         shape, elements = [], [value]
     for size in wanted[len(shape) :]:
-        if not all(isinstance(part, list | tuple) or np.ndim(part) for part in elements):
+        parts = list(map(rows_of, elements))
+        if any(part is None for part in parts):
             raise ValueError(f"it needs {len(wanted)} levels of lists or array axes")
-        lengths = {len(part) for part in elements}
+        lengths = {len(part) for part in parts}
         if len(lengths) > 1:
-            raise ValueError("its rows differ in length")
+            raise ValueError(_UNEVEN)
         shape.append(lengths.pop() if lengths else size or 0)
-        elements = [element for part in elements for element in part]
+        elements = [element for part in parts for element in part]
     if dtype.kind != "O":
         elements = [_text(element, dtype) for element in elements]
     return object_array(elements).reshape(shape)

@@ -189,7 +189,7 @@ def test_text_may_come_in_another_librarys_tensor(attach):
         (np.zeros(3, np.float32), "shape"),
         (np.zeros((3, 2), np.float32), "shape"),
         (np.zeros((1, 2, 3), np.float32), "shape"),
-        ([[1, 2, 3], [4, 5]], "inhomogeneous"),
+        ([[1, 2, 3], [4, 5]], "rows differ in length"),
         (None, "None"),
         ("123", "str"),
         ({"x": 1}, "dict"),
