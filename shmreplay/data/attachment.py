@@ -35,6 +35,8 @@ class Attachment:
         if self._format is None and (text := self.core.signature()):
             description = json.loads(text)
             schema = None if description is None else Schema.from_json(description)
+            if schema:
+                schema.inferred = self.config.signature == "infer"
             self._format = make_format(schema, self.config.items)
         return self._format
 
@@ -59,15 +61,22 @@ class Attachment:
         self.core.enter()
         self.core.publish_signature(text, proposed.row.row_bytes, timeout)
         if self.core.signature() == text:
+            if schema:
+                schema.inferred = self.config.signature == "infer"
             self._format = proposed
         assert self.format is not None
         return self.format
 
     def infer_signature(
-        self, example: Nest, lead: Lead, priorities: Any, timeout: float | None
+        self,
+        example: Nest,
+        lead: Lead,
+        priorities: Any,
+        timeout: float | None,
+        schema: Schema | None = None,
     ) -> Format:
-        """For a first write. One that would be refused fixes nothing."""
-        schema = Schema.infer(example, len(lead))
+        """For a first write, which may bring its schema. One that is refused fixes nothing."""
+        schema = schema or Schema.infer(example, len(lead))
         if not schema.specs:
             raise SignatureError("an item with no leaves cannot fix a table's signature")
         proposed = make_format(schema, self.config.items)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shmreplay import _core
@@ -12,7 +11,7 @@ from shmreplay.data.nests import Nest
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
-from shmreplay.data.values import Array, Lead, check_size, object_array
+from shmreplay.data.values import Array, Lead, check_size, object_array, rows_of
 from shmreplay.errors import SignatureError
 
 _CACHE_LINE = 64
@@ -66,7 +65,11 @@ class RowFormat:
         for leaf in self.variable:
             column, lead = split_rows(values[leaf], lead, self.schema.names[leaf])
             columns.append(column)
-        blobs = [self.codec.encode(list(row)) for row in zip(*columns, strict=True)]
+        try:
+            blobs = [self.codec.encode(list(row)) for row in zip(*columns, strict=True)]
+        except SignatureError as error:
+            self.schema.explain(error)
+            raise
         return Payload(self.packer, [values[leaf] for leaf in self.fixed], lead, blobs)
 
     def join(self, fixed: list[Any], blob: Array | None, *, unpickle: bool = True) -> list[Any]:
@@ -105,17 +108,18 @@ def split_rows(value: Any, lead: Lead, name: str) -> tuple[list[Any], Lead]:
     rows = [value]
     settled = []
     for size in lead:
-        for part in rows:
-            sized = isinstance(part, Sequence) and not isinstance(part, str | bytes)
-            if not sized and not getattr(part, "ndim", 0):
+        parts = list(map(rows_of, rows))
+        for given, part in zip(rows, parts, strict=True):
+            if part is None:
+                kind = type(given).__name__
                 raise SignatureError(
-                    f"{name} must be a list with a value for each item, not a {type(part).__name__}"
+                    f"{name} must be a list with a value for each item, not a {kind}"
                 )
             size = len(part) if size is None else size
             if len(part) != size:
                 raise SignatureError(f"{name} must have {size} values, not {len(part)}")
         settled.append(size or 0)
-        rows = [row for part in rows for row in part]
+        rows = [row for part in parts for row in part]
     return rows, tuple(settled)
 
 
