@@ -8,14 +8,15 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from shmreplay import _core
 from shmreplay.common.arguments import Deadline, seconds
+from shmreplay.common.threads import Wakeup, call_locked, start_thread
 from shmreplay.data.attachment import Attachment
+from shmreplay.data.nests import Nest
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 
@@ -26,49 +27,79 @@ _WAKE_UP_TIME = 0.05
 
 
 class Batches(Iterator[ReplaySample]):
-    """What every iterator of batches shares. A subclass says where they come from."""
+    """An iterator of batches, as a handle's `batches()` returns it.
+
+    Threads can share it, but processes cannot. After any exception, a timeout or Ctrl-C included,
+    `next` can be called again, and goes on from the items drawn so far. Ctrl-C can lose only the
+    items that were being copied or returned at that instant.
+
+    Example:
+        >>> keys = replay.extend({"obs": np.zeros((5, 3)), "reward": np.ones(5)})
+        >>> batches = replay.batches(2, prefetch=4)
+        >>> next(batches).data["obs"].shape
+        (2, 3)
+        >>> batches.close()
+        >>> list(batches)
+        []
+    """
 
     def __init__(self, batch_size: int, drop_last: bool, timeout: float | None) -> None:
         self._batch_size = _core.batch_size(batch_size)
-        self._drop_last, self._timeout = drop_last, seconds(timeout)
+        self._drop_last = drop_last
+        self._timeout = seconds(timeout)
         self._ended = self._closed = False
         self._pid = os.getpid()
 
     def __next__(self) -> ReplaySample:
-        self._check_process()
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "an iterator belongs to the process that made it; call batches() here"
+            )
         try:
             return self._draw(self._timeout)
         except DeadlineExceededError:
             raise self._timed_out() from None  # the core knows the last piece's timeout alone
 
     def close(self) -> None:
-        """Ends the iteration, and drops the pieces drawn so far."""
+        """Ends the iteration and any prefetching, and drops the items drawn ahead."""
         self._ended = self._closed = True
 
     @abc.abstractmethod
     def _draw(self, timeout: float | None) -> ReplaySample:
-        """The next batch, or StopIteration. It can be called again after any other exception."""
+        """Returns the next batch, or raises StopIteration."""
 
     @abc.abstractmethod
     def _timed_out(self) -> DeadlineExceededError:
-        """The error that says what the next batch lacks."""
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "an iterator belongs to the process that made it; call batches() here"
-            )
+        """Makes the error that says what the next batch lacks."""
 
     def _leave_if_closed(self) -> None:
         if self._closed:
             raise TableFinishedError
 
 
-class TableBatches(Batches):
-    """Draws whole batches when the limiter allows, and piece by piece otherwise.
+class PartialBatch:
+    """Items that were drawn in several pieces, and are to be handed out together."""
 
-    An exception keeps the pieces drawn so far, and the next call goes on from them.
-    """
+    def __init__(self) -> None:
+        self.pieces: list[ReplaySample] = []
+        self.count = 0
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def add(self, piece: ReplaySample) -> None:
+        self.count += len(piece.info.key)  # first, so that Ctrl-C cannot come between the two
+        self.pieces.append(piece)
+
+    def joined(self, concatenate: Callable[[list[Nest]], Nest]) -> ReplaySample:
+        """Copies the pieces into one batch, with `concatenate` for their data."""
+        fields = zip(*(piece.info for piece in self.pieces), strict=True)
+        info = SampleInfo(*map(np.concatenate, fields))
+        return ReplaySample(info, concatenate([piece.data for piece in self.pieces]))
+
+
+class TableBatches(Batches):
+    """Draws whole batches when the limiter allows, and piece by piece otherwise."""
 
     def __init__(
         self,
@@ -79,17 +110,16 @@ class TableBatches(Batches):
         timeout: float | None,
     ) -> None:
         super().__init__(batch_size, drop_last, timeout)
-        self._attachment, self._random = attachment, random
-        self._pieces: list[ReplaySample] = []
-        self._in_use = threading.Lock()
-
-    def _missing(self) -> int:
-        return self._batch_size - sum(len(piece.info.key) for piece in self._pieces)
+        self._attachment = attachment
+        self._random = random
+        self._pieces = PartialBatch()
+        self._in_use = threading.RLock()
 
     def _timed_out(self) -> DeadlineExceededError:
         core = self._attachment.core
-        reason = core.missing_for_sample(self._missing() or self._batch_size)
-        if (holder := core.lock_holder()) and _is_stopped(holder):
+        reason = core.missing_for_sample(max(1, self._batch_size - self._pieces.count))
+        holder = core.lock_holder()
+        if holder and _is_stopped(holder):
             reason = f"process {holder} holds its lock and is stopped; resume or kill it"
         return DeadlineExceededError(
             f"timed out after {self._timeout:g} s waiting for a batch from table "
@@ -97,44 +127,44 @@ class TableBatches(Batches):
         )
 
     def _draw(self, timeout: float | None) -> ReplaySample:
-        deadline = Deadline(timeout)
-        if not self._in_use.acquire(timeout=-1 if timeout is None else timeout):
-            raise DeadlineExceededError
-        try:
-            missing = self._missing()
-            while missing and not self._ended:
-                try:
-                    self._pieces.append(self._draw_piece(missing, deadline))
-                    missing -= len(self._pieces[-1].info.key)
-                except TableFinishedError:
-                    self._ended = True
-            pieces, self._pieces = self._pieces, []
-        finally:
-            self._in_use.release()
-        if self._closed or not pieces or (missing and self._drop_last):
+        return call_locked(self._in_use, self._complete_batch, Deadline(timeout))
+
+    def _complete_batch(self, deadline: Deadline) -> ReplaySample:
+        size = self._batch_size
+        while self._pieces.count < size and not self._ended:
+            try:
+                piece = self._draw_piece(size - self._pieces.count, deadline)
+            except TableFinishedError:
+                self._ended = True
+                break
+            if len(piece.info.key) == size and not self._closed:
+                return piece
+            self._pieces.add(piece)
+        least = size if self._drop_last else 1
+        if self._closed or self._pieces.count < least:
+            self._pieces = PartialBatch()
             raise StopIteration
-        if len(pieces) == 1:
-            return pieces[0]
-        assert self._attachment.format
-        fields = zip(*(piece.info for piece in pieces), strict=True)
-        data = self._attachment.format.concatenate([piece.data for piece in pieces])
-        return ReplaySample(SampleInfo(*map(np.concatenate, fields)), data)
+        batch = self._pieces.joined(self._concatenate)
+        self._pieces = PartialBatch()
+        return batch
 
     def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
-        core, item_format, leave = (
-            self._attachment.core,
-            self._attachment.format,
-            self._leave_if_closed,
-        )
+        """Draws from 1 to `most` items. TableFinishedError ends the iteration."""
+        core = self._attachment.core
+        item_format = self._attachment.format
+        leave = self._leave_if_closed
         if item_format and item_format.direct:
-            piece = core.sample_if_ready(
-                self._random, item_format.direct, most, deadline.left(), leave
-            )
+            packer = item_format.direct
+            piece = core.sample_if_ready(self._random, packer, most, deadline.left(), leave)
             if piece:
                 return piece
         pinned = core.draw(self._random, most, deadline.left(), piecewise=True, while_waiting=leave)
-        assert self._attachment.format
+        assert self._attachment.format  # the first insert may have fixed it during the wait
         return ReplaySample(pinned.info(), self._attachment.format.read(core, pinned))
+
+    def _concatenate(self, data: list[Nest]) -> Nest:
+        assert self._attachment.format
+        return self._attachment.format.concatenate(data)
 
 
 def _is_stopped(pid: int) -> bool:
@@ -145,82 +175,92 @@ def _is_stopped(pid: int) -> bool:
     return False
 
 
-class PrefetchedBatches(Iterator[ReplaySample]):
-    """The same, with a thread that draws ahead. What it has drawn counts as sampled."""
+class PrefetchedBatches(Batches):
+    """Has a thread draw ahead from another iterator. What it has drawn counts as sampled."""
 
-    def __init__(self, batches: Batches, ahead: int) -> None:
-        self._batches = batches
-        self._shelf = _Shelf(batches, ahead)
+    def __init__(self, source: Batches, ahead: int) -> None:
+        super().__init__(source._batch_size, source._drop_last, source._timeout)
+        self._source = source
+        self._queue = _PrefetchQueue(source, ahead)
+        self._in_use = threading.RLock()
         # The thread does not refer to this object, so dropping the iterator ends the thread.
-        weakref.finalize(self, self._shelf.close)
+        finalizer = weakref.finalize(self, self._queue.close)
+        finalizer.atexit = False  # an exit handler may still want batches
         self._thread = threading.Thread(
-            target=self._shelf.fill, name="shmreplay prefetch", daemon=True
+            target=self._queue.fill, name="shmreplay prefetch", daemon=True
         )
-        self._thread.start()
+        start_thread(self._thread)
 
-    def __next__(self) -> ReplaySample:
-        self._batches._check_process()
-        return self._shelf.take()
+    def _draw(self, timeout: float | None) -> ReplaySample:
+        patience = None if timeout is None else max(timeout, _WAKE_UP_TIME)
+        return call_locked(self._in_use, self._queue.take, Deadline(patience))
+
+    def _timed_out(self) -> DeadlineExceededError:
+        return self._source._timed_out()
 
     def close(self) -> None:
-        """Ends the thread, and drops what it has drawn."""
-        self._shelf.close()
+        self._queue.close()
         self._thread.join(_CLOSING_TIME)
 
 
-class _Shelf:
-    def __init__(self, batches: Batches, room: int) -> None:
-        self._batches, self._room = batches, room
+class _PrefetchQueue:
+    """Passes batches and errors from the thread that fills it to one consumer at a time."""
+
+    def __init__(self, source: Batches, room: int) -> None:
+        self._source = source
+        self._room = room
         self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
-        self._changed = threading.Condition()
         self._blocked = False
-        self._closed = False
+        """Whether the thread is waiting for the table."""
+        self._failed = False
+        """Whether the newest result was an error. Nothing more is drawn until it is taken."""
+        self._for_filler = Wakeup()
+        self._for_consumer = Wakeup()
 
     def close(self) -> None:
-        if os.getpid() == self._batches._pid:
-            self._batches.close()
-            with self._changed:
-                self._closed = True
-                self._ready.clear()
-                self._changed.notify_all()
-
-    def _wants_more(self) -> bool:
-        """After an error, nothing more is drawn until the consumer has seen it."""
-        failed = bool(self._ready) and isinstance(self._ready[-1], Exception)
-        return self._closed or (len(self._ready) < self._room and not failed)
+        self._source.close()
+        self._for_filler.notify()
+        self._for_consumer.notify()
 
     def fill(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(self._wants_more)
-                if self._closed:
-                    return
+        while not self._source._closed:
+            if len(self._ready) >= (1 if self._failed else self._room):
+                self._for_filler.wait()
+                continue
             # No local keeps an error: once raised again, it refers to the consumer's iterator.
             try:
-                self._put(self._batches._draw(None if self._blocked else 0))
+                self._put(self._source._draw(None if self._blocked else 0))
             except Exception as error:
                 self._put(error)
+        self._ready.clear()
 
     def _put(self, result: ReplaySample | Exception) -> None:
-        with self._changed:
-            self._blocked = isinstance(result, DeadlineExceededError)
-            if not self._blocked and not self._closed:
-                self._ready.append(result)
-            self._changed.notify_all()
+        self._blocked = isinstance(result, DeadlineExceededError)
+        self._failed = isinstance(result, Exception) and not self._blocked
+        if not self._blocked:
+            self._ready.append(result)
+        self._for_consumer.notify()
 
-    def take(self) -> ReplaySample:
-        timeout = self._batches._timeout
-        with self._changed:
-            patience = None if timeout is None else max(timeout, _WAKE_UP_TIME)
-            if not self._changed.wait_for(lambda: self._ready or self._closed, patience):
-                # A timeout is for waiting on the table, not for a copy that is under way.
-                self._changed.wait_for(lambda: self._ready or self._closed or self._blocked)
-            if self._closed:
-                raise StopIteration
-            if not self._ready:
-                raise self._batches._timed_out()
-            self._closed = isinstance(self._ready[0], StopIteration)
-            self._changed.notify_all()
-            if isinstance(self._ready[0], Exception):
-                raise cast(Exception, self._ready.popleft())
-            return cast(ReplaySample, self._ready.popleft())
+    def take(self, deadline: Deadline) -> ReplaySample:
+        while not (self._ready or self._source._closed):
+            self._for_filler.notify()  # in case Ctrl-C cut the last take short
+            if not deadline.passed():
+                self._for_consumer.wait(deadline.left())
+            elif self._blocked:
+                raise DeadlineExceededError
+            else:  # a timeout is for waiting on the table, not for a copy that is under way
+                self._for_consumer.wait()
+        try:
+            result = self._ready.popleft()
+        except IndexError:  # it was closed
+            raise StopIteration from None
+        self._for_filler.notify()
+        if isinstance(result, StopIteration) or self._source._closed:
+            self.close()
+            raise StopIteration
+        if not isinstance(result, Exception):
+            return result
+        try:
+            raise result
+        finally:
+            del result  # or the error and this frame would keep each other, and the thread, alive

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import operator
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmreplay import _core
 from shmreplay.common.arguments import Deadline, whole_number
 from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.data.nests import Nest
 from shmreplay.errors import SignatureError
-from shmreplay.handle.info import TableInfo, info_of
+from shmreplay.handle.info import TableInfo
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.reverb import reading
 from shmreplay.reverb.backlog import MOST_ITEMS, seconds_of
@@ -41,7 +39,6 @@ class Client:
         self._connection = Connection(server_address)
         self._copier = StepCopier()
         self._destinations: dict[str, Destination] = {}
-        self._random = _core.Random(secrets.randbits(64))
 
     @property
     def server_address(self) -> str:
@@ -65,10 +62,10 @@ class Client:
             item.insert(deadline.left())
 
     def _destination(self, table: str, deadline: Deadline) -> Destination:
-        attachment = self._connection.table(table, deadline.left())
+        handle = self._connection.table(table, deadline.left())
         known = self._destinations.get(table)
-        if known is None or known.attachment is not attachment:
-            known = self._destinations[table] = Destination(attachment)
+        if known is None or known.handle is not handle:
+            known = self._destinations[table] = Destination(handle)
         return known
 
     def sample(
@@ -86,9 +83,10 @@ class Client:
         """
         count = whole_number("num_samples", num_samples, 1, 2**63)
         timeout = seconds_of(timeout_ms)
-        attachment = self._connection.table(table, timeout)
+        handle = self._connection.table(table, timeout)
+        attachment = handle._attached()
         for _ in range(count):
-            pinned = attachment.core.draw(self._random, 1, timeout, fitting_only=False)
+            pinned = attachment.core.draw(handle._random, 1, timeout, fitting_only=False)
             info = SampleInfo(*(field.item() for field in pinned.info()))
             (item,) = reading.read_items(attachment, pinned)
             del pinned  # or its row would stay pinned for as long as the generator rests
@@ -115,18 +113,18 @@ class Client:
         priorities = np.fromiter(map(as_priority, updates.values()), np.float64, len(updated))
         # Reverb's keys reach 2**64, and no item here has one of the upper half.
         possible = updated < _KEY_LIMIT
-        self._connection.table(table).core.mutate(
+        self._connection.table(table)._attached().core.mutate(
             deleted[deleted < _KEY_LIMIT], updated[possible], priorities[possible], None
         )
 
     def reset(self, table: str) -> None:
         """Removes every item, and zeroes the counters."""
-        self._connection.table(table).core.reset(None)
+        self._connection.table(table).reset()
 
     def server_info(self, timeout: float | None = None) -> dict[str, TableInfo]:
         """Waits `timeout` seconds for the server to start, or for ever."""
         names = self._connection.server(timeout).table_names()
-        return {name: info_of(self._connection.table(name)) for name in names}
+        return {name: self._connection.table(name).info for name in names}
 
     def checkpoint(self) -> str:
         """Has the server's checkpointer save every table, and returns the checkpoint's path."""

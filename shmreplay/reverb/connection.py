@@ -9,8 +9,8 @@ from typing import Any
 
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.registry import Record
-from shmreplay.data.attachment import Attachment
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
+from shmreplay.handle.table_handle import TableHandle
 
 CONNECT_TIMEOUT = 60.0
 
@@ -32,7 +32,7 @@ class Connection:
             )
         self.address = address
         self._host, self._port = _parse(address)
-        self._tables: dict[str, Attachment] = {}
+        self._tables: dict[str, TableHandle] = {}
         self._server = self._look()
 
     def _look(self) -> Record | None:
@@ -60,12 +60,16 @@ class Connection:
         except TableNotFoundError as error:
             raise DeadlineExceededError(f"timed out after {timeout:g} s: {error}") from None
 
-    def table(self, name: str, timeout: float | None = None) -> Attachment:
-        """With no `timeout`, it waits CONNECT_TIMEOUT for a server that it has never seen."""
-        if attachment := self._tables.get(name):
+    def table(self, name: str, timeout: float | None = None) -> TableHandle:
+        """Returns a handle of the table, in the server that is now at the address.
+
+        With no `timeout`, it waits CONNECT_TIMEOUT for a server that it has never seen.
+        """
+        handle = self._tables.get(name)
+        if handle is not None:
             try:
-                attachment.core.check_server()
-                return attachment
+                handle._running()
+                return handle
             except ServerStoppedError:
                 self._tables = {}
         if self._server:
@@ -73,12 +77,14 @@ class Connection:
                 return self._open(self._server, name)
         return self._open(self.server(CONNECT_TIMEOUT if timeout is None else timeout), name)
 
-    def _open(self, server: Record, name: str) -> Attachment:
+    def _open(self, server: Record, name: str) -> TableHandle:
         try:
-            attachment = self._tables[name] = finding.open_table(server, name)
+            attachment = finding.open_table(server, name)
         except TableNotFoundError as error:
             raise UnknownTableError(str(error)) from None
-        return attachment
+        handle = TableHandle(server.name, name, attachment)
+        self._tables[name] = handle
+        return handle
 
     def ends_with_this_process(self) -> bool:
         return self._server is not None and self._server.owner_pid == os.getpid()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from shmreplay import _core
 from shmreplay.data import described, mixed
-from shmreplay.data.attachment import Attachment
 from shmreplay.data.blobs import Pieces
 from shmreplay.data.formats import Format
 from shmreplay.data.row_format import NO_LEAVES
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import as_array, object_array
 from shmreplay.errors import SignatureError
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.reverb import forms, leaves
 from shmreplay.reverb.leaves import Value
 
@@ -35,6 +35,15 @@ class Item(NamedTuple):
     def insert(self, timeout: float | None) -> None:
         to, packer, values, blobs, priority, form, episodes = self
         to.core.insert_any(to.random, packer, values, blobs, priority, timeout, form, episodes)
+
+    def insert_once(self, keys: list[int], timeout: float) -> None:
+        """Inserts the item and appends its key to `keys`, unless a key is there already."""
+        if keys:
+            return
+        to, packer, values, blobs, priority, form, episodes = self
+        arguments = (to.random, packer, values, blobs, priority, timeout, form, episodes)
+        # One call into C does both, so that Ctrl-C cannot come between them.
+        keys.extend(itertools.starmap(to.core.insert_any, [arguments]))
 
     def size(self) -> int:
         parts = [*self.values, *(self.blobs[0] if self.blobs else ())]
@@ -56,14 +65,17 @@ class Episode:
 
 
 class Destination:
-    def __init__(self, attachment: Attachment) -> None:
-        self.attachment, self.core, self.name = attachment, attachment.core, attachment.config.name
-        if items := attachment.config.items:
+    def __init__(self, handle: TableHandle) -> None:
+        self.handle = handle
+        self.attachment = handle._attached()
+        self.core = self.attachment.core
+        self.name = self.attachment.config.name
+        if items := self.attachment.config.items:
             raise ValueError(
                 f"table {self.name!r} holds {items.kind}, so it takes steps through "
                 "handle.stream(), not from Reverb's writers"
             )
-        self.random = _core.Random(secrets.randbits(64))
+        self.random = handle._random
         self._fixed_kinds: list[tuple[Any, Any]] | None = None
         self._fixed_packer = NO_LEAVES.packer
 

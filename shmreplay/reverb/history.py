@@ -181,27 +181,43 @@ class History:
                 cells.append((column, value))
         if not familiar:
             self._admit(plan, cells)
+        episode_steps = self.episode_steps + (not partial_step)
+        try:
+            self._store(cells, step, episode_steps, bool(partial_step))
+        except BaseException:  # Ctrl-C must not leave half a step
+            self._store(cells, step, episode_steps, bool(partial_step))
+            raise
+
+    def _store(
+        self, cells: list[tuple[ColumnHistory, Value]], step: int, episode_steps: int, is_open: bool
+    ) -> None:
+        """Adds checked values. It can be repeated after an interrupt, as `_end` is set first."""
         episode = self._episode
         for column, value in cells:
-            if column._end < step:
-                column._steps.extend(itertools.repeat(None, min(step - column._end, column._keep)))
+            if column._end != step:
+                if column._end > step:
+                    continue
+                gap = itertools.repeat(None, min(step - column._end, column._keep))
+                column._end = step
+                column._steps.extend(gap)
             reference = Reference(value, column._kind, episode)  # type: ignore[arg-type]
-            column._steps.append(reference)
             column._end = step + 1
+            column._steps.append(reference)
             column._alive.append(reference)
-            if len(column._alive) > column._keep:
+            while len(column._alive) > column._keep:
                 column._alive.popleft().value = None
         self._clock.length = step + 1
-        self.step_is_open = bool(partial_step)
-        self.episode_steps += not partial_step
+        self.step_is_open = is_open
+        self.episode_steps = episode_steps
 
     def _admit(self, plan: StepPlan, cells: list[tuple[ColumnHistory, Value]]) -> None:
         """Takes in a step's new fields, and the first values of columns."""
         union = plan.nest
         if self._structure is not None:
             union = _merge(self.nest(), union, {column for column, _ in cells}, ())
-        numbers, _, self._shown = leaves.take_apart(union)
+        numbers, _, shown = leaves.take_apart(union)
         self._structure = _core.Structure(numbers)
+        self._shown = shown
         plan.merged = True
         for column, value in cells:
             column._kind = (value.dtype, value.shape)
@@ -213,10 +229,18 @@ class History:
         self._episode = Episode()
         self.episode_steps = 0
         self.step_is_open = False
-        if clear_buffers:
-            self._clock.length = 0
-            for column in self._columns.values():
-                column._clear()
+        if not clear_buffers:
+            return
+        try:
+            self._clear()
+        except BaseException:  # Ctrl-C must not leave some columns in the old episode
+            self._clear()
+            raise
+
+    def _clear(self) -> None:
+        self._clock.length = 0
+        for column in self._columns.values():
+            column._clear()
 
 
 def _merge(old: Nest, new: Nest, filled: set[ColumnHistory], path: Path) -> Nest:

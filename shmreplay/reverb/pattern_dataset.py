@@ -8,7 +8,7 @@ from typing import Any
 from shmreplay.data.nests import Nest
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.reverb.cutter import Cutter
-from shmreplay.reverb.dataset import Dataset
+from shmreplay.reverb.dataset import Chained, Dataset
 from shmreplay.reverb.patterns import Config, checked_configs, require_alike
 
 __all__ = ["PatternDataset", "pattern_dataset_with_info"]
@@ -36,17 +36,25 @@ class PatternDataset(Dataset):
 
     def __iter__(self) -> Iterator[Nest]:
         cutter = Cutter(self._configs)
-        for step in self._steps:
+        steps = iter(self._steps)
+
+        def patterns_of_next_step() -> list[Nest]:
+            step = next(steps)
             cutter.append(step, False)
-            yield from _patterns(cutter, False)
+            patterns = _patterns(cutter, False)
             if self._is_end_of_episode(step):
-                yield from _patterns(cutter, True)
+                patterns += _patterns(cutter, True)
                 cutter.end_episode(self._clear_buffers)
+            return patterns
+
+        return Chained(patterns_of_next_step)
 
 
-def _patterns(cutter: Cutter, episode_ends: bool) -> Iterator[Nest]:
-    for rule, columns in cutter.due(episode_ends):
-        yield rule.structure.unflatten([column.numpy()[()] for column in columns])
+def _patterns(cutter: Cutter, episode_ends: bool) -> list[Nest]:
+    return [
+        rule.structure.unflatten([column.numpy()[()] for column in columns])
+        for rule, columns in cutter.due(episode_ends)
+    ]
 
 
 def pattern_dataset_with_info(

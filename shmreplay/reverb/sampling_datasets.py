@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import abc
-import secrets
 import sys
-import threading
 from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
@@ -13,20 +11,24 @@ import numpy as np
 
 from shmreplay import _core
 from shmreplay.common.arguments import Deadline, whole_number
+from shmreplay.common.threads import call_locked
 from shmreplay.data import nests
-from shmreplay.data.attachment import Attachment
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array
 from shmreplay.errors import DeadlineExceededError, SignatureError, TableFinishedError
+from shmreplay.handle.batches import PartialBatch, TableBatches
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.reverb import forms, leaves, reading
 from shmreplay.reverb.backlog import seconds_of
 from shmreplay.reverb.connection import Connection
-from shmreplay.reverb.dataset import Dataset
+from shmreplay.reverb.dataset import Chained, Dataset
 
 Self = TypeVar("Self", bound="_SampleDataset")
+
+_NO_DEADLINE = Deadline(None)
 
 
 class _SampleDataset(Dataset):
@@ -74,7 +76,7 @@ class _SampleDataset(Dataset):
     ) -> Self:
         """Takes the dtypes and shapes from the table. An inferred signature is waited for."""
         deadline = Deadline(get_signature_timeout_secs)
-        attachment = Connection(server_address).table(table, deadline.left())
+        attachment = Connection(server_address).table(table, deadline.left())._attached()
         attachment.await_format(deadline)
         if (schema := reading.item_schema(attachment)) is None:
             raise ValueError(
@@ -102,13 +104,21 @@ class _SampleDataset(Dataset):
     def __iter__(self) -> Iterator[ReplaySample]:
         sampler = _Sampler(self._connection.table(self._table), self._timeout, self._most)
         unflatten = _core.Structure(self._numbers).unflatten
-        while pinned := sampler.draw(1):
+
+        def elements_of_next_item() -> list[ReplaySample]:
+            try:
+                pinned = sampler.draw(1)
+            except TableFinishedError:
+                raise StopIteration from None
             info = SampleInfo(*(field[0] for field in _reverb_info(pinned.info())))
             (item,) = reading.read_items(sampler.attachment, pinned)
-            del pinned  # or its row would stay pinned for as long as the iterator rests
-            for columns in self._elements(item):
-                # As from TensorFlow's NumPy iterator, a leaf with no axes comes as a scalar.
-                yield ReplaySample(info, unflatten([column[()] for column in columns]))
+            # As from TensorFlow's NumPy iterator, a leaf with no axes comes as a scalar.
+            return [
+                ReplaySample(info, unflatten([column[()] for column in columns]))
+                for columns in self._elements(item)
+            ]
+
+        return Chained(elements_of_next_item)
 
     @abc.abstractmethod
     def _elements(self, item: reading.Stored) -> list[list[Array]]:
@@ -144,7 +154,7 @@ class TrajectoryDataset(_SampleDataset):
         return [item.columns if self._fits(item.columns) else self._checked(item.whole())]
 
     def _batches(self, size: int, drop_remainder: bool) -> Iterator[ReplaySample]:
-        return _Batches(self, size, drop_remainder)
+        return _TrajectoryBatches(self, size, drop_remainder)
 
 
 class TimestepDataset(_SampleDataset):
@@ -161,36 +171,40 @@ class TimestepDataset(_SampleDataset):
 
 
 class _Sampler:
-    """The draws of one iterator."""
+    """Draws for one iterator, under Reverb's rules for ending: a timeout, or `max_samples`."""
 
-    def __init__(self, attachment: Attachment, timeout: float | None, most: int) -> None:
-        self.attachment = attachment
-        self._timeout, self._left = timeout, most
-        self._random = _core.Random(secrets.randbits(64))
+    def __init__(self, handle: TableHandle, timeout: float | None, most: int) -> None:
+        self.attachment = handle._attached()
+        self.random = handle._random
+        self._timeout = timeout
+        self._left = most
 
-    def draw(self, count: int) -> _core.Pinned | None:
-        """From 1 to `count` items, or None at the end."""
-        count, timeout = min(count, self._left), self._timeout
-        while count:
+    def draw(self, most: int) -> _core.Pinned:
+        """Draws from 1 to `most` items, or raises TableFinishedError at the dataset's end."""
+        core = self.attachment.core
+        count = min(most, self._left)
+        timeout = self._timeout
+        while count > 0:
             try:
-                pinned = self.attachment.core.draw(self._random, count, timeout, True, False)
+                pinned = core.draw(self.random, count, timeout, piecewise=True, fitting_only=False)
             except DeadlineExceededError:
                 # The timeout is for one item, and there may be some, though fewer than were asked.
-                count, timeout = count // 2, 0
+                count //= 2
+                timeout = 0
             except TableFinishedError:
                 break
             else:
                 self._left -= len(pinned)
                 return pinned
         self._left = 0
-        return None
+        raise TableFinishedError
 
     def read_if_ready(self, packer: _core.RowPacker, count: int) -> ReplaySample | None:
-        """Exactly `count` items in one call, or None where `draw` is needed."""
+        """Reads exactly `count` items in one call, or returns None where `draw` is needed."""
         if count > self._left:
             return None
         try:
-            batch = self.attachment.core.sample_if_ready(self._random, packer, count, 0, None)
+            batch = self.attachment.core.sample_if_ready(self.random, packer, count, 0, None)
         except DeadlineExceededError:  # the lock's holder is stopped; the timeout is for `draw`
             return None
         if batch is None:
@@ -199,39 +213,33 @@ class _Sampler:
         return ReplaySample(_reverb_info(batch.info), batch.data)
 
 
-class _Batches(Iterator[ReplaySample]):
-    """An exception, such as Ctrl-C, keeps the pieces drawn so far for the next call."""
+class _TrajectoryBatches(TableBatches):
+    """The handle's iterator, with pieces that have the dataset's structure and specs."""
 
     def __init__(self, dataset: TrajectoryDataset, size: int, drop_remainder: bool) -> None:
-        self._dataset, self._size, self._drop_remainder = dataset, size, drop_remainder
-        attachment = dataset._connection.table(dataset._table)
-        self._sampler = _Sampler(attachment, dataset._timeout, dataset._most)
-        self._unflatten = _core.Structure(dataset._numbers).unflatten
+        handle = dataset._connection.table(dataset._table)
+        super().__init__(handle._attached(), handle._random, size, drop_remainder, None)
+        self._dataset = dataset
+        self._sampler = _Sampler(handle, dataset._timeout, dataset._most)
+        self._structure = _core.Structure(dataset._numbers)
         self._gathers: bool | None = None
         self._packer: _core.RowPacker | None = None
         """Set once it is known that the core can build a batch's data alone."""
-        self._pieces: list[tuple[SampleInfo, list[Array]]] = []
-        self._missing = size
-        self._in_use = threading.Lock()
 
     def __next__(self) -> ReplaySample:
-        with self._in_use:
-            packer = None if self._pieces else self._packer
-            if packer and (batch := self._sampler.read_if_ready(packer, self._size)):
-                return batch
-            while self._missing and (pinned := self._sampler.draw(self._missing)):
-                self._pieces.append((_reverb_info(pinned.info()), self._read(pinned)))
-                self._missing -= len(pinned)
-                del pinned  # not to be held during the next wait
-            pieces, short = self._pieces, self._missing
-            self._pieces, self._missing = [], self._size
-        if not pieces or (short and self._drop_remainder):
-            raise StopIteration
-        info, columns = pieces[0] if len(pieces) == 1 else self._join(pieces)
-        return ReplaySample(info, self._unflatten(columns))
+        # Unlike the handle's, it works after a fork, and a timeout ends it.
+        return call_locked(self._in_use, self._complete_batch, _NO_DEADLINE)
+
+    def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
+        piece = self._sampler.read_if_ready(self._packer, most) if self._packer else None
+        if piece:
+            return piece
+        pinned = self._sampler.draw(most)
+        data = self._structure.unflatten(self._read(pinned))
+        return ReplaySample(_reverb_info(pinned.info()), data)
 
     def _read(self, pinned: _core.Pinned) -> list[Array]:
-        attachment, dataset = self._sampler.attachment, self._dataset
+        attachment, dataset = self._attachment, self._dataset
         item_format = attachment.format
         assert item_format
         if self._gathers is None:
@@ -243,10 +251,13 @@ class _Batches(Iterator[ReplaySample]):
         items = [dataset._elements(item)[0] for item in reading.read_items(attachment, pinned)]
         return list(map(leaves.stack, zip(*items, strict=True), dataset._names))
 
-    def _join(self, pieces: list[tuple[SampleInfo, list[Array]]]) -> tuple[SampleInfo, list[Array]]:
-        infos, columns = zip(*pieces, strict=True)
-        info = SampleInfo(*map(np.concatenate, zip(*infos, strict=True)))
-        return info, list(map(np.concatenate, zip(*columns, strict=True)))
+    def _concatenate(self, data: list[Nest]) -> Nest:
+        columns = zip(*map(self._structure.flatten, data), strict=True)
+        try:
+            return self._structure.unflatten(list(map(np.concatenate, columns)))
+        except ValueError:  # their shapes differ, so these pieces will never make a batch
+            self._pieces = PartialBatch()
+            raise
 
 
 def _reverb_info(info: SampleInfo) -> SampleInfo:

@@ -32,6 +32,7 @@ class Writer:
 
     def __init__(self, connection: Connection, max_sequence_length: int, most_waiting: int) -> None:
         self._steps: collections.deque[list[Value]] = collections.deque(maxlen=max_sequence_length)
+        self._max_sequence_length = max_sequence_length
         self._structure = _core.Structure(None)
         self._copier = StepCopier()
         self._backlog = Backlog(connection)
@@ -52,7 +53,8 @@ class Writer:
             raise ValueError(f"the leaves need a first axis of one size, and have shapes {shapes}")
         self._structure = structure
         rows = range(len(columns[0]))
-        self._steps.extend([column[row, ...] for column in columns] for row in rows)
+        kept = rows[-self._max_sequence_length :]
+        self._steps.extend([[column[row, ...] for column in columns] for row in kept])
 
     def _copy(self, data: Nest) -> tuple[_core.Structure, list[Value]]:
         self._check_open()
@@ -70,7 +72,7 @@ class Writer:
         if count > len(self._steps):
             raise ValueError(
                 f"num_timesteps is {count}, and the writer holds {len(self._steps)} steps "
-                f"(max_sequence_length is {self._steps.maxlen})"
+                f"(max_sequence_length is {self._max_sequence_length})"
             )
         steps = list(itertools.islice(reversed(self._steps), count))[::-1]
         destination = self._backlog.destination(table)

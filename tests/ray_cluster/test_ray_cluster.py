@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytest
 from docstring_examples import REPLAY, examples_in, run_example
+from interrupts import each_place
 from scipy import stats
 from support import NUMBER, ROOT, make_table, wait_until
 
@@ -386,6 +387,24 @@ def test_closing_an_iterator_ends_its_blocked_thread(server):
         next(batches)
     batches.close()
     wait_until(lambda: not batches._thread.is_alive())
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_an_iterator_goes_on_after_ctrl_c_at_any_place(server, prefetch):
+    replay, near, far = opened(server, "queue")
+    for interrupt in each_place():
+        replay.reset()
+        near.extend(np.arange(6))
+        far.extend(np.arange(6, 12))
+        replay.finish()
+        batches = replay.batches(4, prefetch=prefetch, timeout=60)
+        found = [next(batches)]
+        interrupt(lambda: found.append(next(batches)))  # noqa: B023
+        reader = threading.Thread(target=found.extend, args=[batches], daemon=True)
+        reader.start()
+        reader.join(60)
+        numbers = joined(found)[1].tolist()
+        assert len(numbers) == len(set(numbers)) >= 8
 
 
 def test_max_times_sampled_holds_across_shards(server):

@@ -15,6 +15,7 @@ from ray.exceptions import ActorDiedError, RayError
 
 from shmreplay.common.arguments import Deadline
 from shmreplay.common.log import logger
+from shmreplay.common.threads import start_thread
 from shmreplay.coordinator import finding
 from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError
@@ -96,8 +97,8 @@ class Link:
             if parts not in self._methods:
                 self._methods[parts] = self._actor.call.options(num_returns=parts)
             request = pickle.dumps((self._table, self._deferred, operation, arguments), 5)
-            self._deferred = []
             references = self._methods[parts].remote(request, parts)
+            self._deferred = []  # last, since Ctrl-C may repeat an update but must not lose one
             return Call(self, references if parts > 1 else [references])
 
     def defer(self, update: Update) -> None:
@@ -107,14 +108,15 @@ class Link:
         with self._lock:
             self._deferred.append(update)
             if self._timer is None:
-                self._timer = threading.Timer(_LONGEST_DEFERRAL, self.flush)
-                self._timer.start()
+                timer = threading.Timer(_LONGEST_DEFERRAL, self.flush)
+                start_thread(timer)
+                self._timer = timer
 
     def flush(self) -> Call | None:
         with self._lock:
-            if timer := self._timer:
+            timer, self._timer = self._timer, None
+            if timer:
                 timer.cancel()
-            self._timer = None
             return self.start("ping") if self._deferred and ray.is_initialized() else None
 
     def complete(self, call: Call) -> None:

@@ -21,6 +21,7 @@ from shmreplay.data.spec import fixed_bytes, is_fixed
 from shmreplay.data.values import Array
 from shmreplay.engine.config import TableConfig
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.handle.batches import PartialBatch
 from shmreplay.integrations.ray.links import Call, Link, Links, Pauses, collect
 from shmreplay.integrations.ray.split import expected_counts, rounded_counts
 from shmreplay.replay_sample import ReplaySample, SampleInfo
@@ -41,7 +42,9 @@ class Sampler:
             fixed_bytes(spec) for spec in item_format.output.specs if is_fixed(spec)
         )
         self._random = np.random.default_rng(seed)
-        self._pieces: list[ReplaySample] = []
+        self._held = PartialBatch()
+        self._leftover: ReplaySample | None = None
+        """The piece that the last batch was cut from, which is already shuffled and writable."""
         self._unanswered: list[Call] = []
         self._lock = threading.Lock()
 
@@ -64,11 +67,11 @@ class Sampler:
         while True:
             with self._lock:
                 self._keep_late_answers()
-                held = self._held()
+                held = self._held.count
                 if held < batch_size:
                     links = self._drawable(since, began)
                     self._advance(links, batch_size, most, or_rest)
-                now_held = self._held()
+                now_held = self._held.count
                 if now_held >= batch_size:
                     return self._take(batch_size, min(now_held // batch_size, most))
                 # Only news from after this call began can show that there is nothing to be had.
@@ -91,17 +94,16 @@ class Sampler:
         return DeadlineExceededError(
             f"timed out after {timeout:g} s waiting for a batch of {batch_size} from table "
             f"{self._config.name!r}: its shards hold {sum(link.status.size for link in links)} "
-            f"items, their rate limiters allow {_credit(links)} samples, and {self._held()} are "
-            f"kept for the next call{self._links.describe_losses()}"
+            f"items, their rate limiters allow {_credit(links)} samples, and {self._held.count} "
+            f"are kept for the next call{self._links.describe_losses()}"
         )
 
     def forget(self) -> None:
         """Drops what was drawn from contents that have since been replaced."""
         with self._lock:
-            self._pieces, self._unanswered = [], []
-
-    def _held(self) -> int:
-        return sum(len(piece.info.key) for piece in self._pieces)
+            self._held = PartialBatch()
+            self._leftover = None
+            self._unanswered = []
 
     def _drawable(self, since: float | None, began: float) -> list[Link]:
         """No weight could make up for a shard left out, so old news never leaves one out.
@@ -121,7 +123,7 @@ class Sampler:
         return bool(links) and not self._unanswered and all(link.status.finished for link in links)
 
     def _advance(self, links: list[Link], batch_size: int, most: int, or_rest: bool) -> None:
-        held, credit = self._held(), _credit(links)
+        held, credit = self._held.count, _credit(links)
         if whole := min((held + credit) // batch_size, most, _core.MAX_BATCH // batch_size):
             self._round(links, whole * batch_size - held)
         elif credit and (
@@ -149,14 +151,12 @@ class Sampler:
             )
         calls = self._unanswered[owed:]
         self._links.settle(calls)
-        self._unanswered[owed:] = [call for call in calls if not call.done]
         self._keep([pair for pair in zip(calls, expected, strict=True) if pair[0].done])
 
     def _keep_late_answers(self) -> None:
         """Each is a round of its own, in which its shard was the only one."""
         collect(self._unanswered, 0)
         for call in [call for call in self._unanswered if call.done]:
-            self._unanswered.remove(call)
             self._keep([(call, 1.0)])
 
     def _keep(self, answers: list[tuple[Call, float]]) -> None:
@@ -178,12 +178,14 @@ class Sampler:
                 drawn.append((piece, share, size))
             total_share += share
             total_size += size
+        answered = [call for call, _ in answers]
+        self._unanswered = [call for call in self._unanswered if call not in answered]
         for (info, data), share, size in drawn:
             factor = share / total_share if self._at_random else 1.0
             key, probability, table_size, *rest = info
             info = SampleInfo(key, probability * factor, table_size + (total_size - size), *rest)
-            self._pieces.append(ReplaySample(info, data))
-        for call, _ in answers:
+            self._held.add(ReplaySample(info, data))
+        for call in answered:
             call.value()
 
     def _decode(self, columns: list[Any]) -> ReplaySample:
@@ -198,18 +200,25 @@ class Sampler:
         return ReplaySample(info, output.unflatten(leaves))
 
     def _take(self, batch_size: int, batches: int) -> list[ReplaySample]:
-        infos, data = zip(*self._pieces, strict=True)
-        info = SampleInfo(*map(np.concatenate, zip(*infos, strict=True)))
-        joined = ReplaySample(info, self._format.concatenate(list(data)))
-        if self._at_random and len(infos) > 1:  # so that any part of a batch is a fair sample too
-            joined = self._select(joined, self._random.permutation(len(info.key)))
-        if batch_size == len(info.key):
-            self._pieces = []
-            return [joined]
+        pieces, count = self._held.pieces, self._held.count
+        if len(pieces) == 1 and pieces[0] is self._leftover:
+            joined = pieces[0]  # copying it for each small batch would be quadratic
+        else:
+            joined = self._held.joined(self._format.concatenate)
+        if self._at_random and len(pieces) > 1:  # so that any part of a batch is a fair sample too
+            joined = self._select(joined, self._random.permutation(count))
         end = batches * batch_size
-        taken = [slice(first, first + batch_size) for first in range(0, end, batch_size)]
-        self._pieces = [self._select(joined, slice(end, None))] if end < len(info.key) else []
-        return [self._select(joined, rows) for rows in taken]
+        taken = [joined]
+        if batch_size < count:
+            starts = range(0, end, batch_size)
+            taken = [self._select(joined, slice(start, start + batch_size)) for start in starts]
+        rest = PartialBatch()
+        leftover = None
+        if end < count:
+            leftover = self._select(joined, slice(end, None))
+            rest.add(leftover)
+        self._held, self._leftover = rest, leftover
+        return taken
 
     def _select(self, batch: ReplaySample, rows: Array | slice) -> ReplaySample:
         output = self._format.output
