@@ -1,41 +1,74 @@
-"""Runs the benchmarks, and writes their results as JSON, tables and a chart."""
+"""Runs the benchmarks, and writes their results as JSON, Markdown tables and a chart."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
+import time
 from pathlib import Path
 
-from benchmarks import growth, load, operations, report, torchrl_cells, waiting
-from benchmarks.results import PEERS
+from benchmarks import report
+from benchmarks.results import PEERS, Row
 from benchmarks.settings import Settings
 
-# Those that fork come first, while no peer has started a thread.
+# Each section's module, in the order in which they run. Those that fork come first, while no peer
+# has started a thread.
 SECTIONS = {
-    "waiting": waiting.rows,
-    "load": load.rows,
-    "operations": operations.rows,
-    "growth": growth.rows,
-    "torchrl": torchrl_cells.rows,
+    "waiting": "waiting",
+    "cores": "cores",
+    "locks": "locks",
+    "stalls": "stalls",
+    "recovery": "recovery",
+    "load": "load",
+    "private": "private",
+    "large": "large",
+    "sequences": "sequences",
+    "growth": "growth",
+    "torchrl": "torchrl_cells",
+    "checkpoints": "checkpoints",
+    "reverb": "reverb_api",
+    "ray": "ray_cluster",
 }
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--quick", action="store_true", help="only show that everything runs")
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
+    add = parser.add_argument
+    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="run only these sections")
+    add("--match", nargs="+", default=[], metavar="TEXT", help="only rows with one in their name")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="compare with only these peers")
+    add("--without", nargs="+", choices=PEERS, default=[], help="leave these peers out")
+    add("--quick", action="store_true", help="only show that everything runs")
+    add("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
+    add("--publish", action="store_true", help="put the tables into docs/performance.md")
     arguments = parser.parse_args()
-    settings = Settings(tuple(arguments.peers), arguments.quick)
-    sections: report.Sections = {}
-    for name in arguments.only:
-        print(f"\n## {name}", flush=True)
-        for row in SECTIONS[name](settings):
-            sections.setdefault(name, []).append(row)
+    if arguments.publish and (arguments.quick or arguments.match):
+        parser.error("--publish needs whole tables at their full size: drop --quick and --match")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    peers = tuple(peer for peer in arguments.peers if peer not in arguments.without)
+    settings = Settings(peers, arguments.quick, tuple(arguments.match))
+    rows: list[Row] = []
+    for section, module in SECTIONS.items():
+        if section not in arguments.only:
+            continue
+        print(f"\n## {section}", flush=True)
+        began = time.monotonic()
+        for row in importlib.import_module(f"benchmarks.{module}").rows(settings):
+            rows.append(row)
             print(report.line(row), flush=True)
-        report.write(sections, arguments.output)
-    checks = [check for rows in sections.values() for row in rows for check in row.checks]
-    print(f"\n{sum(not check.met for check in checks)} targets missed; see {arguments.output}")
+        print(f"({time.monotonic() - began:.0f} s)", flush=True)
+        report.write(rows, arguments.output)
+    if not rows:
+        raise SystemExit("No row was measured. Widen --only, --match or --peers.")
+    report.chart(rows, arguments.output)
+    if arguments.publish:
+        report.publish(rows)
+    missed = sum(not check.met for row in rows for check in row.checks)
+    print(f"\n{missed} targets missed; see {arguments.output}")
 
 
 if __name__ == "__main__":

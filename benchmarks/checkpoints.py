@@ -1,41 +1,48 @@
-"""Saving and loading beside plain NumPy, and what a save costs a writer.
-
-python -m benchmarks.checkpoints [--quick] [--json FILE] [--folder FOLDER]
-"""
+"""Saving and loading beside plain NumPy, on the disk that holds $TMPDIR."""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
-import json
-import multiprocessing
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from benchmarks.results import OURS, Check, Row
-from benchmarks.timing import interleave
-from benchmarks.workloads import ATARI, VECTOR, Workload, nested
-from shmreplay import Server, TableHandle, checkpointers
+from benchmarks.ours import fill
+from benchmarks.results import OURS, Row, factor
+from benchmarks.settings import Settings
+from benchmarks.timing import Turn, interleave
+from benchmarks.workloads import ATARI, VECTOR, Workload
+from shmreplay import Server
 
 NUMPY = "NumPy"
+# The items, and the target for NumPy's time over ours. With small items, building the index counts
+# as much as moving the bytes, and NumPy builds none.
+CASES = ((ATARI.resized(35_000), 0.7), (VECTOR, None))
+
+
+def rows(settings: Settings) -> Iterator[Row]:
+    for whole, target in CASES:
+        workload = settings.scaled(whole)
+        what = f"{workload.capacity * workload.item_bytes / 1e9:.2g} GB of {workload.name} items"
+        names = [f"save {what}", f"load {what} from disk", f"load {what} from the page cache"]
+        if not settings.wants(*names):
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            for name, turns in zip(names, _turns(workload, Path(folder)), strict=True):
+                row = Row("checkpoints", name, "s", interleave(turns, settings.rounds(3), 1))
+                row.notes["NumPy's time over ours"] = factor(row.ratio(NUMPY))
+                yield row.expect_lead(NUMPY, target) if target else row
 
 
 def _timed(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     result = call()  # noqa: F841 (freeing it is no part of the time)
     return time.perf_counter() - began
-
-
-def _fill(replay: TableHandle, workload: Workload) -> None:
-    for chunk in workload.chunks():
-        replay.extend(nested(chunk))
 
 
 def _uncache(folder: Path) -> None:
@@ -51,19 +58,12 @@ def _cache(folder: Path) -> None:
                 pass
 
 
-def _speed(name: str, turns: dict[str, Any], rounds: int, target: float | None) -> Row:
-    row = Row(name, "s", interleave(turns, rounds, warm_up=1))
-    row.checks.append(Check("speed over NumPy's", row.ratio(NUMPY), at_least=target))
-    return row
-
-
-def save_and_load(workload: Workload, folder: Path, rounds: int, target: float | None) -> list[Row]:
+def _turns(workload: Workload, folder: Path) -> Iterator[dict[str, Turn]]:
+    """Yields the turns at saving, and then those at loading what they saved."""
     ours, plain = folder / "ours", folder / "plain"
-    size = f"{workload.capacity * workload.item_bytes / 1e9:.2g} GB"
-    what = f"{size} in {workload.capacity:,} {workload.name} items"
     with Server([workload.table()]) as server:
         replay = server.attach("replay")
-        _fill(replay, workload)
+        fill(replay, workload)
         arrays = workload.items(workload.capacity)
 
         def numpy_save() -> None:
@@ -79,11 +79,10 @@ def save_and_load(workload: Workload, folder: Path, rounds: int, target: float |
             os.sync()
             return _timed(save)
 
-        turns = {
+        yield {
             OURS: lambda: saving(ours, lambda: replay.save(ours)),
             NUMPY: lambda: saving(plain, numpy_save),
         }
-        rows = [_speed(f"save {what}", turns, rounds, target)]
         arrays.clear()
         replay.close()
 
@@ -101,86 +100,5 @@ def save_and_load(workload: Workload, folder: Path, rounds: int, target: float |
         prepare(plain)
         return loading(lambda: [np.load(path) for path in plain.iterdir()])
 
-    for source, prepare in (("the disk", _uncache), ("the page cache", _cache)):
-        turns = {OURS: lambda p=prepare: our_load(p), NUMPY: lambda p=prepare: numpy_load(p)}
-        rows.append(_speed(f"load {what}, from {source}", turns, rounds, target))
-    return rows
-
-
-def _insert_for_ever(replay: TableHandle, item: Any, connection: Any) -> None:
-    """Answers each message with the longest insert since the last."""
-    longest = 0.0
-    while True:
-        for _ in range(1000):
-            began = time.perf_counter()
-            replay.insert(item)
-            longest = max(longest, time.perf_counter() - began)
-        if connection.poll():
-            connection.recv()
-            connection.send(longest)
-            longest = 0.0
-
-
-def insert_delay(workload: Workload, folder: Path, rounds: int) -> Row:
-    checkpointer = checkpointers.DefaultCheckpointer(folder / "series")
-    with Server([workload.table(prioritized=True)], checkpointer=checkpointer) as server:
-        replay = server.attach("replay")
-        _fill(replay, workload)
-        ours, theirs = multiprocessing.Pipe()
-        actor = multiprocessing.get_context("spawn").Process(
-            target=_insert_for_ever, args=(replay, nested(workload.item()), theirs)
-        )
-        actor.start()
-        theirs.close()
-        worst = []
-
-        def longest_insert(during: Callable[[], object]) -> float:
-            ours.send(None)
-            ours.recv()
-            during()
-            ours.send(None)
-            return 1e3 * float(ours.recv())
-
-        def while_saving() -> float:
-            worst.append(longest_insert(server.checkpoint))
-            return worst[-1]
-
-        turns = {"saving": while_saving, "idle": lambda: longest_insert(lambda: time.sleep(0.5))}
-        try:
-            figures = interleave(turns, rounds, warm_up=0)
-        finally:
-            actor.kill()
-            actor.join()
-    check = Check("longest of all while saving", max(worst), at_most=50)
-    return Row(f"longest insert, {workload.capacity:,} items", "ms", figures, [check])
-
-
-def run(folder: Path | None, quick: bool) -> list[Row]:
-    rounds = 2 if quick else 5
-    large = ATARI.resized(int((0.2e9 if quick else 2e9) / ATARI.item_bytes))
-    small = VECTOR.resized(100_000) if quick else VECTOR
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        return [
-            *save_and_load(large, Path(scratch), rounds, 0.7),
-            # Here building the index counts as much as moving the bytes, and NumPy builds none.
-            *save_and_load(small, Path(scratch), rounds, None),
-            insert_delay(small, Path(scratch), 2 * rounds),
-        ]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="a tenth of the size, and few rounds")
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    parser.add_argument("--folder", type=Path, help="on the disk to measure (default: $TMPDIR)")
-    arguments = parser.parse_args()
-    rows = run(arguments.folder, arguments.quick)
-    for row in rows:
-        figures = ", ".join(f"{side} {figure.median:.3g}" for side, figure in row.figures.items())
-        print(f"{row.name} ({row.unit}): {figures}; {'; '.join(map(str, row.checks))}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(list(map(dataclasses.asdict, rows)), indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    for prepare in (_uncache, _cache):
+        yield {OURS: partial(our_load, prepare), NUMPY: partial(numpy_load, prepare)}

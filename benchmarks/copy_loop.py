@@ -54,7 +54,7 @@ class CopyLoop:
             self._rows = library().map_rows(file.fileno(), self._bytes)
 
     def turn(self, direction: str, count: int) -> Turn:
-        """`direction` is "read" or "write"."""
+        """Makes a turn that copies batches of `count` rows. `direction` is "read" or "write"."""
         copy = getattr(library(), f"{direction}_rows")
         batch = np.ones(count * self._row_bytes + 64, np.uint8)
         batch = batch[-batch.ctypes.data % 64 :]

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from benchmarks import ours
-from benchmarks.results import OURS, Check, Row
+from benchmarks.processes import FORK, run_together
+from benchmarks.results import OURS, Check, Row, factor
 from benchmarks.settings import Settings
 from benchmarks.timing import Figure
-from benchmarks.workloads import BETA, VECTOR, nested
+from benchmarks.workloads import VECTOR, Call
 
 WORKLOAD = VECTOR.resized(100_000)
-SECONDS = 1.5
-ACTOR_COUNTS = (1, 2, 4, 8, 16, 32, 64)
-
-Call = Callable[[], Any]
+SECONDS = 1.0
+ROUNDS = 3
+ACTOR_COUNTS = (1, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -29,53 +29,55 @@ class Side:
     learn: Call
 
 
-def _work(call: Call, barrier: Any, window: Any, timed: bool, results: Any, role: str) -> None:
-    call()
-    barrier.wait()
-    barrier.wait()
-    begin, end = window
-    clock, calls, latencies = time.perf_counter, 0, []
-    while clock() < begin:  # until every process has got going
-        call()
-    while (before := clock()) < end:
-        call()
-        calls += 1
-        if timed:
-            latencies.append(clock() - before)
-    results.put((role, calls, np.array(latencies, np.float32)))
+@dataclass(frozen=True)
+class Outcome:
+    """What one process did."""
+
+    calls_a_second: float
+    latencies: Any
 
 
-def run(side: Side, actors: int, learners: int, seconds: float, timed: bool = False) -> Any:
-    """For "insert" and "learn": each process's calls a second, and the seconds of each call."""
-    context = multiprocessing.get_context("fork")
-    roles = ["insert"] * actors + ["learn"] * learners
-    barrier, window, results = (
-        context.Barrier(len(roles) + 1),
-        context.RawArray("d", 2),
-        context.Queue(),
-    )
-    workers = [
-        context.Process(
-            target=_work, args=(getattr(side, role), barrier, window, timed, results, role)
-        )
-        for role in roles
-    ]
-    for worker in workers:
-        worker.start()
-    barrier.wait(120)
-    begin = time.perf_counter() + 0.1 + 0.01 * actors
-    window[:] = [begin, begin + seconds]
-    barrier.wait(120)
-    reports = [results.get(timeout=120) for _ in workers]
-    for worker in workers:
-        worker.join()
+def run(
+    side: Side, actors: int, seconds: float, timed: bool = False
+) -> tuple[list[Outcome], Outcome]:
+    """Returns the actors' outcomes and the learner's. Latencies are kept only if `timed`."""
+    begin = FORK.RawValue("d")
+
+    def set_begin() -> None:
+        begin.value = time.perf_counter() + 0.1 + 0.01 * actors
+
+    barrier = FORK.Barrier(actors + 1, action=set_begin)
+
+    def process(call: Call) -> Outcome:
+        call()
+        barrier.wait()
+        clock, calls, latencies = time.perf_counter, 0, []
+        start, end = begin.value, begin.value + seconds
+        while clock() < start:  # until every process has got going
+            call()
+        before = clock()
+        while before < end:
+            call()
+            calls += 1
+            if timed:
+                latencies.append(clock() - before)
+            before = clock()
+        return Outcome(calls / seconds, np.array(latencies, np.float32))
+
+    calls = [side.insert] * actors + [side.learn]
+    *inserting, learning = run_together([functools.partial(process, call) for call in calls])
+    return inserting, learning
+
+
+def _item_rates(inserting: list[Outcome], learning: Outcome) -> dict[str, float]:
     return {
-        role: (
-            [calls / seconds for name, calls, _ in reports if name == role],
-            np.concatenate([latencies for name, _, latencies in reports if name == role]),
-        )
-        for role in set(roles)
+        "Inserted": sum(actor.calls_a_second for actor in inserting),
+        "Sampled": WORKLOAD.batch * learning.calls_a_second,
     }
+
+
+def _actors(count: int) -> str:
+    return "1 actor" if count == 1 else f"{count} actors"
 
 
 def _peer_sides(settings: Settings) -> dict[str, Side]:
@@ -94,77 +96,81 @@ def _peer_sides(settings: Settings) -> dict[str, Side]:
         # Its priorities cannot be shared between processes, so it samples uniformly.
         buffer = peer_torchrl.full_buffer(WORKLOAD, shared=True)
         step = peer_torchrl.tensordict(item)
-
-        def alone(call: Call) -> Any:
-            if peer_torchrl.torch.get_num_threads() > 1:
-                peer_torchrl.torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-            return call()
-
-        sides["TorchRL"] = Side(
-            lambda: alone(lambda: buffer.add(step)), lambda: alone(buffer.sample)
-        )
+        peer_torchrl.torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        sides["TorchRL"] = Side(lambda: buffer.add(step), buffer.sample)
     return sides
 
 
 def rows(settings: Settings) -> Iterator[Row]:
     seconds = 0.2 if settings.quick else SECONDS
     with ours.full_table(WORKLOAD, prioritized=True) as replay:
-        item = nested(WORKLOAD.item())
-        our_side = Side(
-            lambda: replay.insert(item), ours.learner_step(replay, WORKLOAD.batch, BETA)
-        )
-        sides = {OURS: our_side} | _peer_sides(settings)
-        for actors in (1, 8):
-            yield from against_peers(sides, actors, seconds, settings.rounds(5))
-        for actors in (1, 8):
-            yield from latencies(our_side, actors, seconds)
-        yield from scaling(our_side, seconds, settings)
+        our_side = Side(ours.insert(replay, WORKLOAD), ours.learn(replay, WORKLOAD))
+        yield from latencies(settings, our_side, seconds)
+        yield from crowding(settings, our_side, seconds)
+        yield from against_peers(settings, our_side, seconds)
 
 
-def against_peers(
-    sides: dict[str, Side], actors: int, seconds: float, rounds: int
-) -> Iterator[Row]:
-    runs = [
-        {name: run(side, actors, 1, seconds) for name, side in sides.items()} for _ in range(rounds)
-    ]
-    for role, what, each in (("insert", "inserts", 1), ("learn", "samples", WORKLOAD.batch)):
-        figures = {
-            name: Figure.of([each * sum(result[name][role][0]) for result in runs])
-            for name in sides
-        }
-        row = Row(f"{actors} + 1 processes, {what}", "items/s", figures)
-        if "cpprb" in sides:
-            row.checks.append(Check("ours / cpprb", row.ratio(OURS, "cpprb"), at_least=20))
-        yield row
+def against_peers(settings: Settings, our_side: Side, seconds: float) -> Iterator[Row]:
+    sides: dict[str, Side] = {}
+    for actors in (1, 8):
+        names = {what: f"{_actors(actors)}, {what.lower()}" for what in ("Inserted", "Sampled")}
+        if not settings.wants(*names.values()):
+            continue
+        sides = sides or {OURS: our_side} | _peer_sides(settings)
+        runs = [
+            {label: _item_rates(*run(side, actors, seconds)) for label, side in sides.items()}
+            for _ in range(settings.rounds(ROUNDS))
+        ]
+        for what, name in names.items():
+            figures = {side: Figure.of([rates[side][what] for rates in runs]) for side in sides}
+            row = Row("load", name, "items a second", figures)
+            peers = [side for side in sides if side != OURS]
+            if peers:
+                fastest = max(peers, key=row.ratio)
+                row.notes["Fastest peer"] = fastest
+                row.notes["Our rate over its"] = factor(row.ratio(OURS, fastest))
+            if actors == 8 and "cpprb" in sides:
+                row.checks.append(Check("ours / cpprb", row.ratio(OURS, "cpprb"), at_least=20))
+            yield row
 
 
-def latencies(side: Side, actors: int, seconds: float) -> Iterator[Row]:
-    result = run(side, actors, 1, seconds, timed=True)
-    for role, what in (("insert", "insert"), ("learn", "sample + update")):
-        times = result[role][1] * 1e6
-        figures = {
-            f"p{rank:g}": Figure.of([float(np.percentile(times, rank))]) for rank in (50, 99, 99.9)
-        }
-        yield Row(f"{actors} + 1 processes, latency of {what}", "µs", figures)
+def latencies(settings: Settings, side: Side, seconds: float) -> Iterator[Row]:
+    for actors in (1, 8):
+        names = [
+            f"{_actors(actors)}, latency of {call}" for call in ("insert", "sample and update")
+        ]
+        if not settings.wants(*names):
+            continue
+        inserting, learning = run(side, actors, seconds, timed=True)
+        for name, outcomes in zip(names, (inserting, [learning]), strict=True):
+            times = 1e6 * np.concatenate([outcome.latencies for outcome in outcomes])
+            figures = {
+                f"p{rank:g}": Figure.of([float(np.percentile(times, rank))])
+                for rank in (50, 99, 99.9)
+            }
+            yield Row("latency", name, "µs", figures)
 
 
-def scaling(side: Side, seconds: float, settings: Settings) -> Iterator[Row]:
-    counts = (1, 8, 64) if settings.quick else ACTOR_COUNTS
-    runs = [
-        {count: run(side, count, 1, seconds) for count in counts} for _ in range(settings.rounds(7))
-    ]
-    for count in counts:
-        inserts = [result[count]["insert"][0] for result in runs]
-        samples = [WORKLOAD.batch * result[count]["learn"][0][0] for result in runs]
-        totals = [sum(rates) for rates in inserts]
-        row = Row(
-            f"{count} + 1 processes",
-            "items/s",
-            {"inserts": Figure.of(totals), "samples": Figure.of(samples)},
-        )
-        slowest = Figure.of([min(rates) * count / sum(rates) for rates in inserts])
-        row.checks.append(Check("slowest actor / mean", slowest.median))
-        if count == 64:
-            ratios = [sum(result[64]["insert"][0]) / sum(result[8]["insert"][0]) for result in runs]
-            row.checks.append(Check("64 actors / 8", Figure.of(ratios).median, at_least=0.7))
-        yield row
+def crowding(settings: Settings, side: Side, seconds: float) -> Iterator[Row]:
+    """Measures the rates as the actors come to outnumber the cores."""
+    names = {count: f"{_actors(count)} and a learner" for count in ACTOR_COUNTS}
+    runs: dict[int, list[Any]] = {count: [] for count in names if settings.wants(names[count])}
+    for _ in range(settings.rounds(ROUNDS)):
+        for count, found in runs.items():
+            found.append(run(side, count, seconds))
+    rows_by_count = {}
+    for count, found in runs.items():
+        rates = [_item_rates(*outcomes) for outcomes in found]
+        figures = {what: Figure.of([rate[what] for rate in rates]) for what in rates[0]}
+        slowest = Figure.of([_slowest_over_mean(inserting) for inserting, _ in found])
+        notes = {"Slowest actor over the mean": factor(slowest.median)}
+        rows_by_count[count] = Row("crowding", names[count], "items a second", figures, notes)
+    if {8, 64} <= rows_by_count.keys():
+        few, many = (rows_by_count[count].figures["Inserted"].median for count in (8, 64))
+        rows_by_count[64].checks.append(Check("64 actors / 8", many / few, at_least=0.7))
+    yield from rows_by_count.values()
+
+
+def _slowest_over_mean(actors: list[Outcome]) -> float:
+    rates = [actor.calls_a_second for actor in actors]
+    return min(rates) * len(rates) / sum(rates)

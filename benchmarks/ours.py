@@ -1,18 +1,25 @@
-"""Full tables of our own."""
+"""Full tables of our own, and the calls that are timed on them.
+
+scripts/compare-benchmarks runs this file on old revisions too, so it imports only public names.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from benchmarks.workloads import Workload, nested, priorities
-from shmreplay import Server, TableHandle, Windows
-
-EPISODE, WINDOW, WINDOWS = 123, 32, 8
+from benchmarks.workloads import (
+    BETA,
+    EPISODE,
+    WINDOW,
+    Call,
+    Workload,
+    episode_ends,
+    nested,
+    priorities,
+)
+from shmreplay import Server, Spec, TableHandle, Transitions, Windows
 
 
 def settle(replay: TableHandle) -> None:
@@ -22,26 +29,50 @@ def settle(replay: TableHandle) -> None:
         time.sleep(0.05)
 
 
+def fill(replay: TableHandle, workload: Workload) -> None:
+    for chunk in workload.chunks():
+        count = len(next(iter(chunk.values())))
+        replay.extend(nested(chunk), priorities(count))
+    settle(replay)
+
+
+def fill_by_steps(replay: TableHandle, workload: Workload, num_envs: int = 1024) -> None:
+    """Fills a table of transitions, and goes on until half of them have been replaced."""
+    with stepping(replay, workload, num_envs) as step:
+        for _ in range(10 + 3 * workload.capacity // (2 * num_envs)):
+            step()
+    settle(replay)
+
+
 @contextlib.contextmanager
-def full_table(workload: Workload, prioritized: bool = False, **changes: Any) -> Iterator[Any]:
-    with Server([workload.table(prioritized=prioritized, **changes)]) as server:
+def full_table(workload: Workload, prioritized: bool = False) -> Iterator[TableHandle]:
+    with Server([workload.table(prioritized=prioritized)]) as server:
         replay = server.attach("replay")
-        for chunk in workload.chunks():
-            replay.extend(nested(chunk), priorities(len(next(iter(chunk.values())))))
-        settle(replay)
+        fill(replay, workload)
         yield replay
 
 
 @contextlib.contextmanager
-def full_windows(
-    workload: Workload, length: int = WINDOW, episode: int = EPISODE, **changes: Any
-) -> Iterator[Any]:
-    """Windows at every step of episodes that have `workload.capacity` steps in all."""
-    episodes = workload.capacity // episode
-    sized = workload.resized(episodes * (episode - length + 1))
-    with Server([sized.table(items=Windows(length), **changes)]) as server:
+def full_transitions(
+    workload: Workload, prioritized: bool = False, n_step: int = 1, num_envs: int = 1024
+) -> Iterator[TableHandle]:
+    fields = workload.fields
+    signature = {"observation": Spec(*fields["obs"]), "action": Spec(*fields["action"])}
+    table = workload.table(prioritized=prioritized, signature=signature, items=Transitions(n_step))
+    with Server([table]) as server:
         replay = server.attach("replay")
-        steps = nested(workload.items(episode))
+        fill_by_steps(replay, workload, num_envs)
+        yield replay
+
+
+@contextlib.contextmanager
+def full_windows(workload: Workload) -> Iterator[TableHandle]:
+    """Gives windows at every step of episodes that have `workload.capacity` steps in all."""
+    episodes = workload.capacity // EPISODE
+    sized = workload.resized(episodes * (EPISODE - WINDOW + 1))
+    with Server([sized.table(items=Windows(WINDOW))]) as server:
+        replay = server.attach("replay")
+        steps = nested(workload.items(EPISODE))
         with replay.stream() as stream:
             for _ in range(episodes):
                 stream.extend(steps)
@@ -50,13 +81,46 @@ def full_windows(
         yield replay
 
 
-def learner_step(replay: TableHandle, batch_size: int, beta: float) -> Any:
-    """With importance weights, because the peers compute them inside their `sample`."""
-    new_priorities = np.asarray(priorities(batch_size, 1))
+def insert(replay: TableHandle, workload: Workload) -> Call:
+    """Builds the item's dict in each call, as an actor has to: the fastest peers need none."""
+    obs, action, reward, next_obs, done = workload.transition()
+    return lambda: replay.insert(
+        {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, "done": done}
+    )
 
-    def step() -> None:
+
+def extend(replay: TableHandle, workload: Workload, count: int) -> Call:
+    items = nested(workload.items(count))
+    return lambda: replay.extend(items)
+
+
+def sample(replay: TableHandle, count: int) -> Call:
+    return lambda: replay.sample(count)
+
+
+def learn(replay: TableHandle, workload: Workload) -> Call:
+    """Samples and updates, with the importance weights that the peers compute as they sample."""
+    batch_size = workload.batch
+    new_priorities = priorities(batch_size, 1)
+
+    def call() -> None:
         info = replay.sample(batch_size).info
-        info.importance_weights(beta)
+        info.importance_weights(BETA)
         replay.update_priorities(info.key, new_priorities)
 
-    return step
+    return call
+
+
+@contextlib.contextmanager
+def stepping(replay: TableHandle, workload: Workload, num_envs: int) -> Iterator[Call]:
+    """Opens a stream, and gives a call that writes one step of all its environments."""
+    obs, action, reward, next_obs, _ = workload.items(num_envs).values()
+    ends = episode_ends(num_envs)
+
+    def call() -> None:
+        terminated, truncated = next(ends)
+        stream.step(action, reward, next_obs, terminated, truncated)
+
+    with replay.stream(num_envs, autoreset="next_step") as stream:
+        stream.start(obs)
+        yield call

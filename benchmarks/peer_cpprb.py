@@ -7,7 +7,7 @@ from typing import Any
 import cpprb
 import numpy as np
 
-from benchmarks.workloads import ALPHA, BETA, Workload, priorities
+from benchmarks.workloads import ALPHA, BETA, Call, Workload, priorities
 
 
 def full_buffer(workload: Workload, prioritized: bool = False, shared: bool = False) -> Any:
@@ -31,3 +31,25 @@ def learner_step(buffer: Any, batch_size: int) -> Any:
     return lambda: buffer.update_priorities(
         buffer.sample(batch_size, BETA)["indexes"], new_priorities
     )
+
+
+def insert(workload: Workload) -> Call:
+    buffer, item = full_buffer(workload), workload.item()
+    return lambda: buffer.add(**item)
+
+
+def extend(workload: Workload, count: int) -> Call:
+    buffer, items = full_buffer(workload), workload.items(count)
+    return lambda: buffer.add(**items)
+
+
+step = extend
+
+
+def sample(workload: Workload) -> Call:
+    buffer, count = full_buffer(workload), workload.batch
+    return lambda: buffer.sample(count)
+
+
+def learn(workload: Workload) -> Call:
+    return learner_step(full_buffer(workload, prioritized=True), workload.batch)

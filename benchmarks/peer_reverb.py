@@ -30,7 +30,8 @@ def turns(workload: Any, alpha: float | None) -> Iterator[Callable[[str], Callab
 
         def ask(operation: str) -> float:
             print(operation, file=worker.stdin, flush=True)
-            if not (answer := worker.stdout.readline()):
+            answer = worker.stdout.readline()
+            if not answer:
                 raise RuntimeError(f"Reverb's process ended; to see why, run {command}")
             return float(answer)
 

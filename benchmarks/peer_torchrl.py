@@ -10,9 +10,41 @@ import torch
 from tensordict import TensorDict
 from torchrl import data
 
-from benchmarks.workloads import ALPHA, BETA, Fields, Workload, nested, priorities
+from benchmarks.timing import Turn, repeated
+from benchmarks.workloads import (
+    ALPHA,
+    BETA,
+    EPISODE,
+    WINDOW,
+    WINDOWS,
+    Call,
+    Fields,
+    Workload,
+    nested,
+    priorities,
+)
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
+
+DEFAULT_THREADS = torch.get_num_threads()
+
+
+def with_threads(threads: int, turn: Turn) -> Turn:
+    """Makes a turn run with that many of PyTorch's threads."""
+
+    def run() -> float:
+        torch.set_num_threads(threads)
+        return turn()
+
+    return run
+
+
+def set_ups(side: str, call: Call) -> dict[str, Turn]:
+    """Gives turns on one thread and on all, since either can be the faster."""
+    return {
+        f"{side}: {threads} threads": with_threads(threads, repeated(call))
+        for threads in (1, DEFAULT_THREADS)
+    }
 
 
 def tensordict(fields: Fields, count: int | None = None) -> TensorDict:
@@ -41,21 +73,42 @@ def full_buffer(workload: Workload, prioritized: bool = False, shared: bool = Fa
     return buffer
 
 
-def learner_step(buffer: Any, batch_size: int) -> Any:
-    new_priorities = torch.as_tensor(priorities(batch_size, 1), dtype=torch.float32)
-    return lambda: buffer.update_priority(
-        buffer.sample(return_info=True)[1]["index"], new_priorities
-    )
+def insert(workload: Workload) -> Call:
+    """Builds the `TensorDict` outside the clock, which favours TorchRL."""
+    buffer, item = full_buffer(workload), tensordict(workload.item())
+    return lambda: buffer.add(item)
 
 
-def full_slices(
-    workload: Workload, slices: int, length: int, episode: int, storage: Any, cached: bool
-) -> Any:
-    """The cached mode keeps the episodes' bounds, and is right only until the next write."""
-    sampler = data.SliceSampler(num_slices=slices, traj_key="episode", cache_values=cached)
-    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=slices * length)
+def extend(workload: Workload, count: int) -> Call:
+    buffer, items = full_buffer(workload), batch_of(workload.items(count))
+    return lambda: buffer.extend(items)
+
+
+step = extend
+
+
+def sample(workload: Workload) -> Call:
+    return full_buffer(workload).sample
+
+
+def learn(workload: Workload) -> Call:
+    buffer = full_buffer(workload, prioritized=True)
+    new_priorities = torch.as_tensor(priorities(workload.batch, 1), dtype=torch.float32)
+
+    def call() -> None:
+        _, info = buffer.sample(return_info=True)
+        buffer.update_priority(info["index"], new_priorities)
+
+    return call
+
+
+def windows(workload: Workload) -> Call:
+    """Caches the episodes' bounds. A write empties that cache, and none is timed here."""
+    sampler = data.SliceSampler(num_slices=WINDOWS, traj_key="episode", cache_values=True)
+    storage = data.LazyTensorStorage(workload.capacity)
+    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=WINDOWS * WINDOW)
     for chunk in workload.chunks():
         steps = batch_of(chunk)
-        steps["episode"] = (len(buffer) + torch.arange(len(steps))) // episode
+        steps["episode"] = (len(buffer) + torch.arange(len(steps))) // EPISODE
         buffer.extend(steps)
-    return buffer
+    return buffer.sample

@@ -7,21 +7,17 @@ this process's own node, which is its best place.
 
 from __future__ import annotations
 
-import argparse
 import collections
-import dataclasses
 import itertools
-import json
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
 import shmreplay
-from benchmarks.results import OURS, Row, number
+from benchmarks.results import OURS, Row, factor
 from benchmarks.settings import Settings
 from benchmarks.timing import Figure, Turn, interleave
 from benchmarks.workloads import ALPHA, BETA, VECTOR, Workload, priorities
@@ -36,6 +32,12 @@ GROUP = 100
 """How many items an actor gathers before it sends them, where a row says that it does."""
 MANY = 4096
 """The items of the large call that tells the cost of an item from that of a call."""
+
+SAMPLE_AHEAD = f"prioritized sample and update, up to {AHEAD} batches ahead"
+SAMPLE_IN_STEP = "prioritized sample and update, none ahead"
+INSERT_ONE = "insert one, from a node with no shard"
+INSERT_GROUP = f"insert {GROUP} at once, from a node with no shard"
+COSTS = "the costs of a call, and the estimates"
 
 
 @ray.remote(num_cpus=0, enable_task_events=False)
@@ -74,7 +76,7 @@ def fill(replay: ClusterHandle, shard: Workload) -> None:
 
 
 def turn(work: Callable[[int], object], count: int) -> Turn:
-    """`work(count)` returns when all of it has taken effect."""
+    """Makes a turn of `work(count)`, which returns when all of it has taken effect."""
 
     def timed() -> float:
         began = time.perf_counter()
@@ -92,20 +94,25 @@ def each(call: Callable[[], object]) -> Callable[[int], None]:
     return work
 
 
-def insert_rows(replay: ClusterHandle, peer: Any, settings: Settings) -> Iterator[Row]:
-    local, item, group = replay.local(), VECTOR.item(), VECTOR.items(GROUP)
+def compare(settings: Settings, name: str, turns: dict[str, Turn]) -> Iterator[Row]:
+    if settings.wants(name):
+        row = settings.times("ray", name, turns, rounds=5)
+        row.notes["The actor's time over ours"] = factor(row.ratio(PEER))
+        yield row
 
-    def sent(items: Any) -> Callable[[int], object]:
-        return lambda count: ray.get([peer.add.remote(items) for _ in range(count)][-1])
 
-    turns = {
-        OURS: turn(each(lambda: local.insert(item)), 20_000),
-        f"{PEER}: waiting": turn(each(lambda: ray.get(peer.add.remote(item))), 100),
-        f"{PEER}: not waiting": turn(sent(item), 300),
-    }
-    yield settings.times("insert one", turns).faster_than(PEER, 20)
-    turns = {OURS: turn(each(lambda: local.extend(group)), 2000), PEER: turn(sent(group), 200)}
-    yield settings.times(f"insert {GROUP} at once", turns).faster_than(PEER)
+def insert_rows(remote: ClusterHandle, peer: Any, settings: Settings) -> Iterator[Row]:
+    """Times a remote call on both sides: `remote` has no shard on this node."""
+    item, group = VECTOR.item(), VECTOR.items(GROUP)
+
+    def sent(items: Any) -> Turn:
+        """The peer's fastest way: it sends every call before it waits for the last."""
+        return turn(lambda count: ray.get([peer.add.remote(items) for _ in range(count)][-1]), 200)
+
+    turns = {OURS: turn(each(lambda: remote.insert(item)), 100), PEER: sent(item)}
+    yield from compare(settings, INSERT_ONE, turns)
+    turns = {OURS: turn(each(lambda: remote.extend(group)), 100), PEER: sent(group)}
+    yield from compare(settings, INSERT_GROUP, turns)
 
 
 def sample_rows(replay: ClusterHandle, peer: Any, settings: Settings) -> Iterator[Row]:
@@ -144,60 +151,49 @@ def sample_rows(replay: ClusterHandle, peer: Any, settings: Settings) -> Iterato
 
         return work
 
-    name = f"prioritized sample and update of {size}"
     turns = {
-        OURS: turn(ours_ahead, 800),
-        f"{PEER}: ahead": turn(peer_ahead(AHEAD), 160),
-        f"{PEER}: in step": turn(peer_ahead(1), 160),
+        OURS: turn(ours_ahead, 400),
+        f"{PEER}: a batch a call": turn(peer_ahead(AHEAD), 80),
+        f"{PEER}: as many batches a call as we move": turn(peer_ahead(2, AHEAD // 2), 160),
     }
-    yield settings.times(f"{name}, up to {AHEAD} ahead", turns).faster_than(PEER, 3)
-    turns = {OURS: turn(ours_in_step, 160), PEER: turn(peer_ahead(1), 160)}
-    yield settings.times(f"{name}, none ahead", turns).faster_than(PEER)
-    turns = {OURS: turn(ours_ahead, 800), PEER: turn(peer_ahead(2, AHEAD // 2), 160)}
-    name = f"{name}, the peer rewritten to move {AHEAD // 2} batches a call"
-    yield settings.times(name, turns).faster_than(PEER)
+    yield from compare(settings, SAMPLE_AHEAD, turns)
+    turns = {OURS: turn(ours_in_step, 80), PEER: turn(peer_ahead(1), 80)}
+    yield from compare(settings, SAMPLE_IN_STEP, turns)
 
 
-def costs(there: str, settings: Settings) -> Row:
-    """Of one shard on the other node. CPU time is that of all the threads of a process."""
-    workload = VECTOR.resized(10_000)
-    with ShardedServer(
-        [workload.table(prioritized=True)], name="costs", nodes=[there], patience=60
-    ) as server:
-        replay, item = server.attach("replay"), VECTOR.item()
-        fill(replay, workload)
-        learner = psutil.Process()
-        shard = psutil.Process(finding.live_server(replay.info.shards[0].server).owner_pid)
+def costs(replay: ClusterHandle, settings: Settings) -> dict[str, Figure]:
+    """Measures calls to one shard on the other node, in µs. CPU time counts all threads."""
+    learner = psutil.Process()
+    shard = psutil.Process(finding.live_server(replay.info.shards[0].server).owner_pid)
 
-        def step(size: int) -> Callable[[], object]:
-            ones = np.ones(size)
-            return lambda: replay.update_priorities(replay.sample(size).info.key, ones, wait=False)
+    def step(size: int) -> Callable[[], object]:
+        ones = np.ones(size)
+        return lambda: replay.update_priorities(replay.sample(size).info.key, ones, wait=False)
 
-        def cpu(process: psutil.Process, call: Callable[[], object], count: int = 100) -> Turn:
-            def timed() -> float:
-                before = sum(process.cpu_times()[:2])
-                each(call)(count)
-                return float(sum(process.cpu_times()[:2]) - before) / count
+    def cpu(process: psutil.Process, call: Callable[[], object], count: int = 100) -> Turn:
+        def timed() -> float:
+            before = sum(process.cpu_times()[:2])
+            each(call)(count)
+            return float(sum(process.cpu_times()[:2]) - before) / count
 
-            return timed
+        return timed
 
-        turns = {
-            "a call for 1 item, round trip": turn(each(step(1)), 200),
-            "a call for 1 item, learner's CPU": cpu(learner, step(1)),
-            "a call for 1 item, shard's CPU": cpu(shard, step(1)),
-            f"a call for {MANY} items, learner's CPU": cpu(learner, step(MANY)),
-            f"a call for {MANY} items, shard's CPU": cpu(shard, step(MANY)),
-            "an insert from a node with no shard": turn(each(lambda: replay.insert(item)), 200),
-        }
-        return Row.of_times("costs", interleave(turns, settings.rounds(), 1))
+    turns = {
+        "a call for 1 item, round trip": turn(each(step(1)), 100),
+        "a call for 1 item, learner's CPU": cpu(learner, step(1)),
+        "a call for 1 item, shard's CPU": cpu(shard, step(1)),
+        f"a call for {MANY} items, learner's CPU": cpu(learner, step(MANY)),
+        f"a call for {MANY} items, shard's CPU": cpu(shard, step(MANY)),
+    }
+    return Row.of_times("ray costs", COSTS, interleave(turns, settings.rounds(5), 1)).figures
 
 
-def estimates(measured: Row) -> Iterator[Row]:
-    """The CPU time of one learner's batch, were costs to stay as they are with one shard."""
+def estimates(measured: dict[str, Figure]) -> Iterator[Row]:
+    """Estimates the CPU time of a batch, were costs to stay as they are with one shard."""
 
     def cost(whose: str, calls: float, items: float) -> Figure:
-        call = measured.figures[f"a call for 1 item, {whose}'s CPU"].median
-        large = measured.figures[f"a call for {MANY} items, {whose}'s CPU"].median
+        call = measured[f"a call for 1 item, {whose}'s CPU"].median
+        large = measured[f"a call for {MANY} items, {whose}'s CPU"].median
         return Figure.of([calls * call + items * (large - call) / MANY])
 
     for nodes, ahead in itertools.product((8, 64), (0, AHEAD, 128)):
@@ -206,42 +202,31 @@ def estimates(measured: Row) -> Iterator[Row]:
             "learner's CPU": cost("learner", (nodes - 1) * calls, VECTOR.batch),
             "each shard's CPU": cost("shard", calls, VECTOR.batch / nodes),
         }
-        yield Row(f"ESTIMATE for a batch on {nodes} nodes, prefetch={ahead}", "µs", figures)
+        name = f"estimate for a batch on {nodes} nodes, prefetch={ahead}"
+        yield Row("ray estimates", name, "µs", figures)
 
 
-def run(settings: Settings) -> Iterator[Row]:
+def rows(settings: Settings) -> Iterator[Row]:
+    names = (SAMPLE_AHEAD, SAMPLE_IN_STEP, INSERT_ONE, INSERT_GROUP, COSTS)
+    if "cpprb" not in settings.peers or not settings.wants(*names):
+        return
     whole = settings.scaled(VECTOR)
-    shard = whole.resized(whole.capacity // 2)
+    half = whole.resized(whole.capacity // 2)
     with local_cluster():
         here = ray.get_runtime_context().get_node_id()
         (there,) = (node["NodeID"] for node in ray.nodes() if node["NodeID"] != here)
-        with ShardedServer([shard.table(prioritized=True)], patience=60) as server:
-            replay, peer = server.attach("replay"), full_peer(whole, here)
-            fill(replay, shard)
+        peer = full_peer(whole, here)
+        with ShardedServer([half.table(prioritized=True)], patience=60) as server:
+            replay = server.attach("replay")
+            fill(replay, half)
             yield from sample_rows(replay, peer, settings)
-            yield from insert_rows(replay, peer, settings)
-            ray.kill(peer)
-        yield (measured := costs(there, settings))
-        yield from estimates(measured)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
-    parser.add_argument("--quick", action="store_true", help="small tables and one round")
-    arguments = parser.parse_args()
-    print(__doc__)
-    rows = []
-    for row in run(Settings(("cpprb",), arguments.quick)):
-        print(row.name)
-        for side, figure in row.figures.items():
-            spread = f"{number(figure.low)} to {number(figure.high)}"
-            print(f"  {side}: {number(figure.median)} {row.unit} ({spread})")
-        print("".join(f"  {check}\n" for check in row.checks), end="", flush=True)
-        rows.append(dataclasses.asdict(row))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(rows, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+        table = whole.table(prioritized=True)
+        with ShardedServer([table], name="remote", nodes=[there], patience=60) as server:
+            remote = server.attach("replay")
+            fill(remote, whole)
+            yield from insert_rows(remote, peer, settings)
+            if settings.wants(COSTS):
+                measured = costs(remote, settings)
+                for name, figure in measured.items():
+                    yield Row("ray costs", name, "µs", {"Measured": figure})
+                yield from estimates(measured)

@@ -6,23 +6,22 @@ it also pays for mapping the index as it repairs it.
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
-import json
-import multiprocessing
 import os
 import signal
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
+from benchmarks.processes import FORK
+from benchmarks.results import Row, measured
+from benchmarks.settings import Settings
 from benchmarks.timing import interleave
 from shmreplay import Server, Spec, Table, TableHandle, Windows, rate_limiters, selectors
 
 TARGET_MS = 100
-FORK = multiprocessing.get_context("fork")
 CASES = {
     "Uniform, Fifo": (selectors.Uniform(), selectors.Fifo(), None),
     "Prioritized, Fifo": (selectors.Prioritized(0.6), selectors.Fifo(), None),
@@ -34,7 +33,7 @@ CASES = {
 
 
 def fill_twice(handle: TableHandle, size: int, sequenced: bool) -> None:
-    """The second lap lets the remover scatter the items over the slots."""
+    """Fills the table twice, so that the remover scatters the items over the slots."""
     random = np.random.default_rng(0)
     steps = np.zeros((10_000, 4), np.float32)
     write = handle.stream().extend if sequenced else handle.extend
@@ -80,35 +79,16 @@ def recover(handle: TableHandle) -> float:
         victim.join()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    parser.add_argument("--quick", action="store_true", help="50,000 items; not for the target")
-    options = parser.parse_args()
-    size, rounds = (50_000, 3) if options.quick else (1_000_000, 11)
+def rows(settings: Settings) -> Iterator[Row]:
+    size = 50_000 if settings.quick else 1_000_000
     signature, limiter = Spec((4,), "float32"), rate_limiters.MinSize(1)
-    tables = [
-        Table(name, sampler, remover, size, limiter, signature=signature, items=items)
-        for name, (sampler, remover, items) in CASES.items()
-    ]
-    with Server(tables) as server:
-        handles = {name: server.attach(name) for name in CASES}
-        for name, handle in handles.items():
-            fill_twice(handle, size, sequenced=CASES[name][2] is not None)
-        turns = {name: lambda handle=handle: recover(handle) for name, handle in handles.items()}
-        figures = interleave(turns, rounds, warm_up=0)
-        for handle in handles.values():
-            assert len(handle) == size and handle._attached().core.audit(None) == []
-
-    print(f"Recovery with {size:,} items, in ms: median (quartiles); target under {TARGET_MS}")
-    for name, figure in figures.items():
-        verdict = "" if options.quick else "met" if figure.median < TARGET_MS else "MISSED"
-        print(f"  {name:32}{figure.median:7.1f} ({figure.low:.1f} to {figure.high:.1f}) {verdict}")
-    if options.json:
-        results = {name: dataclasses.asdict(figure) for name, figure in figures.items()}
-        report = {"items": size, "target_ms": TARGET_MS, "recovery_ms": results}
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    for name in filter(settings.wants, CASES):
+        sampler, remover, items = CASES[name]
+        table = Table("replay", sampler, remover, size, limiter, signature=signature, items=items)
+        with Server([table]) as server:
+            handle = server.attach("replay")
+            fill_twice(handle, size, sequenced=items is not None)
+            figures = interleave({name: partial(recover, handle)}, settings.rounds(7), warm_up=0)
+            assert len(handle) == size
+            assert handle._attached().core.audit(None) == []
+        yield measured("recovery", name, "ms", figures[name], TARGET_MS)

@@ -6,7 +6,6 @@ Reverb is tried in several set-ups, and its fastest counts.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import importlib
@@ -16,14 +15,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from benchmarks.results import OURS, Row
 from benchmarks.reverb_environment import reverb_python
 from benchmarks.timing import interleave
+
+if TYPE_CHECKING:  # Reverb's process runs this file too, and has no shmreplay.
+    from benchmarks.settings import Settings
 
 BATCH = 256
 TRANSITION = {
@@ -34,7 +36,10 @@ TRANSITION = {
     "done": ((), "bool"),
 }
 TARGETS = {"insert": 5, "read": 50}
-LABELS = {"insert": "append and create_item", "read": f"a batch of {BATCH}"}
+LABELS = {
+    "insert": "`append` and `create_item`",
+    "read": f"a batch of {BATCH} from `TrajectoryDataset`",
+}
 # For inserts, the steps that a writer keeps, which bound the length of Reverb's chunks. For reads,
 # the workers of an iterator and the samples that each has in flight.
 SET_UPS = {
@@ -131,7 +136,7 @@ def serve_turns(library: str, capacity: int) -> None:
 @contextlib.contextmanager
 def started(python: str, library: str, capacity: int) -> Iterator[Any]:
     """Gives a function that has the library's process take one turn."""
-    command = [python, "-m", "benchmarks.reverb_api", "--side", library, str(capacity)]
+    command = [python, "-m", "benchmarks.reverb_api", library, str(capacity)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     root = Path(__file__).resolve().parent.parent
     with (
@@ -140,7 +145,8 @@ def started(python: str, library: str, capacity: int) -> Iterator[Any]:
     ):
 
         def answer() -> str:
-            if not (line := process.stdout.readline()):
+            line = process.stdout.readline()
+            if not line:
                 log.seek(0)
                 raise SystemExit(f"the {library} side failed:\n{log.read()[-4000:]}")
             return line
@@ -153,56 +159,31 @@ def started(python: str, library: str, capacity: int) -> Iterator[Any]:
         yield turn
 
 
-def measure(quick: bool) -> dict[str, Any]:
-    capacity, rounds, warm_up = (5_000, 3, 1) if quick else (100_000, 11, 2)
+def rows(settings: Settings) -> Iterator[Row]:
+    operations = [operation for operation, name in LABELS.items() if settings.wants(name)]
+    if "Reverb" not in settings.peers or not operations:
+        return
+    capacity, rounds, warm_up = (5_000, 3, 1) if settings.quick else (100_000, 11, 2)
     counts = {
         "reverb": {"insert": 2_000, "read": 60},
         "shmreplay": {"insert": 20_000, "read": 3_000},
     }
-    results: dict[str, Any] = {}
     with (
         started(reverb_python(), "reverb", capacity) as theirs,
         started(sys.executable, "shmreplay", capacity) as ours,
     ):
-        for operation, target in TARGETS.items():
-            sides = {
-                f"{library} {set_up}": functools.partial(
+        libraries = (("Reverb", "reverb", theirs), (OURS, "shmreplay", ours))
+        for operation in operations:
+            turns = {
+                f"{side}: {set_up}": functools.partial(
                     turn, operation, counts[library][operation], set_up
                 )
-                for library, turn in (("reverb", theirs), ("shmreplay", ours))
+                for side, library, turn in libraries
                 for set_up in SET_UPS[library][operation]
             }
-            figures = interleave(sides, rounds, warm_up)
-            *peers, own = (figure.median for figure in figures.values())
-            results[operation] = {
-                "capacity": capacity,
-                "seconds": {name: asdict(figure) for name, figure in figures.items()},
-                "reverb": min(peers),
-                "shmreplay": own,
-                "ratio": min(peers) / own,
-                "target": target,
-            }
-    return results
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
-    parser.add_argument("--quick", action="store_true", help="small tables and few rounds")
-    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.side:
-        return serve_turns(arguments.side[0], int(arguments.side[1]))
-    results = measure(arguments.quick)
-    for operation, row in results.items():
-        print(
-            f"{LABELS[operation]:<24} Reverb {row['reverb'] * 1e6:8.1f} µs   shmreplay "
-            f"{row['shmreplay'] * 1e6:6.1f} µs   {row['ratio']:5.1f}x   target {row['target']}x: "
-            f"{'met' if row['ratio'] >= row['target'] else 'MISSED'}"
-        )
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+            row = Row.of_times("reverb", LABELS[operation], interleave(turns, rounds, warm_up))
+            yield row.against_fastest_peer(TARGETS[operation])
 
 
 if __name__ == "__main__":
-    main()
+    serve_turns(sys.argv[1], int(sys.argv[2]))

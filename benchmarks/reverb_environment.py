@@ -16,9 +16,11 @@ INTERPRETERS = ("python3.11", "python3.10")
 
 
 def reverb_python() -> str:
-    """A Python that imports `reverb`: $REVERB_PYTHON, or else one that is set up on first use."""
-    if given := os.environ.get(VARIABLE):
-        if (found := shutil.which(given)) is None:
+    """Finds a Python that imports `reverb`: $REVERB_PYTHON, or one that is set up on first use."""
+    given = os.environ.get(VARIABLE)
+    if given:
+        found = shutil.which(given)
+        if found is None:
             raise SystemExit(f"${VARIABLE} is {given!r}, which is not a program")
         return found
     python = ENVIRONMENT / "bin" / "python"

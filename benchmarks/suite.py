@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import ours
-from benchmarks.workloads import ATARI, BETA, IMAGE, VECTOR, WORKLOADS, nested
+from benchmarks.workloads import ATARI, IMAGE, VECTOR, WINDOWS, WORKLOADS, nested
 from shmreplay import Server, Spec, Transitions
 
 pytestmark = pytest.mark.benchmark(min_time=0.002, max_time=0.5, warmup=True, warmup_iterations=200)
@@ -38,12 +38,22 @@ def test_borrow_32(benchmark, full):
 
 def test_sample_and_update(benchmark):
     with ours.full_table(VECTOR, prioritized=True) as replay:
-        benchmark(ours.learner_step(replay, VECTOR.batch, BETA))
+        benchmark(ours.learn(replay, VECTOR))
+
+
+def test_step_of_1024_environments(benchmark):
+    with ours.full_transitions(VECTOR) as replay, ours.stepping(replay, VECTOR, 1024) as step:
+        benchmark(step)
+
+
+def test_sample_transitions(benchmark):
+    with ours.full_transitions(VECTOR, n_step=3) as replay:
+        benchmark(replay.sample, VECTOR.batch)
 
 
 def test_sample_windows(benchmark):
     with ours.full_windows(VECTOR) as replay:
-        benchmark(replay.sample, ours.WINDOWS)
+        benchmark(replay.sample, WINDOWS)
 
 
 @pytest.mark.parametrize("operation", ["step", "sample"])

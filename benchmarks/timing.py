@@ -28,8 +28,8 @@ class Figure:
         return cls(median, low, high)
 
 
-def repeated(call: Callable[[], object], seconds: float = 0.05) -> Turn:
-    """A turn that repeats the call for about that long, and gives the seconds a call."""
+def repeated(call: Callable[[], object], seconds: float = 0.03) -> Turn:
+    """Makes a turn that repeats the call for about that long, and gives the seconds a call."""
     count = 1
 
     def turn() -> float:

@@ -9,15 +9,16 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from benchmarks import ours
-from benchmarks.results import OURS, Check, Row
+from benchmarks.results import OURS, Check, Row, factor
 from benchmarks.settings import Settings
-from benchmarks.timing import Turn, repeated
-from benchmarks.workloads import ALPHA, BETA, IMAGE, Workload, nested
+from benchmarks.timing import Turn, interleave, repeated
+from benchmarks.workloads import ALPHA, BETA, EPISODE, IMAGE, WINDOW, WINDOWS, Workload, nested
 from shmreplay import Server, Windows, selectors, storage
 
 LIST_ITEMS, POPULATE = 4_000, 400
@@ -28,9 +29,13 @@ SAMPLERS = {
     "prioritized": selectors.Prioritized(ALPHA),
     "8 slices": selectors.Uniform(),
 }
-# As its own benchmarks set it up; and with the plain ReplayBuffer, cached slices or torch.compile.
-OWN, TUNED = "TorchRL", "TorchRL tuned"
+# As its own benchmarks set it up; and at its fastest, with the plain ReplayBuffer, cached slices,
+# one thread or torch.compile.
+OWN, TUNED = "TorchRL", "TorchRL at its fastest"
 ROUNDS, EXTEND_BY, SAMPLE = 100, 10_000, 3
+CELLS = 36
+# A table with more room than this starts with a huge page, and TorchRL's buffers start with none.
+EMPTY_START_BYTES = 256 << 20
 
 
 def rows(settings: Settings) -> Iterator[Row]:
@@ -38,13 +43,28 @@ def rows(settings: Settings) -> Iterator[Row]:
         return
     cells = []
     for row in itertools.chain(storage_cells(settings), extend_and_sample(settings)):
+        row.figures[TUNED] = min(row.figures[OWN], row.figures[TUNED], key=attrgetter("median"))
+        row.notes = _leads(row.ratio(OWN), row.ratio(TUNED))
         cells.append(row)
-        yield row.faster_than(OWN, 1).faster_than(TUNED, 1)
-    means = [
-        Check(f"{side} / ours", statistics.geometric_mean(row.ratio(side) for row in cells), 10)
-        for side in (OWN, TUNED)
-    ]
-    yield Row(f"geometric mean of {len(cells)} cells", "", {}, means)
+        yield row.expect_lead(TUNED, 1)
+    if len(cells) == CELLS:
+        own, tuned = (
+            statistics.geometric_mean(row.ratio(side) for row in cells) for side in (OWN, TUNED)
+        )
+        check = Check(f"{OWN} / ours", own, at_least=10)
+        yield Row("torchrl", "**geometric mean**", "µs", {}, _leads(own, tuned), [check])
+
+
+def _leads(own: float, tuned: float) -> dict[str, str]:
+    return {"Its time over ours": factor(own), "At its fastest, over ours": factor(tuned)}
+
+
+def _stacked(batch: Any) -> Any:
+    """Stacks a list of items, as TorchRL does with those of its list storage."""
+    return {
+        "a": np.array([item["a"] for item in batch.data]),
+        "b": {"c": np.array([item["b"]["c"] for item in batch.data])},
+    }
 
 
 class OurCell:
@@ -53,33 +73,43 @@ class OurCell:
     ) -> None:
         changes: dict[str, Any] = {"signature": None if kind == "list" else "infer"}
         if kind == "memmap":
-            changes["storage"] = storage.Memmap(stack.enter_context(tempfile.TemporaryDirectory()))
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            changes["storage"] = storage.Memmap(folder, EMPTY_START_BYTES)
+        else:
+            changes["storage"] = storage.SharedMemory(EMPTY_START_BYTES)
         self._kind, self._sliced = kind, sampler == "8 slices"
         if self._sliced:
-            changes["items"] = Windows(ours.WINDOW)
+            changes["items"] = Windows(WINDOW)
         table = work.table(sampler=SAMPLERS[sampler], **changes)
         self.replay = stack.enter_context(Server([table])).attach("replay")
-        self.batch_size = ours.WINDOWS if self._sliced else work.batch
+        self.batch_size = WINDOWS if self._sliced else work.batch
 
     def prepare(self, work: Workload, count: int) -> Callable[[], Any]:
-        """A call that writes that many items or steps."""
-        fields = work.items(count)
+        """Makes a call that writes a batch. As on TorchRL's side, splitting it is timed."""
+        items = nested(work.items(count))
+        values, images = items["a"], items["b"]["c"]
 
         def part(index: Any) -> Any:
-            return nested({name: array[index] for name, array in fields.items()})
+            return {"a": values[index], "b": {"c": images[index]}}
 
-        if not self._sliced:
-            items = [part(row) for row in range(count)] if self._kind == "list" else nested(fields)
-            return lambda: self.replay.extend(items)
-        episodes = [part(slice(at, at + ours.EPISODE)) for at in range(0, count, ours.EPISODE)]
-
-        def write() -> None:
+        def write_episodes() -> None:
             with self.replay.stream() as stream:
-                for steps in episodes:
-                    stream.extend(steps)
+                for start in range(0, count, EPISODE):
+                    stream.extend(part(slice(start, start + EPISODE)))
                     stream.end_episode()
 
-        return write
+        if self._sliced:
+            return write_episodes
+        if self._kind == "list":
+            return lambda: self.replay.extend([part(row) for row in range(count)])
+        return lambda: self.replay.extend(items)
+
+    def readers(self) -> dict[str, Callable[[], Any]]:
+        sample = functools.partial(self.replay.sample, self.batch_size)
+        iterate = self.replay.batches(self.batch_size).__next__
+        if self._kind == "list":
+            return {"sample": lambda: _stacked(sample()), "iterate": lambda: _stacked(iterate())}
+        return {"sample": sample, "iterate": iterate}
 
 
 def their_buffer(
@@ -102,7 +132,7 @@ def their_buffer(
         "without replacement": data.SamplerWithoutReplacement,
         "prioritized": lambda: prioritized_sampler(work.capacity),
         "8 slices": lambda: data.SliceSampler(
-            num_slices=ours.WINDOWS, traj_key="episode", cache_values=side == TUNED
+            num_slices=WINDOWS, traj_key="episode", cache_values=side == TUNED
         ),
     }[sampler]()
     kind_of_buffer = data.TensorDictReplayBuffer if side == OWN else data.ReplayBuffer
@@ -114,7 +144,7 @@ def their_items(work: Workload, count: int, sampler: str) -> Any:
 
     items = batch_of(work.items(count))
     if sampler == "8 slices":
-        items["episode"] = torch.arange(count) // ours.EPISODE
+        items["episode"] = torch.arange(count) // EPISODE
     return items
 
 
@@ -123,29 +153,48 @@ def storage_cells(settings: Settings) -> Iterator[Row]:
         if (kind, sampler) == ("list", "8 slices"):
             continue  # TorchRL slices tensor storages only
         work = settings.scaled(IMAGE.resized(LIST_ITEMS) if kind == "list" else IMAGE)
-        yield from _reading_cells(settings, work, kind, sampler)
-        yield _populate_cell(settings, work, kind, sampler)
+        names = {
+            operation: f"{operation}, {kind}, {sampler}" for operation in ("sample", "iterate")
+        }
+        if settings.wants(*names.values()):
+            yield from _reading_cells(settings, names, work, kind, sampler)
+        name = f"populate, {kind}, {sampler}"
+        if settings.wants(name):
+            yield _populate_cell(settings, name, work, kind, sampler)
 
 
-def _reading_cells(settings: Settings, work: Workload, kind: str, sampler: str) -> Iterator[Row]:
+def _their_turns(own: Turn, tuned: Callable[[], Turn]) -> dict[str, Turn]:
+    from benchmarks.peer_torchrl import DEFAULT_THREADS, with_threads
+
+    turns = {OWN: with_threads(DEFAULT_THREADS, own)}
+    for threads in (DEFAULT_THREADS, 1):
+        turns[f"{TUNED}: {threads} threads"] = with_threads(threads, tuned())
+    return turns
+
+
+def _reading_cells(
+    settings: Settings, names: dict[str, str], work: Workload, kind: str, sampler: str
+) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         cell = OurCell(stack, work, kind, sampler)
         cell.prepare(work, work.capacity)()
-        samplers = {OURS: lambda: cell.replay.sample(cell.batch_size)}
-        iterators = {OURS: cell.replay.batches(cell.batch_size).__next__}
+        readers = {OURS: cell.readers()}
         for side in (OWN, TUNED):
             buffer = their_buffer(stack, work, kind, sampler, side)
             buffer.extend(their_items(work, work.capacity, sampler))
-            samplers[side] = buffer.sample
-            iterators[side] = itertools.chain.from_iterable(itertools.repeat(buffer)).__next__
+            batches = itertools.chain.from_iterable(itertools.repeat(buffer))
+            readers[side] = {"sample": buffer.sample, "iterate": batches.__next__}
         ours.settle(cell.replay)
-        for operation, calls in (("sample", samplers), ("iterate", iterators)):
-            turns = {side: repeated(call) for side, call in calls.items()}
-            yield settings.times(f"{operation}, {kind}, {sampler}", turns, rounds=7)
+        for operation, name in names.items():
+            if settings.wants(name):
+                calls = {side: found[operation] for side, found in readers.items()}
+                tuned = functools.partial(repeated, calls[TUNED])
+                turns = {OURS: repeated(calls[OURS])} | _their_turns(repeated(calls[OWN]), tuned)
+                yield settings.times("torchrl", name, turns, rounds=5)
 
 
-def _populate_cell(settings: Settings, work: Workload, kind: str, sampler: str) -> Row:
-    """Each turn writes into a table or buffer that is new. Making it is not timed."""
+def _populate_cell(settings: Settings, name: str, work: Workload, kind: str, sampler: str) -> Row:
+    """Times a write into a new table or buffer, which has no memory for its items yet."""
 
     def on_new(make_call: Callable[[contextlib.ExitStack], Callable[[], Any]]) -> Turn:
         def turn() -> float:
@@ -162,20 +211,27 @@ def _populate_cell(settings: Settings, work: Workload, kind: str, sampler: str) 
         items = their_items(work, POPULATE, sampler)
         return lambda: buffer.extend(items)
 
-    turns = {
-        OURS: on_new(lambda stack: OurCell(stack, work, kind, sampler).prepare(work, POPULATE))
-    }
-    turns |= {side: on_new(functools.partial(their_call, side)) for side in (OWN, TUNED)}
-    return settings.times(f"populate, {kind}, {sampler}", turns, rounds=7)
+    def our_call(stack: contextlib.ExitStack) -> Callable[[], Any]:
+        cell = OurCell(stack, work, kind, sampler)
+        usage = cell.replay._attached().core.usage()
+        if usage["rows_bytes"] + usage["arena_bytes"] >= POPULATE * work.item_bytes // 10:
+            raise RuntimeError(f"the new table has a head start that TorchRL lacks: {usage}")
+        return cell.prepare(work, POPULATE)
+
+    own, tuned = (on_new(functools.partial(their_call, side)) for side in (OWN, TUNED))
+    turns = {OURS: on_new(our_call)} | _their_turns(own, lambda: tuned)
+    return Row.of_times("torchrl", name, interleave(turns, settings.rounds(5), warm_up=1))
 
 
 def extend_and_sample(settings: Settings) -> Iterator[Row]:
-    for capacity in (10_000,) if settings.quick else (10_000, 100_000, 1_000_000):
-        yield _extend_and_sample_cell(settings, capacity)
+    for capacity in (10_000, 100_000, 1_000_000):
+        name = f"extend and sample, capacity {capacity:,}"
+        if settings.wants(name):
+            yield _extend_and_sample_cell(settings, name, capacity)
 
 
-def _extend_and_sample_cell(settings: Settings, capacity: int) -> Row:
-    from benchmarks.peer_torchrl import data, torch
+def _extend_and_sample_cell(settings: Settings, name: str, capacity: int) -> Row:
+    from benchmarks.peer_torchrl import data, torch, with_threads
 
     values = np.random.default_rng(0).random((EXTEND_BY, 1), np.float32)
     tensor = torch.as_tensor(values)
@@ -199,12 +255,11 @@ def _extend_and_sample_cell(settings: Settings, capacity: int) -> Row:
     work = Workload("one float", {"x": ((1,), "float32")}, capacity, SAMPLE)
     with Server([work.table(signature="infer")]) as server:
         replay = server.attach("replay")
-        eager = rounds_of(their_round(compiled=False))
-        turns = {
-            OURS: rounds_of(lambda: (replay.extend(values), replay.sample(SAMPLE))),
-            OWN: eager,
-            f"{TUNED}: eager": eager,
-        }
+        eager = functools.partial(rounds_of, their_round(compiled=False))
+        turns = {OURS: rounds_of(lambda: (replay.extend(values), replay.sample(SAMPLE)))}
+        turns |= _their_turns(eager(), eager)
         if not settings.quick:
-            turns[f"{TUNED}: compiled"] = rounds_of(their_round(compiled=True))
-        return settings.times(f"extend and sample, capacity {capacity:,}", turns, rounds=7)
+            # PyTorch compiles for the number of threads, so each turn has to find the same.
+            compiled = rounds_of(their_round(compiled=True))
+            turns[f"{TUNED}: compiled"] = with_threads(torch.get_num_threads(), compiled)
+        return settings.times("torchrl", name, turns, rounds=5)

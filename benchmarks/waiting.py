@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import compileall
-import multiprocessing
 import subprocess
 import sys
 import time
@@ -13,13 +12,12 @@ from typing import Any
 import psutil
 
 import shmreplay
-from benchmarks.results import OURS, Check, Row
+from benchmarks.processes import FORK
+from benchmarks.results import OURS, Row, measured
 from benchmarks.settings import Settings
 from benchmarks.timing import Figure
 from benchmarks.workloads import VECTOR
 from shmreplay import Server, Spec, Table, TableFinishedError
-
-FORK = multiprocessing.get_context("fork")
 
 NEW_PROCESS = """
 import sys, time, numpy
@@ -31,10 +29,22 @@ print(imported - began, time.perf_counter() - imported)
 """
 
 
+WAKE_UP = "wake a process and be woken"
+IDLE = ("a blocked client", "an idle coordinator")
+START_LIMITS_MS = {
+    "`import shmreplay`, beyond NumPy": 50,
+    "`attach`": 10,
+    "start a server with three tables of a million items": 500,
+}
+
+
 def rows(settings: Settings) -> Iterator[Row]:
-    yield wake_up(settings)
-    yield idling(settings)
-    yield starting(settings)
+    if settings.wants(WAKE_UP):
+        yield wake_up(settings)
+    if settings.wants(*IDLE):
+        yield from idling(settings)
+    if settings.wants(*START_LIMITS_MS):
+        yield from starting(settings)
 
 
 def _median_round_trip(send: Callable[[], Any], receive: Callable[[], Any]) -> Callable[[], float]:
@@ -52,7 +62,7 @@ def _median_round_trip(send: Callable[[], Any], receive: Callable[[], Any]) -> C
 
 
 def wake_up(settings: Settings) -> Row:
-    """A round trip, in which each of two processes wakes the other once."""
+    """Times a round trip, in which each of two processes wakes the other once."""
     queues = [Table.queue(name, 4, signature=Spec((), "int64")) for name in ("ping", "pong")]
     ping_semaphore, pong_semaphore = FORK.Semaphore(0), FORK.Semaphore(0)
 
@@ -71,10 +81,10 @@ def wake_up(settings: Settings) -> Row:
             echo.start()
         turns = {
             OURS: _median_round_trip(lambda: ping.insert(0), lambda: pong.sample(1)),
-            "semaphores": _median_round_trip(ping_semaphore.release, pong_semaphore.acquire),
+            "Bare semaphores": _median_round_trip(ping_semaphore.release, pong_semaphore.acquire),
         }
         try:
-            return settings.times("wake-up, there and back", turns).within(OURS, "semaphores", 2)
+            return settings.times("waking", WAKE_UP, turns, rounds=7).with_ratio(*turns, at_most=2)
         finally:
             for echo in echoes:
                 echo.kill()
@@ -82,7 +92,7 @@ def wake_up(settings: Settings) -> Row:
 
 
 def _cpu_seconds(pid: int) -> float:
-    """From the scheduler's own clock: psutil's counts whole ticks of 10 ms."""
+    """Reads the scheduler's own clock, since psutil's counts whole ticks of 10 ms."""
     tasks = [thread.id for thread in psutil.Process(pid).threads()]
     total = 0
     for task in tasks:
@@ -91,8 +101,8 @@ def _cpu_seconds(pid: int) -> float:
     return total / 1e9
 
 
-def idling(settings: Settings) -> Row:
-    seconds = 0.3 if settings.quick else 5.0
+def idling(settings: Settings) -> Iterator[Row]:
+    seconds = 0.3 if settings.quick else 3.0
 
     def wait_for_items() -> None:
         try:
@@ -105,7 +115,7 @@ def idling(settings: Settings) -> Row:
         sampler = FORK.Process(target=wait_for_items)
         sampler.start()
         time.sleep(0.5)
-        pids = {"blocked client": sampler.pid, "idle coordinator": server.pid}
+        pids = dict(zip(IDLE, (sampler.pid, server.pid), strict=True))
         before = {side: _cpu_seconds(pid) for side, pid in pids.items()}
         time.sleep(seconds)
         shares = {
@@ -113,20 +123,13 @@ def idling(settings: Settings) -> Row:
         }
         replay.finish()
         sampler.join()
-    figures = {side: Figure.of([share]) for side, share in shares.items()}
-    return Row(
-        "waiting",
-        "% of a core",
-        figures,
-        [Check(side, share, at_most=1) for side, share in shares.items()],
-    )
+    for name, share in shares.items():
+        yield measured("starting and idling", name, "% of a core", Figure.of([share]), at_most=1)
 
 
-def starting(settings: Settings) -> Row:
-    """The server has three prioritized tables of a million items."""
+def starting(settings: Settings) -> Iterator[Row]:
     signatures = (None, Spec((None, None), "float32"), VECTOR.table().info.signature)
     tables = [VECTOR.table(f"t{n}", True, signature=kind) for n, kind in enumerate(signatures)]
-    limits = {"import beyond NumPy": 50, "attach": 10, "server start": 500}
     # An installed package has its bytecode; a checkout may not.
     compileall.compile_dir(shmreplay.__path__[0], quiet=2)
     runs = []
@@ -136,6 +139,6 @@ def starting(settings: Settings) -> Row:
             start = time.perf_counter() - began
             output = subprocess.check_output([sys.executable, "-c", NEW_PROCESS, "t2"])
         runs.append([1e3 * seconds for seconds in (*map(float, output.split()), start)])
-    figures = dict(zip(limits, map(Figure.of, zip(*runs, strict=True)), strict=True))
-    checks = [Check(side, figures[side].median, at_most=limit) for side, limit in limits.items()]
-    return Row("starting", "ms", figures, checks)
+    for column, (name, limit) in enumerate(START_LIMITS_MS.items()):
+        figure = Figure.of([run[column] for run in runs])
+        yield measured("starting and idling", name, "ms", figure, limit)

@@ -1,7 +1,8 @@
-"""The three kinds of item that the benchmarks store."""
+"""The kinds of item that the benchmarks store, and the environments that produce them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,11 @@ import numpy as np
 from shmreplay import Spec, Table, rate_limiters, selectors
 
 ALPHA, BETA = 0.6, 0.4
+SHORTEST_EPISODE, LONGEST_EPISODE = 200, 1_000
+# For windows: the steps of an episode, the steps of a window, and the windows of a batch.
+EPISODE, WINDOW, WINDOWS = 123, 32, 8
 
+Call = Callable[[], object]
 Fields = dict[str, Any]
 """Arrays by dotted name, such as "b.c"."""
 
@@ -43,8 +48,13 @@ class Workload:
     def item(self) -> Fields:
         return {name: array[0] for name, array in self.items(1).items()}
 
+    def transition(self) -> tuple[Any, Any, float, Any, bool]:
+        """Gives obs, action, reward, next_obs and done, typed as an environment returns them."""
+        obs, action, reward, next_obs, done = self.item().values()
+        return obs, action, float(reward), next_obs, bool(done)
+
     def chunks(self) -> Iterator[Fields]:
-        """Enough to fill a table, a few tens of megabytes at a time."""
+        """Yields enough items to fill a table, a few tens of megabytes at a time."""
         count = min(self.capacity, (32 << 20) // self.item_bytes)
         chunk = self.items(count)
         for first in range(0, self.capacity, count):
@@ -76,6 +86,23 @@ def priorities(count: int, seed: int = 0) -> Any:
     return np.random.default_rng(seed).random(count) + 0.01
 
 
+def episode_ends(num_envs: int, steps: int = 3_000) -> Iterator[tuple[Any, Any]]:
+    """Yields, for ever, each step's `terminated` and `truncated` flags for many environments.
+
+    Episodes have random lengths, and the environments start part of the way through theirs. The
+    step after an end is the reset, as with next-step autoreset, so it never ends an episode.
+    """
+    random = np.random.default_rng(0)
+    terminated, truncated = np.zeros((2, steps, num_envs), bool)
+    for env in range(num_envs):
+        end = random.integers(SHORTEST_EPISODE, LONGEST_EPISODE) * random.random() + 1
+        while end < steps:
+            flags = truncated if random.random() < 0.25 else terminated
+            flags[int(end), env] = True
+            end += 1 + random.integers(SHORTEST_EPISODE, LONGEST_EPISODE)
+    return itertools.cycle(list(zip(terminated, truncated, strict=True)))
+
+
 VECTOR = Workload(
     "vector",
     {
@@ -86,6 +113,13 @@ VECTOR = Workload(
         "done": ((), "bool"),
     },
     capacity=1_000_000,
+    batch=256,
+)
+TINY = Workload(
+    "tiny",
+    VECTOR.fields
+    | {"obs": ((4,), "float32"), "action": ((1,), "float32"), "next_obs": ((4,), "float32")},
+    capacity=100_000,
     batch=256,
 )
 IMAGE = Workload(

@@ -1,0 +1,36 @@
+"""The peers' turns at one kind of work.
+
+A peer's module has a function for each kind that it can do: `insert`, `extend`, `step`, `sample`,
+`learn` and `windows`. Each fills a buffer of its own, and returns the call to time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterable, Iterator
+
+from benchmarks import peer_reverb
+from benchmarks.timing import Turn, repeated
+from benchmarks.workloads import ALPHA, Workload
+
+
+@contextlib.contextmanager
+def turns(
+    peers: Iterable[str], work: str, workload: Workload, *sizes: int
+) -> Iterator[dict[str, Turn]]:
+    found: dict[str, Turn] = {}
+    with contextlib.ExitStack() as stack:
+        for peer in peers:
+            if peer == "Reverb":
+                if work in ("insert", "sample", "learn"):
+                    alpha = ALPHA if work == "learn" else None
+                    turn = stack.enter_context(peer_reverb.turns(workload, alpha))
+                    found[peer] = turn("insert" if work == "insert" else "sample")
+                continue
+            module = importlib.import_module(f"benchmarks.peer_{peer.lower()}")
+            if not hasattr(module, work):
+                continue
+            call = getattr(module, work)(workload, *sizes)
+            found |= module.set_ups(peer, call) if peer == "TorchRL" else {peer: repeated(call)}
+        yield found
