@@ -18,6 +18,8 @@ MOVED_MODULES = {
     "shmreplay.compat.columns": "shmreplay.reverb.columns",
     "shmreplay.compat.connection": "shmreplay.reverb.connection",
     "shmreplay.compat.dataset": "shmreplay.reverb.dataset",
+    "shmreplay.compat.destination": "shmreplay.reverb.destination",
+    "shmreplay.compat.history": "shmreplay.reverb.history",
     "shmreplay.compat.patterns": "shmreplay.reverb.patterns",
     "shmreplay.compat.sampling_datasets": "shmreplay.reverb.sampling_datasets",
     "shmreplay.index": "shmreplay.engine",
