@@ -12,7 +12,6 @@ import pytest
 from pickled_values import SERVER, STEP, step
 from support import run_python
 
-import shmreplay
 from shmreplay import Ragged, Server, Spec, checkpointers, storage, structured
 from shmreplay.common.moved_names import MOVED_MODULES
 
@@ -179,44 +178,14 @@ REVERB_PATHS = {
     "pattern_from_transform td_error unpack_pattern",
     "trajectory_writer": "TrajectoryColumn TrajectoryWriter",
 }
-RELEASED_NAMES = [
-    "CheckpointError",
-    "Client",
-    "DeadlineExceededError",
-    "Episodes",
-    "OutOfSpaceError",
-    "Padded",
-    "PatternDataset",
-    "Ragged",
-    "ReplayError",
-    "ReplaySample",
-    "ReverbError",
-    "SampleInfo",
-    "Server",
-    "ServerStoppedError",
-    "SignatureError",
-    "Spec",
-    "Table",
-    "TableFinishedError",
-    "TableHandle",
-    "TableInfo",
-    "TableNotFoundError",
-    "TimestepDataset",
-    "TrajectoryColumn",
-    "TrajectoryDataset",
-    "TrajectoryWriter",
-    "Transitions",
-    "Windows",
-    "Writer",
-    "attach",
-    "checkpointers",
-    "item_selectors",
-    "rate_limiters",
-    "reverb_types",
-    "selectors",
-    "storage",
-    "structured",
-]
+RELEASED_NAMES = """(
+    CheckpointError, Client, DeadlineExceededError, Episodes, OutOfSpaceError, Padded,
+    PatternDataset, Ragged, ReplayError, ReplaySample, ReverbError, SampleInfo, Server,
+    ServerStoppedError, SignatureError, Spec, Table, TableFinishedError, TableHandle, TableInfo,
+    TableNotFoundError, TimestepDataset, TrajectoryColumn, TrajectoryDataset, TrajectoryWriter,
+    Transitions, Windows, Writer, attach, checkpointers, item_selectors, rate_limiters,
+    reverb_types, selectors, storage, structured,
+)"""
 
 
 @pytest.mark.parametrize(
@@ -228,6 +197,5 @@ def test_each_documented_path_works_in_a_new_interpreter(statement):
         for module, names in REVERB_PATHS.items()
         for name in names.split()
     ]
-    names = f"from shmreplay import {', '.join(RELEASED_NAMES)}"
+    names = f"from shmreplay import *; {RELEASED_NAMES}"
     run_python("\n".join(["import shmreplay as reverb", *lines, names]))
-    assert set(RELEASED_NAMES) <= set(shmreplay.__all__)
