@@ -127,12 +127,14 @@ class Collector:
 
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call, or the newest 100,000 of them."""
+        self._crew.alarm.check_pending()
         episodes = self._crew.episodes
         return [episodes.popleft() for _ in range(len(episodes))]
 
     @property
     def steps(self) -> int:
         """The steps that all environments have taken, without those that only reset one."""
+        self._crew.alarm.check_pending()
         return sum(worker.tally.counts[Tally.STEPS] for worker in self._crew.supervisors)
 
     @property

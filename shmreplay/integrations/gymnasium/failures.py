@@ -5,15 +5,21 @@ from __future__ import annotations
 import contextlib
 import pickle
 import signal
+import sys
 import threading
+import time
+import traceback
 import weakref
+from types import FrameType
 
+from shmreplay.common.log import logger
 from shmreplay.errors import ReplayError
 from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.gymnasium.messages import Failure
 
 # Nothing in Python, glibc or the common frameworks uses the middle of the real-time range.
 _SIGNAL = signal.SIGRTMIN + 11
+_RETRY_INTERVAL = 0.02
 
 
 class WorkerError(ReplayError, RuntimeError):
@@ -30,8 +36,9 @@ def error_from(worker: int, failure: Failure) -> WorkerError:
 class Alarm:
     """Holds a collector's first failure, and raises it in the main thread as Ctrl-C would.
 
-    Only the main thread can be interrupted. For a collector made on another one, the table is
-    finished instead, which ends any wait for items that will never come.
+    At an idle prompt, such as a notebook's, the failure waits for the user's next code. Only the
+    main thread can be interrupted. For a collector made on another one, the table is finished
+    instead, which ends any wait for items that will never come.
     """
 
     def __init__(self, handle: TableHandle) -> None:
@@ -44,15 +51,28 @@ class Alarm:
             _alarms.add(self)
 
     def ring(self, error: WorkerError) -> None:
-        """For any thread."""
+        """Reports a failure. In an interactive session, it blocks until the failure is seen."""
         self._errors.append(error)
         if self._errors[0] is not error or self._muted:
             return
         if self._interrupts:
-            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+            self._interrupt_main_thread()
         else:
             with contextlib.suppress(ReplayError):
                 self._handle.finish()
+
+    def _interrupt_main_thread(self) -> None:
+        main = threading.main_thread().ident or 0
+        if not hasattr(sys, "ps1"):
+            signal.pthread_kill(main, _SIGNAL)
+            return
+        if _is_at_prompt(sys._current_frames().get(main)):
+            logger().error("a collector has stopped; its next call raises: %s", self._errors[0])
+        # The handler does nothing if the user's code has ended by the time that it runs.
+        while not self._seen and not self._muted:
+            if not _is_at_prompt(sys._current_frames().get(main)):
+                signal.pthread_kill(main, _SIGNAL)
+            time.sleep(_RETRY_INTERVAL)
 
     def mute(self) -> None:
         self._muted = True
@@ -66,11 +86,30 @@ class Alarm:
         if not self._seen:
             self.check()
 
+    def check_pending(self) -> None:
+        """On the main thread, raises a failure that is waiting to interrupt it."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if self._interrupts and on_main_thread and not self._muted:
+            self.check_unseen()
+
+
+def _is_at_prompt(frame: FrameType | None) -> bool:
+    """Whether this is an interactive session that runs none of the user's code on this stack.
+
+    An exception there would go to the session's own event loop, and end a Jupyter kernel. IPython
+    defines `sys.ps1` as Python's prompt does, and makes `__main__` the namespace of its cells.
+    """
+    if not hasattr(sys, "ps1"):
+        return False
+    namespace = vars(sys.modules["__main__"])
+    stack = traceback.walk_stack(frame) if frame else ()
+    return not any(caller.f_globals is namespace for caller, _ in stack)
+
 
 _alarms: weakref.WeakSet[Alarm] = weakref.WeakSet()
 
 
-def _on_signal(*_: object) -> None:
-    for alarm in list(_alarms):
-        if not alarm._muted:
-            alarm.check_unseen()
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if not _is_at_prompt(frame):
+        for alarm in list(_alarms):
+            alarm.check_pending()

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import io
 import mmap
-import os
 import pickle
+import tempfile
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from shmreplay.data.values import is_tensor
 from shmreplay.handle.table_handle import TableHandle
+from shmreplay.storage.descriptors import fill_standard_descriptors
 
 
 class Episode(NamedTuple):
@@ -65,10 +66,12 @@ class Tally:
 
     def __init__(self, descriptor: int | None = None) -> None:
         if descriptor is None:
-            descriptor = os.memfd_create("shmreplay tally")
-            os.ftruncate(descriptor, self._BYTES)
-        self.file = io.FileIO(descriptor, "r+")
-        self.counts = memoryview(mmap.mmap(descriptor, self._BYTES)).cast("q")
+            fill_standard_descriptors()
+            self.file = tempfile.TemporaryFile("r+b", 0, dir="/dev/shm")  # noqa: SIM115
+            self.file.write(bytes(self._BYTES))  # allocates the page, so that no store can fail
+        else:
+            self.file = io.FileIO(descriptor, "r+")
+        self.counts = memoryview(mmap.mmap(self.file.fileno(), self._BYTES)).cast("q")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

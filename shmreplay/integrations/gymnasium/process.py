@@ -7,11 +7,12 @@ import fcntl
 import os
 import signal
 import subprocess
-import sys
 import threading
 from multiprocessing.connection import Connection, Pipe
 
+from shmreplay.coordinator.interpreter import start_interpreter
 from shmreplay.integrations.gymnasium.messages import Tally
+from shmreplay.storage.descriptors import fill_standard_descriptors
 
 _WORKER_MODULE = "shmreplay.integrations.gymnasium"
 
@@ -40,18 +41,14 @@ class WorkerProcess:
 
     def __init__(self, tally: Tally) -> None:
         environment = {"OMP_NUM_THREADS": "1"} | os.environ.copy()
-        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        fill_standard_descriptors()
         with _no_fork:
             self.connection, theirs = Pipe()
             watched, self._lifeline = Pipe(duplex=False)
             with theirs, watched:
-                passed = (theirs.fileno(), tally.file.fileno())
-                self._process = subprocess.Popen(
-                    [sys.executable, "-m", _WORKER_MODULE, *map(str, passed)],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=(*passed, watched.fileno()),
-                    env=environment,
-                    start_new_session=True,
+                descriptors = (theirs.fileno(), tally.file.fileno(), watched.fileno())
+                self._process = start_interpreter(
+                    _WORKER_MODULE, descriptors=descriptors, environment=environment
                 )
                 self.pid = self._process.pid
                 _kill_group_when_closed(watched.fileno(), self.pid)

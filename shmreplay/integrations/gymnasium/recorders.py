@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from shmreplay.data import nests
 from shmreplay.data.nests import Nest
+from shmreplay.data.row_format import split_rows
 from shmreplay.data.schema import Schema
+from shmreplay.data.spec import Spec
 from shmreplay.errors import SignatureError
 from shmreplay.handle.table_handle import TableHandle
-from shmreplay.integrations.gymnasium.rollout import Step, layout_of
+from shmreplay.integrations.gymnasium.batching import as_columns, with_values
+from shmreplay.integrations.gymnasium.rollout import Step, count_of
 
 Transform = Callable[[dict[str, Any]], Nest] | None
 
@@ -28,12 +33,14 @@ FIELDS = (
 
 
 def check_table(handle: TableHandle, has_transform: bool) -> None:
+    """Raises unless a collector can fill this table."""
+    schema = handle._attached().schema
     if _kind(handle) == "transitions":
         if has_transform:
             raise ValueError(
                 "a Transitions table takes no transform; wrap the environment, or return a Decision"
             )
-    elif not has_transform and (schema := handle._attached().schema):
+    elif schema and not has_transform:
         fields = schema.signature
         if not isinstance(fields, dict) or set(fields) - set(FIELDS):
             raise SignatureError(
@@ -48,106 +55,145 @@ def _kind(handle: TableHandle) -> str | None:
 
 
 @contextlib.contextmanager
-def make_recorder(handle: TableHandle, env: Any, transform: Transform) -> Iterator[Recorder]:
-    num_envs, autoreset = layout_of(env)
+def make_recorder(
+    handle: TableHandle, env: Any, autoreset: Any, transform: Transform
+) -> Iterator[Recorder]:
+    """Gives the recorder for this kind of table, and closes its stream afterwards."""
+    num_envs = count_of(env)
     kind = _kind(handle)
+    fields = _Fields(handle, env, transform)
     if kind is None:
-        yield _Items(handle, _Fields(handle, env, transform), num_envs)
+        yield _ItemRecorder(handle, fields, num_envs)
     elif kind == "transitions":
         with handle.stream(num_envs, autoreset=autoreset) as stream:
-            yield _Transitions(stream, "extras" in handle.signature)
+            yield _TransitionRecorder(stream, fields)
     else:
         with handle.stream(num_envs) as stream:
-            yield _Steps(stream, _Fields(handle, env, transform))
+            yield _StepRecorder(stream, fields)
 
 
 class Recorder:
+    """Writes the steps of one worker's environment."""
+
     def start(self, observation: Nest, where: Any) -> None:
-        """After `env.reset()`."""
+        """Notes what `env.reset()` returned. `where` is a vector environment's mask, or None."""
 
     def record(self, step: Step) -> None:
+        """Writes one call of `env.step`."""
         raise NotImplementedError
 
 
-class _Transitions(Recorder):
-    def __init__(self, stream: Any, keeps_extras: bool) -> None:
-        self._stream, self._keeps_extras = stream, keeps_extras
+class _TransitionRecorder(Recorder):
+    def __init__(self, stream: Any, fields: _Fields) -> None:
+        self._stream, self._fields = stream, fields
 
     def start(self, observation: Nest, where: Any) -> None:
-        self._stream.start(observation, where=where)
+        self._stream.start(self._fields.convert("observation", observation), where=where)
 
     def record(self, step: Step) -> None:
+        convert = self._fields.convert
         self._stream.step(
-            step.action,
-            step.reward,
-            step.next_observation,
-            step.terminated,
-            step.truncated,
-            extras=step.extras if self._keeps_extras else None,
+            convert("action", step.action),
+            convert("reward", step.reward),
+            convert("observation", step.next_observation),
+            convert("terminated", step.terminated),
+            convert("truncated", step.truncated),
+            extras=step.extras if "extras" in self._fields.declared else None,
             final_observation=step.final_observation,
         )
 
 
-class _Steps(Recorder):
+class _StepRecorder(Recorder):
     def __init__(self, stream: Any, fields: _Fields) -> None:
         self._stream, self._fields = stream, fields
 
     def record(self, step: Step) -> None:
         self._stream.append(self._fields.of(step), where=step.stepped)
         if step.episodes:
-            self._stream.end_episode(where=step.terminated | step.truncated)
+            self._stream.end_episode(where=step.ended)
 
 
-class _Items(Recorder):
+class _ItemRecorder(Recorder):
     def __init__(self, handle: TableHandle, fields: _Fields, num_envs: int | None) -> None:
         self._handle, self._fields, self._num_envs = handle, fields, num_envs
-        self._unsigned = handle._attached().config.signature is None
+        self._has_signature = handle._attached().config.signature is not None
 
     def record(self, step: Step) -> None:
         item = self._fields.of(step)
         if self._num_envs is None:
             self._handle.insert(item)
-        elif step.stepped is None and not self._unsigned:
+        elif step.stepped is None and self._has_signature:
             self._handle.extend(item)
         elif step.size:
             rows = np.arange(step.size) if step.stepped is None else np.flatnonzero(step.stepped)
-            schema = self._handle._attached().schema or Schema.infer(item, 1)
-            leaves = schema.flatten(item)
-            if self._unsigned:
-                items = [schema.unflatten([leaf[row] for leaf in leaves]) for row in rows]
+            self._handle.extend(self._select(item, rows))
+
+    def _select(self, batch: Nest, rows: Any) -> Nest:
+        """Returns these environments' items, in the form that the table's `extend` takes."""
+        schema = self._handle._attached().schema
+        if schema is None:
+            anything = Spec((), object)
+            schema = Schema(nests.transform(batch, lambda path, leaf: anything))
+        columns = []
+        for leaf, name in zip(schema.flatten(batch), schema.names, strict=True):
+            if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (self._num_envs,):
+                columns.append(leaf[rows])
             else:
-                items = schema.unflatten([_take(leaf, rows) for leaf in leaves])
-            self._handle.extend(items)
-
-
-def _take(leaf: Any, rows: Any) -> Any:
-    return leaf[rows] if isinstance(leaf, np.ndarray) else [leaf[row] for row in rows]
+                values, _ = split_rows(leaf, (self._num_envs,), name)
+                columns.append([values[row] for row in rows])
+        if self._has_signature:
+            return schema.unflatten(columns)
+        return [schema.unflatten(list(leaves)) for leaves in zip(*columns, strict=True)]
 
 
 class _Fields:
-    """A step as the table's signature has it."""
+    """Gives a step the form that the table's signature declares, or that a transform makes."""
 
     def __init__(self, handle: TableHandle, env: Any, transform: Transform) -> None:
         self._env, self._transform = env, transform
-        signature = None if transform else handle.signature
-        self._names = tuple(signature or FIELDS)
+        schema = None if transform else handle._attached().schema
+        self.declared: dict[str, Nest] = schema.signature if schema else {}
+        self._names = tuple(self.declared or FIELDS)
+        num_envs = count_of(env)
+        self._lead = () if num_envs is None else (num_envs,)
+        # The fields that hold a batch of a space. A transform gets them as Gymnasium made them.
+        self._spaces = {}
+        if num_envs is not None and transform is None:
+            self._spaces["observation"] = env.single_observation_space
+            self._spaces["next_observation"] = env.single_observation_space
+            self._spaces["action"] = env.single_action_space
+        # The fields that are one number for each environment, unless they have one for each agent.
+        self._scalars = {
+            name
+            for name in ("reward", "terminated", "truncated")
+            if not getattr(self.declared.get(name), "shape", ())
+        }
 
     def of(self, step: Step) -> Nest:
-        fields = {name: getattr(step, name) for name in self._names}
+        """Returns what to store for this step."""
+        if step.final_observation is not None and "next_observation" in self._names:
+            step = step._replace(next_observation=self._with_final_observations(step))
+        fields = {name: self.convert(name, getattr(step, name)) for name in self._names}
         if step.extras is None:
             fields.pop("extras", None)
-        if step.final_observation is not None and "next_observation" in fields:
-            fields["next_observation"] = self._with_final_observations(step)
         return self._transform(fields) if self._transform else fields
 
+    def convert(self, name: str, value: Any) -> Any:
+        """Returns one field of a step in the structure and shape that are declared for it."""
+        if not isinstance(value, np.ndarray):
+            space = self._spaces.get(name)
+            return value if space is None else as_columns(space, value, self.declared.get(name))
+        if name in self._scalars and value.shape != self._lead:
+            return _without_unit_axes(value, self._lead)
+        return value
+
     def _with_final_observations(self, step: Step) -> Nest:
-        schema = Schema(self._env.single_observation_space)
-        columns = [
-            leaf.copy() if isinstance(leaf, np.ndarray) else list(leaf)
-            for leaf in schema.flatten(step.next_observation)
-        ]
-        for row in np.flatnonzero(step.terminated | step.truncated):
-            finals = schema.flatten(step.final_observation[row])
-            for column, final in zip(columns, finals, strict=True):
-                column[row] = final
-        return schema.unflatten(columns)
+        finals = {row: step.final_observation[row] for row in np.flatnonzero(step.ended).tolist()}
+        return with_values(self._env.single_observation_space, step.next_observation, finals)
+
+
+def _without_unit_axes(array: Any, lead: tuple[int, ...]) -> Any:
+    """Takes a reward or a flag of shape (1,), as many environments give it, for a number."""
+    if array.size != math.prod(lead):
+        return array
+    return array.reshape(lead) if lead else array.item()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -30,10 +31,13 @@ class Step(NamedTuple):
     action: Nest
     extras: Nest
     reward: Any
+    """In float64. Like the two flags, it may have an axis of agents, or be a dict by agent."""
     next_observation: Nest
     """As the environment gave it: under same-step autoreset, that of the next episode."""
     terminated: Any
     truncated: Any
+    ended: Any
+    """Where an episode has ended."""
     final_observation: Any
     stepped: Any
     """False for an environment that this call only reset. None if there is no such one."""
@@ -43,17 +47,32 @@ class Step(NamedTuple):
     needs_reset: bool
 
 
-def layout_of(env: Any) -> tuple[int | None, AutoresetMode]:
-    """The number of environments, None for a single one, and who resets them."""
+def autoreset_mode(env: Any) -> AutoresetMode:
+    """Returns how the environment resets itself. Call it before any other environment is made."""
     if not isinstance(env, gymnasium.vector.VectorEnv):
-        return None, AutoresetMode.DISABLED
-    return env.num_envs, AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        return AutoresetMode.DISABLED
+    base = env.unwrapped
+    mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    # Before Gymnasium 1.4, the metadata is that of the environments' class, and each new vector
+    # environment writes its mode there. So it counts only where a wrapper has changed it.
+    if mode == base.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP):
+        mode = getattr(base, "autoreset_mode", mode)
+    return AutoresetMode(mode)
+
+
+def count_of(env: Any) -> int | None:
+    """Returns the number of environments in a vector environment, and None for a single one."""
+    return env.num_envs if isinstance(env, gymnasium.vector.VectorEnv) else None
 
 
 class Rollout:
-    def __init__(self, env: Any, policy: Any, seed: int, worker: int) -> None:
+    """Steps an environment with a policy, and keeps count of its episodes."""
+
+    def __init__(
+        self, env: Any, autoreset: AutoresetMode, policy: Any, seed: int, worker: int
+    ) -> None:
         self._env, self._policy, self._worker = env, policy, worker
-        self._num_envs, self._autoreset = layout_of(env)
+        self._num_envs, self._autoreset = count_of(env), autoreset
         size = self._num_envs or 1
         env.action_space.seed(seed + size)  # the environments take the seeds below this one
         self.observation = env.reset(seed=seed)[0]
@@ -76,19 +95,15 @@ class Rollout:
         resetting, self._ended = self._ended, None
         stepped = None if resetting is None else ~resetting
         self._starting = resetting
-        self._returns += reward
+        reward = _converted(reward, np.float64)
+        terminated, truncated = _converted(terminated, bool), _converted(truncated, bool)
+        self._returns += self._total(reward)
         self._lengths += 1
         if resetting is not None:
             self._returns[resetting] = self._lengths[resetting] = 0
-        if self._num_envs:
-            reward = np.asarray(reward, np.float64)
-            terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-            any_ended = bool(terminated.any() or truncated.any())
-        else:
-            reward = np.asarray(reward, np.float64).item()
-            terminated, truncated = bool(terminated), bool(truncated)
-            any_ended = terminated or truncated
-        episodes = self._end_episodes(np.atleast_1d(terminated | truncated)) if any_ended else []
+        ended = self._have_ended(terminated, truncated)
+        any_ended = bool(ended.any()) if self._num_envs else ended
+        episodes = self._end_episodes(np.atleast_1d(ended)) if any_ended else []
         same_step = any_ended and self._autoreset == AutoresetMode.SAME_STEP
         return Step(
             observation,
@@ -98,12 +113,37 @@ class Rollout:
             self.observation,
             terminated,
             truncated,
+            ended,
             info["final_obs"] if same_step else None,
             stepped,
             len(self._lengths) if stepped is None else int(stepped.sum()),
             episodes,
             any_ended and self._autoreset == AutoresetMode.DISABLED,
         )
+
+    def _total(self, reward: Any) -> Any:
+        """Returns each environment's reward, summed over its agents."""
+        if isinstance(reward, dict):
+            return sum(map(self._total, reward.values()))
+        if isinstance(reward, float) or reward.shape == self._returns.shape:
+            return reward
+        return reward.reshape(len(self._returns), -1).sum(axis=1)
+
+    def _have_ended(self, terminated: Any, truncated: Any) -> Any:
+        """Returns, for each environment, whether all its agents are terminated or truncated."""
+        if isinstance(terminated, dict) or isinstance(truncated, dict):
+            agents = terminated if isinstance(terminated, dict) else truncated
+            # RLlib's environments answer for all their agents under this key.
+            deciding = ["__all__"] if "__all__" in agents else agents
+            flags = [(_of_agent(terminated, one), _of_agent(truncated, one)) for one in deciding]
+            return np.all([self._have_ended(*pair) for pair in flags], axis=0)
+        if self._num_envs is None:
+            ended = terminated | truncated
+            return ended if isinstance(ended, bool) else bool(ended.all())
+        if terminated.ndim == truncated.ndim == 1:
+            return terminated | truncated
+        by_agent = (self._num_envs, -1)
+        return (terminated.reshape(by_agent) | truncated.reshape(by_agent)).all(axis=1)
 
     def _end_episodes(self, ended: Any) -> list[Episode]:
         totals = zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
@@ -121,6 +161,18 @@ class Rollout:
         options = None if where is None else {"reset_mask": where.copy()}
         self.observation = self._env.reset(options=options)[0]
         return self.observation, where
+
+
+def _converted(value: Any, dtype: Any) -> Any:
+    """Converts a reward or a flag to an array, a Python scalar, or a dict of them by agent."""
+    if isinstance(value, Mapping):
+        return {agent: _converted(part, dtype) for agent, part in value.items()}
+    array = np.asarray(value, dtype)
+    return array if array.ndim else array.item()
+
+
+def _of_agent(flags: Any, agent: Any) -> Any:
+    return flags.get(agent, np.False_) if isinstance(flags, dict) else flags
 
 
 def _copied(nest: Nest) -> Nest:

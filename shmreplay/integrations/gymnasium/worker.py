@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import random
 import signal
@@ -29,7 +28,7 @@ from shmreplay.integrations.gymnasium.messages import (
 )
 from shmreplay.integrations.gymnasium.process import private_ends
 from shmreplay.integrations.gymnasium.recorders import Recorder, make_recorder
-from shmreplay.integrations.gymnasium.rollout import Rollout
+from shmreplay.integrations.gymnasium.rollout import Rollout, autoreset_mode
 
 _REPORT_INTERVAL = 0.1
 
@@ -55,12 +54,13 @@ class Worker:
             # Set only now, so that the processes of an AsyncVectorEnv do not inherit it.
             signal.signal(signal.SIGTERM, self._on_terminate)
             with contextlib.closing(env), self._last_words():
+                autoreset = autoreset_mode(env)
                 policy = make_policy() if make_policy else lambda _: env.action_space.sample()
                 if not callable(policy):
                     raise TypeError(f"make_policy must return something callable, not {policy!r}")
                 _seed_libraries(self._job.seed + 1)  # the factories may have imported torch
-                with make_recorder(self._job.handle, env, transform) as recorder:
-                    rollout = Rollout(env, policy, self._job.seed, self._job.worker)
+                with make_recorder(self._job.handle, env, autoreset, transform) as recorder:
+                    rollout = Rollout(env, autoreset, policy, self._job.seed, self._job.worker)
                     self._follow_orders(rollout, recorder, policy)
 
     def _follow_orders(self, rollout: Rollout, recorder: Recorder, policy: Any) -> None:
@@ -148,11 +148,10 @@ def _pickled(error: BaseException) -> bytes:
 
 
 def main() -> None:
-    # The thread that started this process may have had signals blocked.
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    socket, tally = map(int, sys.argv[1:])
+    """Runs a worker, whose arguments are the descriptors that `WorkerProcess` passed."""
+    socket, tally, _ = map(int, sys.argv[1:])
     del sys.argv[1:]
-    os.set_inheritable(socket, False)
-    private_ends.add(connection := Connection(socket))
+    connection = Connection(socket)
+    private_ends.add(connection)
     with contextlib.suppress(EOFError):  # the collector died before it sent the job
         Worker(connection, Tally(tally)).run()
