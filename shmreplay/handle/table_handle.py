@@ -66,7 +66,7 @@ class TableHandle:
         # An unpickled copy attaches at its first call, where an error reaches the user's code.
         if (server := finding.live_server(self._server)) is None:
             raise ServerStoppedError(
-                f"server {self._server!r} is not running; {finding.describe_servers()}"
+                f"server {self._server!r} was not found; {finding.describe_servers()}"
             )
         self._attachment = finding.open_table(server, self._table)
         return self._attachment
