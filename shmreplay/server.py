@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shmreplay.checkpointers import CheckpointerBase, default_checkpointer
 from shmreplay.common.arguments import whole_number
 from shmreplay.coordinator import finding
-from shmreplay.coordinator.checkpointing import request_checkpoint
+from shmreplay.coordinator.checkpointing import request_checkpoint, unreachable_error
 from shmreplay.coordinator.launch import CoordinatorProcess, raise_if_error
 from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
@@ -120,11 +120,8 @@ class Server:
     def checkpoint(self) -> str:
         """Saves every table while they stay in use, and returns the checkpoint's path."""
         record = finding.live_server(self._name)
-        if record is None or record.pid != self.pid:
-            raise ServerStoppedError(
-                f"server {self._name!r} cannot be asked for a checkpoint; "
-                f"{finding.describe_servers()}"
-            )
+        if record is None or not record.is_run_by(self.pid):
+            raise unreachable_error(self._name)
         return request_checkpoint(record)
 
     def localhost_client(self) -> Client:

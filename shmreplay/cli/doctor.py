@@ -142,7 +142,7 @@ def check_leftovers() -> Verdict:
         faults.append(f"{text.counted(len(dead), 'dead server holds', 'dead servers hold')} {held}")
         resume = ", unless you mean to resume" * any(server.can_resume() for server in dead)
         remedies.append(f"`shmreplay clean`{resume}")
-    if nameless := finding.nameless_servers():
+    if nameless := finding.unlinked_servers():
         faults += [
             f"server {name!r} runs, but its segments' names are gone" for _, name in nameless
         ]

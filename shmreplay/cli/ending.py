@@ -41,7 +41,7 @@ def stop(name: str, timeout: float) -> None:
 def _coordinator_of(name: str) -> psutil.Process:
     if server := finding.live_server(name):
         pid = server.pid
-    elif nameless := [pid for pid, found in finding.nameless_servers() if found == name]:
+    elif nameless := [pid for pid, found in finding.unlinked_servers() if found == name]:
         pid = nameless[0]
     elif registry.read(registry.server_id(name)):
         raise ValueError(f"server {name!r} is dead already; `shmreplay clean` frees what it left")

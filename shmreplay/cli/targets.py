@@ -30,7 +30,7 @@ def live_table(name: str) -> tuple[Record, Attachment]:
         holders = [server for server in ready_servers() if name in server.table_names()]
         if not holders or os.environ.get(finding.SERVER_VARIABLE):
             raise
-    server = finding.only_holder(holders, name)
+    server = finding.only_server(holders, name)
     return server, finding.open_table(server, name)
 
 

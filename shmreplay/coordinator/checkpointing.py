@@ -26,6 +26,8 @@ _TOKEN = re.compile(rb"[0-9a-f]{15}\n")
 
 
 class CheckpointPolicy(NamedTuple):
+    """A checkpointer's settings, as the coordinator receives them."""
+
     folder: str
     fallback: str | None
     every: float | None
@@ -39,68 +41,70 @@ def _pipe(record: Record, name: str) -> str:
     return f"{segments.SHARED_MEMORY}/{record.stem}.{name}.pipe"
 
 
+def unreachable_error(name: str) -> ServerStoppedError:
+    return ServerStoppedError(
+        f"server {name!r} cannot be asked for a checkpoint; {finding.describe_servers()}"
+    )
+
+
 def request_checkpoint(record: Record) -> str:
     """Waits until the server has saved its tables as they are now, and returns the path."""
+    record.check_layout()
     token = os.urandom(8).hex()[1:]  # with its newline, it divides a pipe's size
     with contextlib.ExitStack() as opened:
         try:
-            requests = segments.open_own(_pipe(record, "requests"), os.O_WRONLY)
-            opened.callback(os.close, requests)
+            requests = opened.enter_context(
+                segments.open_own(_pipe(record, "requests"), os.O_WRONLY)
+            )
             opened.callback(segments.unlink, _pipe(record, token))
             os.mkfifo(_pipe(record, token), 0o600)
-            answers = segments.open_own(_pipe(record, token), os.O_RDWR)
-            opened.callback(os.close, answers)
-            os.write(requests, f"{token}\n".encode())
+            answers = opened.enter_context(segments.open_own(_pipe(record, token), os.O_RDWR))
+            os.write(requests.fileno(), f"{token}\n".encode())
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENXIO, errno.EPIPE):
                 raise
-            raise ServerStoppedError(
-                f"server {record.name!r} cannot be asked for a checkpoint; "
-                f"{finding.describe_servers()}"
-            ) from None
+            raise unreachable_error(record.name) from None
         events = select.poll()
         events.register(answers, select.POLLIN)
         events.register(requests, select.POLLERR)
         events.poll()
-        try:
-            answer = json.loads(os.read(answers, _PIPE_BYTES))
-        except BlockingIOError:
-            raise ServerStoppedError(
-                f"server {record.name!r} ended before its checkpoint was complete"
-            ) from None
+        text = answers.read(_PIPE_BYTES)
+    if not text:
+        raise ServerStoppedError(f"server {record.name!r} ended before its checkpoint was complete")
+    answer = json.loads(text)
     raise_if_error(answer)
     return str(answer["path"])
 
 
 class Requests:
-    """The coordinator's end."""
+    """The coordinator's end of the requests for checkpoints."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
         path = _pipe(record, "requests")
         segments.unlink(path)  # that of a dead coordinator whose tables this one resumes
         os.mkfifo(path, 0o600)
-        self._descriptor = segments.open_own(path, os.O_RDWR)
+        self._pipe = segments.open_own(path, os.O_RDWR)
+
+    def close(self) -> None:
+        self._pipe.close()
 
     def take(self, timeout: float) -> list[str]:
-        """The tokens of all who wait. Returns early, perhaps with none, after `interrupt`."""
+        """Returns the tokens of all who wait; after `interrupt`, early and perhaps none."""
         events = select.poll()  # select() cannot take the high descriptors of a large server
-        events.register(self._descriptor, select.POLLIN)
+        events.register(self._pipe, select.POLLIN)
         if not events.poll(1000 * timeout):
             return []
-        lines = _TOKEN.findall(os.read(self._descriptor, _PIPE_BYTES))
+        lines = _TOKEN.findall(self._pipe.read(_PIPE_BYTES))
         return [line.decode().strip() for line in lines]
 
     def interrupt(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._descriptor, b"\n" * 16)
+        self._pipe.write(b"\n" * 16)
 
     def answer(self, tokens: list[str], message: dict[str, Any]) -> None:
-        for path in (_pipe(self._record, token) for token in tokens):
-            with contextlib.suppress(OSError):  # the requester has gone
-                descriptor = segments.open_own(path, os.O_WRONLY)
-                try:
-                    os.write(descriptor, json.dumps(message).encode())
-                finally:
-                    os.close(descriptor)
+        for token in tokens:
+            path = _pipe(self._record, token)
+            # The requester may have gone.
+            with contextlib.suppress(OSError), segments.open_own(path, os.O_WRONLY) as pipe:
+                pipe.write(json.dumps(message).encode())
             segments.unlink(path)

@@ -36,7 +36,7 @@ def live_servers() -> list[Record]:
 
 
 def open_table(server: Record, table: str) -> Attachment:
-    """This process's attachment to the table. Raises ServerStoppedError unless the server runs."""
+    """Returns this process's attachment to the table, whose server must be running."""
     stems = {config.name: (config, stem) for config, stem in server.table_stems()}
     if table not in stems:
         raise TableNotFoundError(
@@ -45,9 +45,9 @@ def open_table(server: Record, table: str) -> Attachment:
     config, stem = stems[table]
     attachment = _attachments.get(stem)
     if attachment is None or not attachment.core.server_runs():
+        if server.state != "ready":
+            raise ServerStoppedError(f"server {server.name!r} is {server.state}")
         try:
-            if server.state != "ready":
-                raise ServerStoppedError(f"server {server.name!r} is {server.state}")
             attachment = _attachments[stem] = Attachment(config, stem)
         except FileNotFoundError as error:
             raise ServerStoppedError(
@@ -58,56 +58,72 @@ def open_table(server: Record, table: str) -> Attachment:
 
 
 def find_table(name: str, timeout: float | None) -> tuple[Record, Attachment]:
-    """For "TABLE" or "SERVER/TABLE"."""
+    """Waits for the table that "TABLE" or "SERVER/TABLE" means, and attaches to it."""
     if not isinstance(name, str):
         raise TypeError(f"a table is found by its name, not by a {type(name).__name__}")
 
     def attempt() -> tuple[Record, Attachment] | None:
+        server, table = _resolve(name)
         with contextlib.suppress(ServerStoppedError):
-            if found := _resolve(name):
-                return found[0], open_table(*found)
+            if server and table in server.table_names():
+                return server, open_table(server, table)
         return None
 
     return wait_for(attempt, timeout, f"table {name!r}")
 
 
 def wait_for(attempt: Callable[[], Found | None], timeout: float | None, wanted: str) -> Found:
+    """Repeats the attempt until it finds something. `wanted` names that in the error."""
     deadline = Deadline(timeout)
-    while (found := attempt()) is None:
+    while True:
+        found = attempt()
+        if found is not None:
+            return found
         if deadline.passed():
             raise TableNotFoundError(f"found no {wanted}; {describe_servers()}")
         time.sleep(_POLL)
-    return found
 
 
-def _resolve(name: str) -> tuple[Record, str] | None:
+def _resolve(name: str) -> tuple[Record | None, str]:
+    """Returns the server in which to look for the table, and the table's own name."""
     server_name, slash, table = name.partition("/")
     server = live_server(server_name) if slash else None
     if server and table in server.table_names():
         return server, table
-    if chosen := os.environ.get(SERVER_VARIABLE):
-        server = live_server(chosen)
-    else:
-        server = _nearest([found for found in live_servers() if name in found.table_names()], name)
-    return (server, name) if server and name in server.table_names() else None
+    chosen = os.environ.get(SERVER_VARIABLE)
+    return live_server(chosen) if chosen else _nearest_server(name), name
 
 
-def _nearest(servers: list[Record], table: str) -> Record | None:
-    servers = [server for server in servers if server.state in ("starting", "ready")]
-    for pid in _lineage() if servers else ():
-        if own := [server for server in servers if server.owner_pid == pid]:
-            return only_holder(own, table)
+def _nearest_server(table: str) -> Record | None:
+    """Finds the nearest ancestor's server with this table, or else the only unnamed one.
+
+    It stays in this PID namespace: containers that share /dev/shm may run unrelated jobs.
+    """
+    servers = [
+        server
+        for server in live_servers()
+        if table in server.table_names()
+        and server.state in ("starting", "ready")
+        and server.is_local()
+    ]
+    if not servers:
+        return None
+    for pid in _lineage():
+        owned = [server for server in servers if server.owner_pid == pid]
+        if owned:
+            return only_server(owned, table)
     unnamed = [server for server in servers if not server.named]
     if not unnamed:
         return None
-    server = only_holder(unnamed, table)
+    server = only_server(unnamed, table)
     logger().info(
         "table %r is taken from server %r of process %d", table, server.name, server.owner_pid
     )
     return server
 
 
-def only_holder(servers: list[Record], table: str) -> Record:
+def only_server(servers: list[Record], table: str) -> Record:
+    """Returns the one server that has the table, or raises an error that lists them."""
     if len(servers) > 1:
         choices = ", ".join(repr(f"{server.name}/{table}") for server in servers)
         raise TableNotFoundError(
@@ -118,6 +134,7 @@ def only_holder(servers: list[Record], table: str) -> Record:
 
 
 def _lineage() -> Iterator[int]:
+    """Yields the ids of this process and its ancestors, nearest first."""
     yield os.getpid()
     yield os.getppid()
     import psutil  # takes longer than an attach should, so only when it is needed
@@ -127,28 +144,41 @@ def _lineage() -> Iterator[int]:
 
 
 def describe_servers() -> str:
-    """What exists, and why something may be out of reach."""
+    """Says which tables exist, and why others may be out of reach."""
     notes: list[str] = []
     tables = []
     for server in registry.scan(notes):
         if server.is_live():
             tables += [repr(f"{server.name}/{table}") for table in server.table_names()]
+            if not server.is_local():
+                notes.append(
+                    f"server {server.name!r} is in another PID namespace, so its tables must be "
+                    f"named in full, or through ${SERVER_VARIABLE}"
+                )
         elif server.can_resume():
             notes.append(f"server {server.name!r} has died, and resume=True would bring it back")
-    notes.insert(0, f"live tables are {', '.join(tables)}" if tables else "no server is running")
-    if chosen := os.environ.get(SERVER_VARIABLE):
+    notes += describe_unlinked_servers()
+    if tables:
+        notes.insert(0, f"live tables are {', '.join(tables)}")
+    else:
+        notes.insert(0, "no server can be reached" if notes else "no server is running")
+    chosen = os.environ.get(SERVER_VARIABLE)
+    if chosen:
         notes.append(f"${SERVER_VARIABLE} confines bare names to server {chosen!r}")
-    notes += [
-        f"server {name!r} (process {pid}) runs, but its names were removed from {SHARED_MEMORY}, "
-        "as systemd does at logout; attached processes carry on, and RemoveIPC=no in logind.conf "
-        "or `loginctl enable-linger` prevents it"
-        for pid, name in nameless_servers()
-    ]
     return "; ".join(notes)
 
 
-def nameless_servers() -> list[tuple[int, str]]:
-    """The process ids and names of coordinators whose segments were unlinked under them."""
+def describe_unlinked_servers() -> list[str]:
+    return [
+        f"server {name!r} (process {pid}) runs, but its names were removed from {SHARED_MEMORY}, "
+        "as systemd does at logout; attached processes carry on, and RemoveIPC=no in logind.conf "
+        "or `loginctl enable-linger` prevents it"
+        for pid, name in unlinked_servers()
+    ]
+
+
+def unlinked_servers() -> list[tuple[int, str]]:
+    """Lists the process ids and names of coordinators whose segments were unlinked under them."""
     import psutil
 
     found = []

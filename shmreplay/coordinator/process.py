@@ -18,7 +18,7 @@ from shmreplay.common.log import logger
 from shmreplay.coordinator import registry, saver, startup
 from shmreplay.coordinator.checkpointing import CheckpointPolicy
 from shmreplay.coordinator.launch import describe_error
-from shmreplay.coordinator.registry import Record, State
+from shmreplay.coordinator.registry import Record
 from shmreplay.data.attachment import Attachment
 from shmreplay.errors import ServerStoppedError
 
@@ -29,15 +29,16 @@ _GRACE = 0.5
 
 
 class Coordinator:
-    def __init__(self, request: dict[str, Any], answer_pipe: int) -> None:
+    """Owns a server's tables: call `start`, `serve`, `end` and `clean_up`, in that order."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
-        self._answer_pipe = answer_pipe
         self._told_to_stop = False
         self._record: Record | None = None
         """Set once the segments that it names are this process's to remove."""
         self._tables: list[Attachment] = []
         registry.sweep()
-        self._custody = startup.take_name(request["name"])
+        self._name_lock = startup.take_name(request["name"])
 
     def _abandon_start(self, *_: object) -> None:
         self._defer_stop_signals()
@@ -53,7 +54,8 @@ class Coordinator:
             record, restored_from = self._prepare()
         finally:
             self._defer_stop_signals()
-        self._custody.write(record := dataclasses.replace(record, state="ready"))
+        record = dataclasses.replace(record, state="ready")
+        self._name_lock.write(record)
         self._record = record
         return {"port": record.port, "restored_from": restored_from}
 
@@ -61,17 +63,19 @@ class Coordinator:
         policy = CheckpointPolicy(**self._request["checkpoints"])
         saver.check_folder(policy)
         survivor = registry.read(registry.server_id(self._request["name"]))
+        if survivor:
+            survivor.check_layout()
         if survivor and not survivor.can_resume():
-            self._custody.remove_segments(survivor)
+            self._name_lock.remove_segments(survivor)
             survivor = None
         record = startup.plan(self._request, survivor)
         startup.await_predecessors(record)
         if not survivor:
             self._record = record
-        startup.write_first_record(self._custody, record)
-        self._custody.come_alive()
+        startup.write_first_record(self._name_lock, record)
+        self._name_lock.mark_live()
         startup.check_port(record)
-        self._tables = (startup.adopt_tables if survivor else startup.create_tables)(record)
+        self._tables = startup.adopt_tables(record) if survivor else startup.create_tables(record)
         self._saver = saver.Saver(policy, record, self._tables)
         return record, "memory" if survivor else saver.restore(policy, self._tables)
 
@@ -90,33 +94,31 @@ class Coordinator:
                 table.core.reap()
             busy = any([table.core.allocate_ahead() for table in self._tables])  # noqa: C419
 
-    def end(self) -> None:
+    def end(self) -> dict[str, Any] | None:
+        """Shuts clients out, and makes the last checkpoint. Returns its error, if it fails."""
+        assert self._record
         grace = Deadline(_GRACE if self._request["named"] and not self._told_to_stop else 0)
-        self._enter("ending")
+        with contextlib.suppress(OSError):  # a full /dev/shm must not keep a server from ending
+            self._name_lock.write(dataclasses.replace(self._record, state="ending"))
         for table in self._tables:
             table.core.stop()
-        if "error" in (outcome := self._saver.finish()):
-            self._report_unsaved(outcome)
+        outcome = self._saver.finish()
         time.sleep(grace.left() or 0)
-
-    def _report_unsaved(self, failure: dict[str, Any]) -> None:
-        message = f"server {self._request['name']!r} made no last checkpoint: {failure['message']}"
+        if "error" not in outcome:
+            return None
+        message = f"server {self._request['name']!r} made no last checkpoint: {outcome['message']}"
         if self._request["named"]:
             self._record = None
             message += ". Its tables stay in memory, for resume=True or `shmreplay clean`"
         logger().error("%s", message)
-        _answer(self._answer_pipe, failure | {"message": message})
-
-    def _enter(self, state: State) -> None:
-        assert self._record
-        with contextlib.suppress(OSError):  # a full /dev/shm must not keep a server from ending
-            self._custody.write(dataclasses.replace(self._record, state=state))
+        return outcome | {"message": message}
 
     def clean_up(self) -> None:
+        """Frees the tables and the name, unless the tables are to stay for a resume."""
         if self._record:
-            self._custody.remove_segments(self._record)
+            self._name_lock.remove_segments(self._record)
         if self._record or not registry.read(registry.server_id(self._request["name"])):
-            self._custody.unregister()
+            self._name_lock.unregister()
 
 
 def _on_stop_signals(handler: Callable[..., None]) -> None:
@@ -140,13 +142,15 @@ def main() -> None:
         return
     coordinator = None
     try:
-        coordinator = Coordinator(json.loads(line), answer_pipe)
+        coordinator = Coordinator(json.loads(line))
         _answer(answer_pipe, coordinator.start())
     except Exception as error:
         _answer(answer_pipe, describe_error(error))
     else:
         # After a fault of the coordinator's own, as after its death, the tables stay.
         coordinator.serve(owner_pipe)
-        coordinator.end()
+        failure = coordinator.end()
+        if failure:
+            _answer(answer_pipe, failure)
     if coordinator:
         coordinator.clean_up()

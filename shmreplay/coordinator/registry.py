@@ -1,14 +1,15 @@
 """The servers of this user, as files beside their segments.
 
-Each has a record, which is replaced by renaming, and a lock file, which never is. Whoever holds the
-custody byte of the lock file may change or remove the server's files. A running coordinator holds
-it, and the life byte too.
+Each has a record, which is replaced by renaming its draft, and a lock file, which never is. Whoever
+holds the name lock, one byte of the lock file, may change or remove the server's files. A running
+coordinator holds it, and the life byte too.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -19,21 +20,26 @@ import xxhash
 from shmreplay import _core
 from shmreplay.engine import table_files
 from shmreplay.engine.config import TableConfig
+from shmreplay.storage import segments
 from shmreplay.storage.segments import SHARED_MEMORY, open_own, unlink
+from shmreplay.storage.segments import user_prefix as user_prefix
 
 _LIFE_BYTE = 0
-_CUSTODY_BYTE = 1
+_RECORD_GROWTH = 4096  # a resumed server's record may name a longer checkpoint folder
 
 State = Literal["starting", "ready", "ending", "removing"]
 
 
-def user_prefix() -> str:
-    return f"shmreplay.{os.geteuid()}."
-
-
 def server_id(name: str) -> str:
-    """Names are users' text, so they never become part of a path."""
+    """Returns what stands for a server's name in paths, since a name may be any text."""
     return xxhash.xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
+
+
+def pid_namespace() -> int | None:
+    """Returns a number that is the same in processes that see the same process ids."""
+    with contextlib.suppress(FileNotFoundError):  # in a kernel without namespaces
+        return os.stat("/proc/self/ns/pid").st_ino
+    return None
 
 
 def _path(identity: str, suffix: str) -> str:
@@ -42,6 +48,12 @@ def _path(identity: str, suffix: str) -> str:
 
 @dataclass(frozen=True)
 class Record:
+    """What the registry knows of a server.
+
+    Every release reads every other's records, in order to refuse them clearly. So no field may go,
+    and a new one needs a default.
+    """
+
     name: str
     named: bool
     token: str
@@ -51,59 +63,106 @@ class Record:
     owner_pid: int
     started_at: float
     state: State
-    tables: list[TableConfig]
+    tables: list[dict[str, Any]]
+    """Each table's configuration as JSON, in the order that the server was given them."""
     checkpoint_folder: str | None = None
+    layout_version: int = _core.LAYOUT_VERSION
+    pid_namespace: int | None = None
+    """The one in which `pid` and `owner_pid` hold."""
+    segment_numbers: list[int] | None = None
+    """For each table, if a resume has changed their order."""
 
     @property
     def stem(self) -> str:
         """What the names of all its segments begin with."""
         return f"{user_prefix()}{server_id(self.name)}.{self.token}"
 
+    @functools.cached_property
+    def configs(self) -> list[TableConfig]:
+        self.check_layout()
+        return [TableConfig.from_json(table) for table in self.tables]
+
     def table_stems(self) -> list[tuple[TableConfig, str]]:
-        return [(config, f"{self.stem}.{number}") for number, config in enumerate(self.tables)]
+        """Lists each table's configuration, with what its segments' names begin with."""
+        numbers = self.segment_numbers or range(len(self.tables))
+        stems = [f"{self.stem}.{number}" for number in numbers]
+        return list(zip(self.configs, stems, strict=True))
 
     def table_names(self) -> list[str]:
-        return [config.name for config in self.tables]
+        return [table["name"] for table in self.tables]
+
+    def check_layout(self) -> None:
+        """Raises RuntimeError if the server belongs to a release that lays tables out otherwise."""
+        if self.layout_version == _core.LAYOUT_VERSION:
+            return
+        save = "save them with its `shmreplay save SERVER PATH`, and load PATH with this release"
+        if self.is_live():
+            remedy = f"To move its items, use the release that started it: {save}"
+        elif self.can_resume():
+            remedy = (
+                "It has died. To keep its items, use the release that started it: take them over "
+                f"with resume=True, {save}. To drop them, run that release's `shmreplay clean`"
+            )
+        else:
+            remedy = (
+                "It has died; `shmreplay clean` of the release that started it frees its memory"
+            )
+        raise RuntimeError(
+            f"server {self.name!r} has layout version {self.layout_version}, but this shmreplay "
+            f"has version {_core.LAYOUT_VERSION}; run the same release of shmreplay in every "
+            f"process. {remedy}"
+        )
 
     def is_live(self) -> bool:
         return is_live(server_id(self.name))
 
+    def is_local(self) -> bool:
+        """Says whether its process ids hold here, as they do not in another container."""
+        return self.pid_namespace in (None, pid_namespace())
+
+    def is_run_by(self, pid: int) -> bool:
+        """Says whether its coordinator is this process of the caller's PID namespace."""
+        return self.pid == pid and self.is_local()
+
+    def is_owned_by(self, pid: int) -> bool:
+        """Says whether it was started by this process of the caller's PID namespace."""
+        return self.owner_pid == pid and self.is_local()
+
+    def describe_owner(self) -> str:
+        place = "" if self.is_local() else " of another PID namespace"
+        return f"process {self.owner_pid}{place}"
+
     def is_ending(self) -> bool:
-        """For a live server. Its record is behind for a moment after its owner has ended."""
+        """Says whether a live server is on its way out."""
         if self.state in ("ending", "removing"):
             return True
         import psutil
 
-        try:
-            return psutil.Process(self.pid).ppid() != self.owner_pid
-        except psutil.NoSuchProcess:  # or it is in another PID namespace
-            return not self.is_live()
+        # The state is behind for a moment after the owner has ended.
+        if self.is_local():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return psutil.Process(self.pid).ppid() != self.owner_pid
+        return not self.is_live()
 
     def can_resume(self) -> bool:
-        """Whether, with its coordinator dead, the segments are whole and have a name."""
+        """Says whether, with its coordinator dead, the segments are whole and have a name."""
         return self.named and self.state in ("ready", "ending")
 
     def allocated_bytes(self) -> int:
         return sum(table_files.allocated_bytes(*table) for table in self.table_stems())
 
 
+_FIELD_NAMES = [field.name for field in dataclasses.fields(Record)]
+
+
 def read(identity: str) -> Record | None:
+    """Returns the server's record, whichever release wrote it, or None if there is none."""
     try:
-        with open(open_own(_path(identity, "json"), os.O_RDONLY), "rb") as file:
-            fields: dict[str, Any] = json.load(file)
+        with open_own(_path(identity, "json"), os.O_RDONLY) as file:
+            fields = json.load(file)
     except FileNotFoundError:
         return None
-    if (version := fields.pop("layout_version")) != _core.LAYOUT_VERSION:
-        raise OtherLayoutError(
-            f"server {fields['name']!r} has layout version {version}, but this shmreplay has "
-            f"version {_core.LAYOUT_VERSION}; run the same release of shmreplay in every process"
-        )
-    fields["tables"] = [TableConfig.from_json(table) for table in fields["tables"]]
-    return Record(**fields)
-
-
-class OtherLayoutError(RuntimeError):
-    """The server belongs to another release."""
+    return Record(**{name: fields[name] for name in _FIELD_NAMES if name in fields})
 
 
 def identities() -> list[str]:
@@ -113,95 +172,105 @@ def identities() -> list[str]:
 
 
 def scan(refusals: list[str] | None = None) -> list[Record]:
-    """Every server, live or dead. Says in `refusals` why any was passed over."""
+    """Lists every server, live or dead.
+
+    Given `refusals`, it leaves out those that this process cannot use, and adds the reasons there.
+    """
     records = []
     for identity in identities():
         try:
-            records.append(read(identity))
-        except (PermissionError, OtherLayoutError) as error:
+            record = read(identity)
+            if record and refusals is not None:
+                record.check_layout()
+        except (PermissionError, RuntimeError) as error:
             if refusals is not None:
                 refusals.append(str(error))
-    return [record for record in records if record is not None]
+            continue
+        if record:
+            records.append(record)
+    return records
 
 
 def is_live(identity: str) -> bool:
     try:
-        descriptor = open_own(_path(identity, "lock"), os.O_RDONLY)
+        with open_own(_path(identity, "lock"), os.O_RDONLY) as file:
+            return _core.byte_is_locked(file.fileno(), _LIFE_BYTE)
     except (FileNotFoundError, PermissionError):
         return False
-    try:
-        return _core.byte_is_locked(descriptor, _LIFE_BYTE)
-    finally:
-        os.close(descriptor)
 
 
-class Custody:
+class NameLock:
     """The sole right to change one server's files. It ends with this object, or this process."""
 
-    def __init__(self, identity: str, life_line: _core.LifeLine) -> None:
+    def __init__(self, identity: str, lock: _core.LifeLine) -> None:
         self._identity = identity
-        self._life_line = life_line
+        self._lock = lock
 
     @classmethod
-    def take(cls, identity: str) -> Custody | None:
-        """None while another process has it."""
-        descriptor = open_own(_path(identity, "lock"), os.O_RDWR | os.O_CREAT)
-        try:
-            custody = cls(identity, _core.LifeLine(descriptor))
-        finally:
-            os.close(descriptor)
-        taken = _core.try_lock_byte(custody._life_line.fd(), _CUSTODY_BYTE)
-        return custody if taken and custody.is_registered() else None
+    def take(cls, identity: str) -> NameLock | None:
+        """Returns the lock, or None while another process holds it."""
+        lock = segments.try_lock_name(_path(identity, "lock"))
+        return cls(identity, lock) if lock else None
 
-    def is_registered(self) -> bool:
-        """False once the lock file has lost its name, which may by now be another server's."""
-        return os.fstat(self._life_line.fd()).st_nlink > 0
+    def _is_registered(self) -> bool:
+        """Is False once the lock file has lost its name, which may by now be another server's."""
+        return os.fstat(self._lock.fd()).st_nlink > 0
 
-    def come_alive(self) -> None:
-        _core.try_lock_byte(self._life_line.fd(), _LIFE_BYTE)
+    def mark_live(self) -> None:
+        _core.try_lock_byte(self._lock.fd(), _LIFE_BYTE)
 
     def write(self, record: Record) -> None:
-        if not self.is_registered():
+        """Replaces the record, and keeps back room for the next, in case /dev/shm fills."""
+        if not self._is_registered():
             return
-        fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-        fields["tables"] = [config.to_json() for config in record.tables]
+        text = json.dumps({name: getattr(record, name) for name in _FIELD_NAMES}).encode()
         draft = _path(self._identity, "draft")
-        with open(open_own(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "w") as file:
-            json.dump({"layout_version": _core.LAYOUT_VERSION} | fields, file)
+        with open_own(draft, os.O_WRONLY | os.O_CREAT) as file:
+            os.posix_fallocate(file.fileno(), 0, len(text))  # so that the write cannot be partial
+            file.write(text)
+            file.truncate()
         os.replace(draft, _path(self._identity, "json"))
+        with contextlib.suppress(OSError), open_own(draft, os.O_WRONLY | os.O_CREAT) as file:
+            os.posix_fallocate(file.fileno(), 0, len(text))
+            os.posix_fallocate(file.fileno(), len(text), _RECORD_GROWTH)
 
     def remove_segments(self, record: Record) -> None:
-        # Half-removed tables must not look fit to resume. A full /dev/shm cannot take the mark, and
-        # must still be emptied.
+        # Half-removed tables must not look fit to resume. Should there be no room for that mark,
+        # /dev/shm must still be emptied.
         with contextlib.suppress(OSError):
             self.write(dataclasses.replace(record, state="removing"))
         for table in record.table_stems():
             table_files.remove_table(*table)
         for name in os.listdir(SHARED_MEMORY):
             if name.startswith(f"{record.stem}."):
-                unlink(f"{SHARED_MEMORY}/{name}")
+                segments.remove(name)
 
     def unregister(self) -> None:
-        if self.is_registered():
+        if self._is_registered():
             for suffix in ("draft", "json", "lock"):
                 unlink(_path(self._identity, suffix))
 
 
 def remove_if_dead(identity: str, *, resumable_too: bool) -> Record | None:
-    """Frees what a dead server left, and returns its record if it did."""
-    with contextlib.suppress(PermissionError, OtherLayoutError):
-        if custody := Custody.take(identity):
-            record = read(identity)
-            if record and record.can_resume() and not resumable_too:
-                return None
-            if record:
-                custody.remove_segments(record)
-            custody.unregister()
-            return record
-    return None
+    """Frees what a dead server of this release left, and returns its record if it did."""
+    try:
+        lock = NameLock.take(identity)
+        record = read(identity)
+    except PermissionError:
+        return None
+    if lock is None:
+        return None
+    if record:
+        is_kept = record.can_resume() and not resumable_too
+        if is_kept or record.layout_version != _core.LAYOUT_VERSION:
+            return None
+        lock.remove_segments(record)
+    lock.unregister()
+    return record
 
 
-def sweep(*, resumable_too: bool = False) -> list[Record]:
-    dead = [identity for identity in identities() if not is_live(identity)]
-    removed = [remove_if_dead(identity, resumable_too=resumable_too) for identity in dead]
-    return [record for record in removed if record is not None]
+def sweep() -> None:
+    """Frees what dead servers left, but for those that can be resumed."""
+    for identity in identities():
+        if not is_live(identity):
+            remove_if_dead(identity, resumable_too=False)

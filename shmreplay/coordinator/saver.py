@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -25,7 +27,8 @@ def restore(policy: CheckpointPolicy, tables: list[Attachment]) -> str | None:
         return None
     from shmreplay.checkpoint import folders, load_all  # most servers never need it
 
-    if series := folders.series(policy.folder):
+    series = folders.series(policy.folder)
+    if series:
         return load_all(tables, series[0], allow_pickle=policy.allow_pickle)
     if folders.is_checkpoint(policy.folder) and not policy.fallback:
         raise CheckpointError(
@@ -40,24 +43,30 @@ def restore(policy: CheckpointPolicy, tables: list[Attachment]) -> str | None:
 
 
 def check_folder(policy: CheckpointPolicy) -> None:
-    """At the start, so that a long run does not find out at its end."""
+    """Tries the folder at the start, so that a long run does not find a fault at its end."""
     if policy.private:
         return
     try:
         os.makedirs(policy.folder, exist_ok=True)
-        if policy.every and not os.access(policy.folder, os.W_OK | os.X_OK):
-            raise PermissionError("it is not writable")
+        # Without `every`, a folder that cannot be written is one to start from.
+        if policy.every or os.access(policy.folder, os.W_OK):
+            with tempfile.TemporaryDirectory(prefix=".shmreplay-", dir=policy.folder) as trial:
+                os.mkdir(f"{trial}/unfinished")
+                os.rename(f"{trial}/unfinished", f"{trial}/finished")
     except OSError as error:
+        # A full disk may have room by the first save, and must not keep a server from resuming.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and os.path.isdir(policy.folder):
+            return
         raise CheckpointError(
             f"checkpoints cannot be kept in {policy.folder!r} ({error}); give the checkpointer "
-            "a folder that you can write to"
+            "a folder that you can write to, on a file system that can rename folders"
         ) from None
 
 
 def add_checkpoint(
     policy: CheckpointPolicy, tables: list[Attachment], progress: Callable[[int, int], None]
 ) -> str:
-    """Older ones go only once the new one is complete."""
+    """Saves the tables, then removes the older checkpoints, and returns the new one's path."""
     from shmreplay.checkpoint import folders, save
 
     os.makedirs(policy.folder, 0o700 if policy.private else 0o777, exist_ok=True)
@@ -76,6 +85,8 @@ class _Superseded(Exception):
 
 
 class Saver:
+    """Makes checkpoints on a thread: when asked, periodically, and when the server ends."""
+
     def __init__(self, policy: CheckpointPolicy, record: Record, tables: list[Attachment]) -> None:
         self._policy = policy
         self._name = record.name
@@ -92,7 +103,8 @@ class Saver:
         every = self._policy.every or float("inf")
         due = time.monotonic() + every
         while not self._ending:
-            self._waiting = self._requests.take(min(max(0, due - time.monotonic()), _LONGEST_SLEEP))
+            until_due = max(0, due - time.monotonic())
+            self._waiting = self._requests.take(min(until_due, _LONGEST_SLEEP))
             if not self._waiting and time.monotonic() < due:
                 continue
             unasked = not self._waiting
@@ -105,14 +117,13 @@ class Saver:
             due = time.monotonic() + every
 
     def finish(self) -> dict[str, Any]:
-        """After the tables have stopped. Returns the outcome of the last checkpoint, if any."""
+        """Makes any last checkpoint, once the tables have stopped, and returns its outcome."""
         self._ending = True
         self._requests.interrupt()
         self._thread.join()
         self._waiting += self._requests.take(0)
-        if self._policy.every is None and not self._waiting:
-            return {}
-        outcome = self._save(may_yield=False)
+        outcome = self._save(may_yield=False) if self._policy.every or self._waiting else {}
+        self._requests.close()
         return outcome if self._policy.every else {}
 
     def _save(self, *, may_yield: bool) -> dict[str, Any]:

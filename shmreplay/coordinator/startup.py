@@ -13,7 +13,7 @@ from shmreplay.common.arguments import Deadline
 from shmreplay.common.log import logger
 from shmreplay.coordinator import orphans, registry
 from shmreplay.coordinator.finding import live_server, live_servers
-from shmreplay.coordinator.registry import Custody, Record
+from shmreplay.coordinator.registry import NameLock, Record
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema, schema_difference
@@ -28,19 +28,22 @@ _WAIT_TO_SEE_ENDING = 0.2
 _WAIT_FOR_LOCK = 10.0
 
 
-def take_name(name: str) -> Custody:
-    """Waits out a sweeper, and a predecessor whose owner has just ended."""
+def take_name(name: str) -> NameLock:
+    """Locks the name, waiting for a sweep to finish or for an earlier server that is ending."""
     identity = registry.server_id(name)
     brief, patient = Deadline(_WAIT_TO_SEE_ENDING), Deadline(_WAIT_FOR_ENDING_SERVER)
-    while (custody := Custody.take(identity)) is None:
+    while True:
+        lock = NameLock.take(identity)
+        if lock:
+            return lock
         holder = registry.read(identity) if registry.is_live(identity) else None
         if holder and brief.passed() and not holder.is_ending():
+            holder.check_layout()
             raise ValueError(
-                f"a server named {name!r} is running, started by process {holder.owner_pid}; "
+                f"a server named {name!r} is running, started by {holder.describe_owner()}; "
                 "choose another name, or end it with `shmreplay stop`"
             )
         _wait_for_end(name, patient)
-    return custody
 
 
 def _wait_for_end(name: str, deadline: Deadline) -> None:
@@ -53,7 +56,7 @@ def _wait_for_end(name: str, deadline: Deadline) -> None:
 
 
 def await_predecessors(record: Record) -> None:
-    """A server that is ending may yet free this port, or add to these checkpoints."""
+    """Waits for ending servers that may yet free this port, or add to these checkpoints."""
     deadline = Deadline(_WAIT_FOR_ENDING_SERVER)
     other: Record | None
     for other in live_servers():
@@ -71,7 +74,7 @@ def await_predecessors(record: Record) -> None:
 
 
 def plan(request: dict[str, Any], survivor: Record | None) -> Record:
-    """The new server's record. With a survivor, it names the survivor's segments."""
+    """Makes the new server's record. It names the segments of `survivor`, a dead server, if any."""
     name = request["name"]
     tables = [TableConfig.from_json(fields) for fields in request["tables"]]
     if survivor and not request["resume"]:
@@ -79,8 +82,13 @@ def plan(request: dict[str, Any], survivor: Record | None) -> Record:
             f"server {name!r} has died and its tables are still in memory; pass resume=True to "
             "take them over, or run `shmreplay clean` to remove them"
         )
+    table_fields, numbers = request["tables"], None
     if survivor:
         _check_unchanged(survivor, tables)
+        places = [survivor.table_names().index(config.name) for config in tables]
+        table_fields = [survivor.tables[place] for place in places]
+        old_numbers = survivor.segment_numbers or range(len(tables))
+        numbers = [old_numbers[place] for place in places]
     taken = {server.port for server in live_servers()}
     port = request["port"] or (survivor.port if survivor and survivor.port not in taken else 0)
     return Record(
@@ -92,13 +100,15 @@ def plan(request: dict[str, Any], survivor: Record | None) -> Record:
         owner_pid=request["owner_pid"],
         started_at=time.time(),
         state="ready" if survivor else "starting",
-        tables=survivor.tables if survivor else tables,
+        tables=table_fields,
+        segment_numbers=numbers,
+        pid_namespace=registry.pid_namespace(),
         checkpoint_folder=request["checkpoints"]["folder"],
     )
 
 
 def _check_unchanged(survivor: Record, tables: list[TableConfig]) -> None:
-    old = {config.name: config for config in survivor.tables}
+    old = {config.name: config for config in survivor.configs}
     changes = [f"table {name!r}" for name in old.keys() ^ {config.name for config in tables}]
     changes += [
         f"{field.name} of table {config.name!r}"
@@ -121,7 +131,7 @@ def _differs(field: str, old: Any, new: Any) -> bool:
 
 
 def check_port(record: Record) -> None:
-    """After the record is written, so that two servers that race cannot both miss the other."""
+    """Refuses a port in use. Write the record first, so that two racing servers see each other."""
     for other in live_servers():
         if other.port == record.port and other.name != record.name and other.state != "removing":
             raise ValueError(
@@ -129,9 +139,9 @@ def check_port(record: Record) -> None:
             )
 
 
-def write_first_record(custody: Custody, record: Record) -> None:
+def write_first_record(lock: NameLock, record: Record) -> None:
     try:
-        custody.write(record)
+        lock.write(record)
     except OSError as error:
         raise OutOfSpaceError(
             f"a server needs a few thousand bytes in {segments.SHARED_MEMORY} to start, which has "
@@ -141,12 +151,13 @@ def write_first_record(custody: Custody, record: Record) -> None:
 
 
 def create_tables(record: Record) -> list[Attachment]:
+    """Makes the record's tables, empty, and becomes their coordinator."""
     rows = {
         config.name: RowFormat(Schema.from_json(config.signature))
-        for config in record.tables
+        for config in record.configs
         if isinstance(config.signature, dict)
     }
-    for directory in {config.directory for config in record.tables if config.directory}:
+    for directory in {config.directory for config in record.configs if config.directory}:
         try:
             os.makedirs(directory, exist_ok=True)
         except OSError as error:
@@ -154,8 +165,8 @@ def create_tables(record: Record) -> list[Attachment]:
                 f"storage.Memmap cannot keep its files in {directory!r} ({error.strerror}); give "
                 "it a folder that you can write to"
             ) from None
-        orphans.sweep(directory, record)
-    sized = [config for config in record.tables if config.name in rows and rows[config.name].fixed]
+        orphans.sweep(directory, record.name)
+    sized = [config for config in record.configs if config.name in rows and rows[config.name].fixed]
     check_room([(config, rows[config.name].row_bytes) for config in sized])
     for config, stem in record.table_stems():
         create_table(config, stem, rows[config.name].row_bytes if config.name in rows else 0)
@@ -174,18 +185,17 @@ def create_tables(record: Record) -> list[Attachment]:
 
 
 def _deserves_head_start(config: TableConfig, row: RowFormat | None) -> bool:
-    """A first write takes a millisecond less if its huge page is there. Small tables go without."""
-    sized = row is not None and not row.variable
-    large = (
-        config.full_rows() * row.row_bytes >= 8 * segments.HUGE_PAGE
-        if row and sized
-        else config.max_size >= 1000
-    )
+    """Says whether to allocate a first huge page now, which saves the first write a millisecond."""
+    if row and not row.variable:
+        large = config.full_rows() * row.row_bytes >= 8 * segments.HUGE_PAGE
+    else:
+        large = config.max_size >= 1000
     room = min(config.byte_limit(), segments.free_bytes(config.directory), segments.free_bytes())
     return large and room >= 256 * segments.HUGE_PAGE
 
 
 def adopt_tables(record: Record) -> list[Attachment]:
+    """Becomes the coordinator of the tables that a dead server left."""
     try:
         return _serve_tables(record)
     except FileNotFoundError as error:
@@ -196,7 +206,6 @@ def adopt_tables(record: Record) -> list[Attachment]:
 
 
 def _serve_tables(record: Record) -> list[Attachment]:
-    orphans.claim(record)
     tables = [Attachment(*table) for table in record.table_stems()]
     for table in tables:
         table.core.serve(_WAIT_FOR_LOCK)

@@ -29,6 +29,8 @@ _LARGEST_DEFAULT_BYTES = 256 << 30
 _LARGEST_DEFAULT_FILE_BYTES = 1 << 40
 _LEAST_SLOT_BYTES = 48
 _LEAST_ROW_BYTES = 16
+_LEAST_BLOB_BYTES = 16
+_SLOTS_WITHOUT_ROWS = 1 << 16  # one for each environment of a stream
 
 
 class SelectorConfig(NamedTuple):
@@ -94,7 +96,7 @@ class TableConfig:
         return cls(**(fields | parts))
 
     def full_rows(self) -> int:
-        """The rows of a full table that takes one more item. With sequences, an estimate."""
+        """Counts the rows of a full table that takes one more item; for sequences, roughly."""
         items = self.items
         if items is None or items.kind == "episodes":
             return self.max_size + 1
@@ -103,6 +105,7 @@ class TableConfig:
         return self.max_size + items.length + (items.frame_stack or 1)
 
     def byte_limit(self, row_bytes: int = 0) -> int:
+        """Returns `max_bytes`, or its default."""
         if self.max_bytes is not None:
             return self.max_bytes
         wanted = _LARGEST_DEFAULT_FILE_BYTES if self.directory else _LARGEST_DEFAULT_BYTES
@@ -111,7 +114,11 @@ class TableConfig:
         return min(wanted, segments.total_bytes(self.directory))
 
     def to_core(self, row_bytes: int = 0) -> _core.EngineConfig:
-        most = LARGEST_COUNT - 1
+        """Returns the core's configuration. `row_bytes` is 0 if rows have no known size."""
+        # The index takes address space for its limits, so a lower max_bytes must lower them too.
+        least_bytes = row_bytes or (1 if self.signature == "infer" else _LEAST_BLOB_BYTES)
+        rows_that_fit = self.byte_limit(row_bytes) // least_bytes
+        most = min(LARGEST_COUNT - 1, rows_that_fit + 4 * self.max_size + _SLOTS_WITHOUT_ROWS)
         index_room = segments.total_bytes()
         slots = min(most, 4 * self.max_size + _SPARE_SLOTS, index_room // _LEAST_SLOT_BYTES)
         return _core.EngineConfig(
@@ -147,7 +154,8 @@ def check_room(tables: list[tuple[TableConfig, int]]) -> None:
         needs[place] = needs.get(place, 0) + data_bytes
         needs[None] += config.to_core(row_bytes).full_index_bytes()
     for directory, needed in needs.items():
-        if needed > (free := segments.free_bytes(directory)):
+        free = segments.free_bytes(directory)
+        if needed > free:
             names = ", ".join(repr(config.name) for config, _ in tables)
             remedy = (
                 "choose a directory with more room"

@@ -1,59 +1,109 @@
 """Making, opening and removing segments: in shared memory or, given a directory, in files."""
 
-import contextlib
+import array
+import errno
+import fcntl
+import io
 import os
+import re
 
 import posix_ipc
 
+from shmreplay import _core
 from shmreplay.common.log import logger
+from shmreplay.storage.descriptors import open_file
 
 SHARED_MEMORY = "/dev/shm"
+"""Where shm_open keeps its objects."""
 HUGE_PAGE = 2 << 20
 
+_NAME_BYTE = 1
+# From <linux/fs.h>, for 64-bit x86 and Arm.
+_FS_IOC_GETFLAGS, _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x80086601, 0x40086602, 0x00800000
+_FIRST_KERNEL_TO_OVERWRITE_ON_BTRFS = (6, 17)
 
-def create(name: str, size: int, directory: str | None = None) -> int:
-    """Makes a sparse segment of at least that size, and returns its descriptor."""
+
+def user_prefix() -> str:
+    """Returns what the names of all this user's files in /dev/shm begin with."""
+    return f"shmreplay.{os.geteuid()}."
+
+
+def kernel_version(release: str) -> tuple[int, ...]:
+    """Returns (6, 8) for "6.8.0-generic"."""
+    return tuple(map(int, re.findall(r"\d+", release)[:2]))
+
+
+def rounded_size(size: int) -> int:
+    """Returns the size of a segment that is made for so many bytes."""
+    return max(1, -(-size // HUGE_PAGE)) * HUGE_PAGE
+
+
+def create(name: str, size: int, directory: str | None = None) -> None:
+    """Makes a sparse segment of at least that size."""
     if directory is None:
-        descriptor: int = posix_ipc.SharedMemory(f"/{name}", posix_ipc.O_CREX, mode=0o600).fd
+        posix_ipc.SharedMemory(f"/{name}", posix_ipc.O_CREX, mode=0o600).close_fd()
     else:
-        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        descriptor = os.open(os.path.join(directory, name), flags, 0o600)
-    os.ftruncate(descriptor, max(1, -(-size // HUGE_PAGE)) * HUGE_PAGE)
-    return descriptor
+        with open_file(os.path.join(directory, name), os.O_RDWR | os.O_CREAT | os.O_EXCL) as file:
+            _disable_copy_on_write(file, directory)
+    with open_existing(name, directory) as file:
+        file.truncate(rounded_size(size))
 
 
-def open_existing(name: str, directory: str | None = None) -> int:
-    if directory is not None:
-        return open_own(os.path.join(directory, name), os.O_RDWR)
+def _disable_copy_on_write(file: io.FileIO, directory: str) -> None:
+    """Makes btrfs overwrite this empty file in place.
+
+    Otherwise every write to a mapped page needs new room, and a full disk answers with SIGBUS.
+    """
+    flags = array.array("I", [0])
     try:
-        return _own(posix_ipc.SharedMemory(f"/{name}").fd, name)
-    except posix_ipc.ExistentialError:
-        raise FileNotFoundError(f"there is no segment {name}") from None
-    except posix_ipc.PermissionsError:
-        raise PermissionError(f"segment {name} belongs to another user") from None
+        fcntl.ioctl(file, _FS_IOC_GETFLAGS, flags)
+        flags[0] |= _FS_NOCOW_FL
+        fcntl.ioctl(file, _FS_IOC_SETFLAGS, flags)
+        fcntl.ioctl(file, _FS_IOC_GETFLAGS, flags)
+    except OSError:  # other file systems refuse the flag, or else drop it
+        return
+    is_too_old = kernel_version(os.uname().release) < _FIRST_KERNEL_TO_OVERWRITE_ON_BTRFS
+    if flags[0] & _FS_NOCOW_FL and is_too_old:
+        raise OSError(
+            f"storage.Memmap cannot use {directory!r}: on btrfs before Linux 6.17, a full disk "
+            "kills writers with SIGBUS even in space that was reserved; use a folder on ext4 or XFS"
+        )
 
 
-def open_own(path: str, flags: int) -> int:
+def open_existing(name: str, directory: str | None = None) -> io.FileIO:
+    return open_own(os.path.join(directory or SHARED_MEMORY, name), os.O_RDWR)
+
+
+def open_own(path: str, flags: int) -> io.FileIO:
     """Opens a file in a folder that other users can write to, unless one of them planted it."""
-    return _own(os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600), path)
+    try:
+        file = open_file(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+        if os.fstat(file.fileno()).st_uid == os.geteuid():
+            return file
+        file.close()
+    except OSError as error:
+        if error.errno != errno.EACCES or not os.path.lexists(path):
+            raise
+    raise PermissionError(f"{path} belongs to another user, so shmreplay will not use it")
 
 
-def _own(descriptor: int, name: str) -> int:
-    if os.fstat(descriptor).st_uid != os.geteuid():
-        os.close(descriptor)
-        raise PermissionError(f"{name} belongs to another user, so shmreplay will not use it")
-    return descriptor
+def try_lock_name(path: str) -> _core.LifeLine | None:
+    """Makes or opens a lock file in /dev/shm, and locks it. Returns None if another holds it.
+
+    The lock ends with the returned object, or with this process. Only its holder removes the file.
+    """
+    with open_own(path, os.O_RDWR | os.O_CREAT) as file:
+        lock = _core.LifeLine(file.fileno())
+    is_locked = _core.try_lock_byte(lock.fd(), _NAME_BYTE)
+    return lock if is_locked and os.fstat(lock.fd()).st_nlink > 0 else None
 
 
 def remove(name: str, directory: str | None = None) -> None:
-    if directory is not None:
-        return unlink(os.path.join(directory, name))
-    with contextlib.suppress(posix_ipc.ExistentialError):
-        posix_ipc.unlink_shared_memory(f"/{name}")
+    unlink(os.path.join(directory or SHARED_MEMORY, name))
 
 
 def unlink(path: str) -> None:
-    """Never raises: a disk that has gone away must not keep the rest from being freed."""
+    """Removes a file, or warns: a disk that has gone must not keep the rest from being freed."""
     try:
         os.unlink(path)
     except (FileNotFoundError, NotADirectoryError):

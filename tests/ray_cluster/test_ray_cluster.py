@@ -662,7 +662,7 @@ def test_sampling_outlives_a_node_and_its_shard_returns_from_the_checkpoint(clus
         actor, record = actor_process(shards[1]), finding.live_server(shards[1].server)
         actor.suspend()
         psutil.Process(record.pid).kill()
-        custody = wait_until(lambda: registry.Custody.take(registry.server_id(record.name)))
+        custody = wait_until(lambda: registry.NameLock.take(registry.server_id(record.name)))
         custody.remove_segments(record)
         cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
         with contextlib.suppress(psutil.NoSuchProcess):
