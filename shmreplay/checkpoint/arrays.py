@@ -6,6 +6,7 @@ No file stays open between pieces: a table can have more leaves than a process h
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -45,16 +46,19 @@ def opened(path: str) -> Iterator[BinaryIO]:
         with open(path, "rb") as file:
             yield file
     except FileNotFoundError:
-        raise damaged(path, "it is missing, or a newer save has just removed it") from None
+        raise damaged(path, "it is missing") from None
     except OSError as error:
         raise CheckpointError(f"{path!r} cannot be read: {error.strerror}") from error
 
 
 def sync(path: str) -> None:
-    """Of a file or a folder."""
+    """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 

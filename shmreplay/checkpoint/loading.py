@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import secrets
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shmreplay import _core
 from shmreplay.checkpoint import fitting
 from shmreplay.checkpoint.arrays import Progress
+from shmreplay.checkpoint.background import Background
 from shmreplay.checkpoint.columns import raw_codec
-from shmreplay.checkpoint.reading import Checkpoint, Piece, SavedTable, naming_older
+from shmreplay.checkpoint.reading import (
+    Checkpoint,
+    Piece,
+    SavedTable,
+    naming_older,
+    read_checkpoint,
+)
 from shmreplay.common.log import logger
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.blobs import BlobCodec
@@ -38,17 +45,23 @@ def load(
 
     `timeout` applies to each wait for the table's lock.
     """
-    with naming_older(path := absolute_path(path)):
-        saved = Checkpoint(path).table(table.config.name)
-        _replace_contents(table, saved, _prepare(table, saved, allow_pickle), progress, timeout)
+
+    def load_from(checkpoint: Checkpoint) -> None:
+        saved = checkpoint.table(table.config.name)
+        contents = _prepare(table, saved, allow_pickle)
+        _replace_contents(table, saved, contents, progress, timeout)
+
+    with naming_older(absolute_path(path)):
+        read_checkpoint(path, load_from)
 
 
 def load_all(tables: Sequence[Attachment], path: str, *, allow_pickle: bool) -> str:
-    """For a server that is starting. Returns the path of the checkpoint."""
+    """Loads every saved table into a server that is starting. Returns the checkpoint's path."""
     by_name = {table.config.name: table for table in tables}
-    with naming_older(path):
-        checkpoint = Checkpoint(path)
-        if lacking := [name for name in checkpoint.tables if name not in by_name]:
+
+    def load_from(checkpoint: Checkpoint) -> str:
+        lacking = [name for name in checkpoint.tables if name not in by_name]
+        if lacking:
             raise CheckpointError(
                 f"{checkpoint.path!r} holds the tables {lacking}, which the server lacks; add "
                 "them, or give the checkpointer another path"
@@ -57,10 +70,14 @@ def load_all(tables: Sequence[Attachment], path: str, *, allow_pickle: bool) -> 
         contents = [_prepare(table, saved, allow_pickle) for table, saved in pairs]
         for (table, saved), prepared in zip(pairs, contents, strict=True):
             _replace_contents(table, saved, prepared, None, None)
-    return checkpoint.path
+        return checkpoint.path
+
+    with naming_older(path):
+        return read_checkpoint(path, load_from)
 
 
 def _prepare(table: Attachment, saved: SavedTable, allow_pickle: bool) -> fitting.Contents:
+    """Checks that the saved items fit the table, and returns what it is to keep of them."""
     fitting.check_fit(saved, table, allow_pickle)
     contents = fitting.adapt(saved, table.config)
     priorities = contents.fields["priority"]
@@ -90,18 +107,22 @@ def _replace_contents(
     step = max(1, _ALLOCATED_AT_ONCE // (row.row_bytes + 64))
     added = done = 0
     # Reading, allocating and copying cost about the same, so each has a thread.
-    allocator = ThreadPoolExecutor(1)
+    threads = contextlib.ExitStack()
     try:
+        allocator = threads.enter_context(Background())
+        reader = threads.enter_context(Background())
         goals = [min(total, first + step) for first in range(0, total, step)]
         allocated = [allocator.submit(loader.allocate, goal) for goal in goals]
-        for piece in _read_ahead(saved.pieces()):
+        for piece in _read_ahead(saved.pieces(), reader):
             keep = None if contents.rows is None else contents.rows[piece.begin : piece.end]
             fixed, count, blobs = _rows(row, codec, piece, keep)
             if count:
-                allocated[((added := added + count) - 1) // step].result()
+                added += count
+                allocated[(added - 1) // step].result()
                 loader.add_rows(row.list_packer(row.fixed), fixed, count, blobs, timeout)
+            done += piece.nbytes
             if progress:
-                progress(done := done + piece.nbytes, saved.nbytes)
+                progress(done, saved.nbytes)
         random = _core.Random(secrets.randbits(64))
         loader.commit(random, contents.fields, contents.counters, timeout)
     except OutOfSpaceError as error:
@@ -110,27 +131,29 @@ def _replace_contents(
             f"loading {saved.path!r} needs room for {saved.nbytes} bytes{beside}: {error}"
         ) from None
     finally:
-        allocator.shutdown(cancel_futures=True)
+        threads.close()
         del loader  # a traceback would keep its rows
-    if (dropped := len(saved) - min(len(contents.fields["key"]), table.config.max_size)) > 0:
+    dropped = len(saved) - min(len(contents.fields["key"]), table.config.max_size)
+    if dropped > 0:
         logger().warning(
             "table %r leaves out %d of the %d items in %r, by its max_size or max_times_sampled",
             *(table.config.name, dropped, len(saved), saved.path),
         )
 
 
-def _read_ahead(pieces: Iterator[Piece]) -> Iterator[Piece]:
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, pieces, None)
-        while piece := coming.result():
-            coming = reader.submit(next, pieces, None)
-            yield piece
+def _read_ahead(pieces: Iterator[Piece], reader: Background) -> Iterator[Piece]:
+    """Yields each piece while the next one is being read."""
+    piece = next(pieces, None)
+    while piece:
+        coming = reader.submit(lambda: next(pieces, None))
+        yield piece
+        piece = coming.result()
 
 
 def _rows(
     row: RowFormat, codec: BlobCodec, piece: Piece, keep: Array | None
 ) -> tuple[list[Array], int, list[list[Any]] | None]:
-    """The fixed leaves, the number of rows and their blobs."""
+    """Returns the fixed leaves, the number of rows and their blobs."""
     fixed = [piece.leaves[leaf] for leaf in row.fixed]
     count = piece.end - piece.begin
     blobs: list[list[Any]] | None = None

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import fcntl
 import functools
 import math
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shmreplay.checkpoint import folders, manifest
+from shmreplay.checkpoint import folders, locks, manifest
 from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
 from shmreplay.checkpoint.batches import read_batch
 from shmreplay.checkpoint.columns import BLOBS_AT_ONCE, DESCRIBED, Column, open_column, piece_bytes
@@ -26,6 +27,8 @@ from shmreplay.data.values import Array
 from shmreplay.engine.config import ITEM_KINDS, SELECTOR_KINDS, TableConfig
 from shmreplay.errors import CheckpointError
 from shmreplay.storage.kinds import absolute_path
+
+Result = TypeVar("Result")
 
 _MAPPED_AT_ONCE = 64 << 20
 _LEAST_PIECES = 16
@@ -71,6 +74,32 @@ class Checkpoint:
             return next(iter(self.tables.values()))
         wanted = "several tables" if name is None else f"no table {name!r}"
         raise CheckpointError(f"{self.path!r} has {wanted}; it has {list(self.tables)}")
+
+
+def read_checkpoint(path: str | os.PathLike[str], action: Callable[[Checkpoint], Result]) -> Result:
+    """Calls `action` with the checkpoint at the path, which other processes may be saving to.
+
+    A lock keeps them from removing its data. If it came too late, or cannot reach them (from
+    another machine, say), `action` is called again with the checkpoint that they saved.
+    """
+    path = absolute_path(path)
+    while True:
+        data = _newest_data(path)
+        try:
+            with locks.folder_lock(data, fcntl.LOCK_SH):
+                return action(Checkpoint(path))
+        except CheckpointError:
+            if _newest_data(path) == data:
+                raise
+
+
+def _newest_data(path: str) -> str:
+    """Returns a path that changes with each save to this checkpoint, or to this series."""
+    folder = path
+    with contextlib.suppress(CheckpointError):
+        folder = _find(path)
+        return folders.data_folder(folder) or folder
+    return folder
 
 
 def _find(path: str) -> str:

@@ -39,25 +39,36 @@ def save(
     progress: Progress | None = None,
     timeout: float | None = None,
 ) -> str:
-    """Returns the absolute path. `timeout` covers the waits for locks, not the writing."""
+    """Saves the tables as one checkpoint, and returns its absolute path.
+
+    Each is taken at one instant, in the order given. `timeout` covers the waits for locks, not the
+    writing.
+    """
     path = absolute_path(path)
     deadline = Deadline(timeout)
     try:
         with folders.publishing(path, deadline) as data, contextlib.ExitStack() as pins:
             sources = [pins.enter_context(_Source(table, deadline)) for table in tables]
             now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-            total, done = sum(source.data_bytes for source in sources), 0
+            total = sum(source.data_bytes for source in sources)
+            done = 0
             entries = []
             for number, source in enumerate(sources):
                 stem = os.path.join(data, str(number))
                 for size in source.write_rows(stem):
+                    done = min(done + size, total)
                     if progress:
-                        progress(min(done := done + size, total), total)
+                        progress(done, total)
                 entries.append(source.finish(stem))
             contents = {"saved_at": now, "data": os.path.basename(data), "tables": entries}
             manifest.write(os.path.join(data, manifest.NAME), contents)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno == errno.EFBIG:
+            raise OutOfSpaceError(
+                f"a file of the checkpoint {path!r} would be larger than is allowed; raise "
+                "`ulimit -f`, or save to a file system that takes larger files"
+            ) from None
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise _no_room(tables, path, error) from None
     if progress:
@@ -82,7 +93,7 @@ def _no_room(tables: Sequence[Attachment], path: str, error: OSError) -> OutOfSp
 
 
 class _Source:
-    """One table at one instant."""
+    """Writes one table as it was at one instant. Its items stay pinned until they are written."""
 
     def __init__(self, table: Attachment, deadline: Deadline) -> None:
         self._table = table
@@ -106,7 +117,7 @@ class _Source:
         self._snapshot.release_before(len(self._rows))
 
     def write_rows(self, stem: str) -> Iterator[int]:
-        """Yields the size of each piece. Writers get its rows back as soon as it is written."""
+        """Writes the rows in pieces, unpinning each, and yields the size of each."""
         specs = self._row.schema.specs
         self._leaves = [ColumnWriter(f"{stem}.leaf{leaf}", spec) for leaf, spec in enumerate(specs)]
         if self._describes_itself.any():
@@ -136,7 +147,8 @@ class _Source:
                     first, size = end, 0
 
     def _write_fixed(self, begin: int, end: int) -> None:
-        if not (fixed := self._row.fixed):
+        fixed = self._row.fixed
+        if not fixed:
             return
         rows = self._rows[begin:end]
         if self._described:  # the row of such an item holds an earlier item's bytes; 0 gives zeros
@@ -166,6 +178,7 @@ class _Source:
             writer.append(self._fields[name].astype(dtype, copy=False))
             fields[name] = writer.finish()
         counters = self._snapshot.counters()
+        # The core's count wraps below zero; the manifest has it with its sign.
         counters["refunded"] = (counters["refunded"] + 2**63) % 2**64 - 2**63
         leaves = zip(self._row.schema.paths, self._leaves, strict=True)
         signature = self._schema.to_json() if self._schema else config.signature
