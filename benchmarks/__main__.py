@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import time
 from pathlib import Path
 
@@ -49,6 +50,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    # Keeps Ray on the loopback address. Ray reads these as it is imported, and TorchRL imports it.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     peers = tuple(peer for peer in arguments.peers if peer not in arguments.without)
     settings = Settings(peers, arguments.quick, tuple(arguments.match))
     rows: list[Row] = []

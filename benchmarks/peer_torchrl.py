@@ -40,10 +40,13 @@ def with_threads(threads: int, turn: Turn) -> Turn:
 
 
 def set_ups(side: str, call: Call) -> dict[str, Turn]:
-    """Gives turns on one thread and on all, since either can be the faster."""
+    """Gives turns on one thread and on all, since either can be the faster.
+
+    One thread comes last, so that no idle thread still spins during the next side's turn.
+    """
     return {
         f"{side}: {threads} threads": with_threads(threads, repeated(call))
-        for threads in (1, DEFAULT_THREADS)
+        for threads in (DEFAULT_THREADS, 1)
     }
 
 

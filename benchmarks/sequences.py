@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from benchmarks import ours
 from benchmarks.results import Row
 from benchmarks.settings import Settings
 from benchmarks.timing import repeated
-from benchmarks.workloads import VECTOR, Call, Workload
+from benchmarks.workloads import VECTOR, Workload
 from shmreplay import Server, Windows
 
 SHORT_WINDOW, LONG_WINDOW = 8, 4_096
@@ -18,15 +20,7 @@ AT_MOST = 2
 
 def rows(settings: Settings) -> Iterator[Row]:
     yield from _sampling_transitions(settings)
-    name = "append a step to a table of windows"
-    if settings.wants(name):
-        workload = settings.scaled(VECTOR.resized(100_000))
-        with _appending(workload, LONG_WINDOW) as long, _appending(workload, SHORT_WINDOW) as short:
-            turns = {
-                f"Length {LONG_WINDOW:,}": repeated(long),
-                f"Length {SHORT_WINDOW}": repeated(short),
-            }
-            yield settings.times("long windows", name, turns).with_ratio(*turns, AT_MOST)
+    yield from _writing_windows(settings)
 
 
 def _sampling_transitions(settings: Settings) -> Iterator[Row]:
@@ -43,13 +37,30 @@ def _sampling_transitions(settings: Settings) -> Iterator[Row]:
             yield settings.times("transitions", name, turns).with_ratio(*turns, AT_MOST)
 
 
+def _writing_windows(settings: Settings) -> Iterator[Row]:
+    workload = settings.scaled(VECTOR.resized(100_000))
+    writes = {
+        "append one step": ("append", workload.item()),
+        "extend an episode by 256 steps": ("extend", workload.items(256)),
+    }
+    if not settings.wants(*writes):
+        return
+    with _stream(workload, LONG_WINDOW) as long, _stream(workload, SHORT_WINDOW) as short:
+        for name in filter(settings.wants, writes):
+            method, steps = writes[name]
+            turns = {
+                f"Windows of {LONG_WINDOW:,}": repeated(partial(getattr(long, method), steps)),
+                f"Windows of {SHORT_WINDOW}": repeated(partial(getattr(short, method), steps)),
+            }
+            yield settings.times("long windows", name, turns).with_ratio(*turns, AT_MOST)
+
+
 @contextlib.contextmanager
-def _appending(workload: Workload, length: int) -> Iterator[Call]:
-    """Gives a call that adds a step to one long episode, and so a window to a full table."""
-    step = workload.item()
+def _stream(workload: Workload, length: int) -> Iterator[Any]:
+    """Gives a stream in one long episode, so that each step adds a window to a full table."""
     with Server([workload.table(items=Windows(length))]) as server:
         replay = server.attach("replay")
         with replay.stream() as stream:
             stream.extend(workload.items(workload.capacity + length))
             ours.settle(replay)
-            yield lambda: stream.append(step)
+            yield stream

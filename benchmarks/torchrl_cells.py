@@ -231,7 +231,7 @@ def extend_and_sample(settings: Settings) -> Iterator[Row]:
 
 
 def _extend_and_sample_cell(settings: Settings, name: str, capacity: int) -> Row:
-    from benchmarks.peer_torchrl import data, torch, with_threads
+    from benchmarks.peer_torchrl import DEFAULT_THREADS, data, torch, with_threads
 
     values = np.random.default_rng(0).random((EXTEND_BY, 1), np.float32)
     tensor = torch.as_tensor(values)
@@ -260,6 +260,7 @@ def _extend_and_sample_cell(settings: Settings, name: str, capacity: int) -> Row
         turns |= _their_turns(eager(), eager)
         if not settings.quick:
             # PyTorch compiles for the number of threads, so each turn has to find the same.
+            torch.set_num_threads(DEFAULT_THREADS)
             compiled = rounds_of(their_round(compiled=True))
-            turns[f"{TUNED}: compiled"] = with_threads(torch.get_num_threads(), compiled)
+            turns[f"{TUNED}: compiled"] = with_threads(DEFAULT_THREADS, compiled)
         return settings.times("torchrl", name, turns, rounds=5)
