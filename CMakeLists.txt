@@ -30,6 +30,9 @@ target_link_libraries(_core PRIVATE Threads::Threads)
 # No fused multiply-add unless asked for, so that the limiter rounds alike on every processor.
 target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -Wconversion -ffp-contract=off)
 
+# See binding/interpreter_exit.cpp.
+target_link_options(_core PRIVATE LINKER:--wrap=__gxx_personality_v0)
+
 if(SHMREPLAY_WERROR)
   target_compile_options(_core PRIVATE -Werror)
 endif()

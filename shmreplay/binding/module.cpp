@@ -1,6 +1,41 @@
 // The one file that holds NumPy's table of functions, and so the one that may fill it.
 #define SHMREPLAY_IMPORTS_NUMPY
 #include "binding/python.hpp"
+#include "engine/cutter.hpp"
+
+namespace shmreplay {
+namespace {
+
+void bind_enums(nb::module_& module) {
+  nb::enum_<SelectorKind>(module, "SelectorKind", nb::is_arithmetic())
+      .value("uniform", SelectorKind::uniform)
+      .value("prioritized", SelectorKind::prioritized)
+      .value("fifo", SelectorKind::fifo)
+      .value("lifo", SelectorKind::lifo)
+      .value("min_heap", SelectorKind::min_heap)
+      .value("max_heap", SelectorKind::max_heap)
+      .value("without_replacement", SelectorKind::without_replacement);
+  nb::enum_<ItemKind>(module, "ItemKind", nb::is_arithmetic())
+      .value("windows", ItemKind::windows)
+      .value("episodes", ItemKind::episodes)
+      .value("transitions", ItemKind::transitions);
+  nb::enum_<Form>(module, "Form", nb::is_arithmetic())
+      .value("fitting", Form::fitting)
+      .value("one_step", Form::one_step)
+      .value("foreign", Form::foreign)
+      .value("steps", Form::steps)
+      .value("mixed", Form::mixed);
+}
+
+void bind_checks(nb::module_& module) {
+  module.def("checked_keys", [](nb::handle keys) { return to_array(parse_keys(keys)); }, "keys"_a);
+  module.def(
+      "checked_priorities",
+      [](nb::handle priorities) { return to_array(parse_priorities(priorities)); }, "priorities"_a);
+}
+
+}  // namespace
+}  // namespace shmreplay
 
 NB_MODULE(_core, module) {
   using namespace shmreplay;
@@ -15,6 +50,8 @@ NB_MODULE(_core, module) {
     }
   });
 
+  bind_enums(module);
+  bind_checks(module);
   bind_structures(module);
   bind_blobs(module);
   bind_row_packer(module);

@@ -1,8 +1,5 @@
 #include "binding/python.hpp"
 
-#include <cxxabi.h>
-#include <unistd.h>
-
 namespace shmreplay {
 namespace {
 
@@ -60,6 +57,13 @@ std::vector<i64> parse_keys(nb::handle array) {
              attribute_text(array, "dtype"))
             .c_str());
   }
+  if (PyArray_ITEMSIZE(as_array(array)) < 8) {
+    throw nb::type_error(
+        text("keys need all 64 bits, and these are ", attribute_text(array, "dtype"),
+             ", so they no longer name their items. JAX narrows integers to 32 bits unless "
+             "jax_enable_x64 is set: keep batch.info.key in NumPy, outside jit and device_put")
+            .c_str());
+  }
   const std::vector<i64> keys =
       to_vector<i64>(checked(PyArray_FROMANY(array.ptr(), NPY_INT64, 0, 0, NPY_ARRAY_FORCECAST)));
   i64 sign_bits = 0;
@@ -105,16 +109,6 @@ void PythonCaller::check_signals() {
   take_gil();
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
   if (!while_waiting_.is_none()) while_waiting_();
-}
-
-// At interpreter exit, CPython before 3.14 ends a daemon thread here with pthread_exit, whose
-// unwinding would abort the process. The thread sleeps instead, as it does from 3.14 on.
-void PythonCaller::restore_thread() {
-  try {
-    PyEval_RestoreThread(std::exchange(thread_, nullptr));
-  } catch (abi::__forced_unwind&) {
-    for (;;) pause();
-  }
 }
 
 void set_python_error(const Error& error) {

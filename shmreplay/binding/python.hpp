@@ -22,6 +22,7 @@
 namespace shmreplay {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 using SharedEngine = std::shared_ptr<Engine>;
 
@@ -136,12 +137,11 @@ class PythonCaller final : public Caller {
   }
   void check_signals() override;
   void take_gil() {
-    if (thread_) restore_thread();
+    if (thread_) PyEval_RestoreThread(std::exchange(thread_, nullptr));
   }
 
  private:
   static i64 parse_timeout(nb::handle timeout);
-  void restore_thread();
 
   const nb::handle while_waiting_ = Py_None;
   PyThreadState* thread_ = nullptr;
