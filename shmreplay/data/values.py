@@ -85,14 +85,15 @@ def rows_of(value: Any) -> Any:
 
 
 def _tensor_as_array(tensor: Any) -> Array:
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise ValueError(f"the tensor is on {tensor.device}; pass tensor.cpu()")
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    torch = sys.modules["torch"]
-    if tensor.is_floating_point() and tensor.itemsize <= 2 and tensor.dtype != torch.float16:
-        bits: Array = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.uint8).numpy()
-        return bits.view(Spec((), tensor.dtype).dtype)
-    array: Array = tensor.numpy()
+    dtype, torch = tensor.dtype, sys.modules["torch"]
+    if dtype.is_floating_point and dtype.itemsize <= 2 and dtype != torch.float16:
+        # torch gives NumPy no bfloat16 or float8, so their bits go as integers.
+        integers = torch.int16 if dtype.itemsize == 2 else torch.uint8
+        bits: Array = tensor.detach().resolve_neg().view(integers).numpy()
+        return bits.view(Spec((), dtype).dtype)
+    array: Array = tensor.numpy(force=True)
     return array
 
 

@@ -25,6 +25,7 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from shmreplay import DeadlineExceededError, Spec, Table, Windows, selectors
 from shmreplay.integrations.torchrl import ReplayBuffer
+from shmreplay.integrations.torchrl.priorities import reduce_by_key
 
 
 @pytest.fixture
@@ -249,3 +250,11 @@ def test_a_saved_buffer_comes_back_with_its_indices_and_priorities(make_buffer, 
             restored.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert (restored[index] == saved[index]).all()
     assert (priorities(restored), restored.write_count) == ([1, 3], 2)
+
+
+@pytest.mark.parametrize("reduction", ["max", "min", "mean", "median"])
+def test_all_the_values_for_an_index_are_reduced_to_one(reduction):
+    rng = np.random.default_rng(0)
+    keys, rows = rng.integers(9, size=30), rng.random((30, 3))
+    right = {key: getattr(np, reduction)(rows[keys == key]) for key in keys}
+    assert dict(zip(*reduce_by_key(keys, rows, reduction), strict=True)) == pytest.approx(right)

@@ -51,7 +51,7 @@ def _convert_leaf(leaf: Any, fill: Any, move: Move | None) -> Any:
 
 
 def as_tensor(array: Array) -> torch.Tensor:
-    if not array.flags.writeable or any(step < 0 for step in array.strides):
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
     if array.dtype.type.__module__ != "ml_dtypes":
         return torch.from_numpy(array)

@@ -11,23 +11,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+import torchrl.data
+from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import expand_as_right
 from torchrl.envs.transforms import Compose
 
 from shmreplay import _core
 from shmreplay.common.arguments import real_number, seconds, whole_number
+from shmreplay.data.nests import Nest
 from shmreplay.data.spec import MOST_AXES
 from shmreplay.data.values import Array
 from shmreplay.handle.info import SelectorOptions
 from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.integrations.torch.tensors import Device
-from shmreplay.integrations.torchrl.tensordicts import to_nest, to_tensordict
-from shmreplay.replay_sample import ReplaySample
+from shmreplay.integrations.torchrl.layouts import Layout, fit_layout, layout_of, to_tensordict
+from shmreplay.integrations.torchrl.priorities import (
+    REDUCTIONS,
+    reduce_by_key,
+    reduce_rows,
+    rows_for,
+)
+from shmreplay.integrations.torchrl.tensordicts import merge_lead_axes, schema_of, to_nest
+from shmreplay.replay_sample import Padded, ReplaySample
 
-_REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "mean": np.mean, "median": np.median}
 _USES_PRIORITIES = {"prioritized", "min_heap", "max_heap"}
 _TABLE_FILE, _TRANSFORM_FILE = "table", "transform.pt"
+_LAYOUT_NOTE = "torchrl"
 
 
 class StorageInfo(NamedTuple):
@@ -47,6 +56,11 @@ class ReplayBuffer:
     shared = True
     """TorchRL's collectors ask this. Every copy, forked or pickled, is the same buffer."""
 
+    _written_layout: Layout | None = None
+    """Of this buffer's first write. It serves a table whose signature has none with it."""
+    _layout: Layout | None = None
+    """Of the batches. It is worked out at the first read."""
+
     def __init__(
         self,
         table: TableHandle | str,
@@ -61,8 +75,8 @@ class ReplayBuffer:
         device: Device | None = None,
         timeout: float | None = None,
     ) -> None:
-        if reduction not in _REDUCTIONS:
-            raise ValueError(f"reduction must be one of {list(_REDUCTIONS)}, not {reduction!r}")
+        if reduction not in REDUCTIONS:
+            raise ValueError(f"reduction must be one of {list(REDUCTIONS)}, not {reduction!r}")
         self.batch_size = None if batch_size is None else _core.batch_size(batch_size)
         self.priority_key, self.beta = priority_key, real_number("beta", beta)
         self._eps, self._reduction = real_number("eps", eps), reduction
@@ -88,41 +102,70 @@ class ReplayBuffer:
         if transform is not None:
             self.append_transform(transform)
 
-    def append_transform(self, transform: Any) -> ReplayBuffer:
+    def append_transform(self, transform: Any, *, invert: bool = False) -> ReplayBuffer:
         """It is applied to what is read, and a `Transform`'s inverse to what is written."""
-        self._transform.append(transform)
+        return self.insert_transform(len(self._transform), transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> ReplayBuffer:
+        """As `append_transform`, at a given place among the transforms."""
+        # TorchRL keeps private the classes that wrap a function and invert a transform.
+        helper = torchrl.data.ReplayBuffer().append_transform(transform, invert=invert)
+        self._transform.insert(index, helper.transform.pop(0))
         self._transform.eval()
         return self
 
     def add(self, data: TensorDictBase) -> Any:
         """Returns the item's index, or several for a vector environment's step."""
         keys = self._write(data, "add")
-        return int(keys) if keys.ndim == 0 else keys
+        return int(keys) if keys.ndim == 0 else torch.from_numpy(keys)
 
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
         """Returns the items' indices. Their priorities are those under `priority_key`, if any."""
-        return self._write(data, "extend", update_priority is not False).reshape(-1)
+        keys = self._write(data, "extend", update_priority is not False)
+        return torch.from_numpy(keys.reshape(-1))
 
-    def _write(self, data: TensorDictBase, call: str, with_priority: bool = True) -> torch.Tensor:
+    def _write(self, data: TensorDictBase, call: str, with_priority: bool = True) -> Array:
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"{call} takes a TensorDict, not a {type(data).__name__}")
         lead = self._leading_shape(data, call)
         if len(self._transform):
             data = self._transform.inv(data.copy())
             if data is None:  # the transform holds these steps back
-                return torch.zeros(0, dtype=torch.int64)
+                return np.zeros(0, np.int64)
             lead = self._leading_shape(data, call)
-        items = data.flatten(0, len(lead) - 1) if len(lead) > 1 else data
-        items = items if lead else data.unsqueeze(0)
-        priority = items.get(self.priority_key, None) if with_priority else None
-        signature = self.handle.signature or {}
-        notes = ("index", "priority_weight", self.priority_key)
-        stored = items.exclude(*(key for key in notes if not _declares(signature, key)))
+        count = math.prod(lead)
         priorities = None
-        if priority is not None and self._has_priorities and len(items):
-            priorities = self._priorities(_rows_for((len(items),), priority))
-        keys = self.handle.extend(to_nest(stored), priorities, timeout=self._timeout)
-        return torch.from_numpy(keys).reshape(lead)
+        if with_priority and self._has_priorities and count:
+            priority = data.get(self.priority_key, None)
+            if priority is not None:
+                priorities = reduce_rows(rows_for(lead, priority), self._reduction) + self._offset()
+        stored = self._without_annotations(data)
+        nest = to_nest(stored, len(lead))
+        items = nest if len(lead) == 1 else merge_lead_axes(nest, len(lead), count)
+        layout = self._written_layout or layout_of(stored, nest, len(lead))
+        if self._written_layout is None:
+            self._infer_signature(items, layout, priorities)
+        keys = self.handle.extend(items, priorities, timeout=self._timeout)
+        if self._written_layout is None:
+            self._written_layout, self._layout = layout, None
+        return keys.reshape(lead)
+
+    def _without_annotations(self, data: TensorDictBase) -> TensorDictBase:
+        """Leaves out the entries that describe a draw, unless the signature declares them."""
+        keys = ("index", "priority_weight", self.priority_key)
+        present = [key for key in keys if data.get(key, None) is not None]
+        if not present:
+            return data
+        signature = self.handle.signature
+        return data.exclude(*(key for key in present if not _declares(signature, key)))
+
+    def _infer_signature(self, items: Nest, layout: Layout, priorities: Array | None) -> None:
+        """Fixes a signature that is still open, with the layout, which every process then has."""
+        attachment = self.handle._attached()
+        if attachment.schema is None and attachment.config.items is None:
+            schema = schema_of(items)
+            schema.notes = {_LAYOUT_NOTE: layout}
+            attachment.infer_signature(items, (None,), priorities, self._timeout, schema)
 
     def _leading_shape(self, data: TensorDictBase, call: str) -> tuple[int, ...]:
         shape, kept = tuple(data.batch_size), self._item_ndim
@@ -136,10 +179,9 @@ class ReplayBuffer:
             raise ValueError(f"item_ndim is {kept}, and {call} got a batch_size of {list(shape)}")
         return shape[: len(shape) - (kept or 0)]
 
-    def _priorities(self, rows: Array) -> Array:
-        """From a row of values for each item."""
-        values: Array = _REDUCTIONS[self._reduction](rows, axis=1)
-        return values + self._eps if self._sampler_kind == "prioritized" else values
+    def _offset(self) -> float:
+        """Returns what is added to each priority. A heap needs none to reach every item."""
+        return self._eps if self._sampler_kind == "prioritized" else 0.0
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Every process sees it at once. The indices of items that have gone are passed over.
@@ -149,14 +191,8 @@ class ReplayBuffer:
         keys = torch.as_tensor(index).cpu().numpy()
         if not self._has_priorities or not keys.size:
             return
-        rows = _rows_for(keys.shape, priority)
-        order = np.argsort(keys, axis=None)
-        keys, starts, counts = np.unique(keys.ravel()[order], return_index=True, return_counts=True)
-        priorities = np.empty(len(keys))
-        for count in np.unique(counts):  # keys that occur equally often are reduced together
-            alike = np.flatnonzero(counts == count)
-            places = order[starts[alike, None] + np.arange(count)]
-            priorities[alike] = self._priorities(rows[places].reshape(len(alike), -1))
+        keys, reduced = reduce_by_key(keys.ravel(), rows_for(keys.shape, priority), self._reduction)
+        priorities = reduced + self._offset()
         self.handle.update_priorities(keys, priorities, timeout=self._timeout)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
@@ -172,6 +208,7 @@ class ReplayBuffer:
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = True,
         timeout: float | None = None,
@@ -179,7 +216,8 @@ class ReplayBuffer:
         """Waits for the rate limiter. Sets "index" and, if prioritized, "priority_weight"."""
         timeout = self._timeout if timeout is None else timeout
         batch = self.handle.sample(self._size(batch_size), timeout=timeout if wait else 0)
-        data, info = self._deliver(batch, self._sampler_kind == "prioritized")
+        weighted = self._sampler_kind == "prioritized"
+        data, info = self._deliver(batch, weighted, include_info is None or include_info)
         return (data, info) if return_info else data
 
     def _size(self, batch_size: int | None) -> int:
@@ -187,36 +225,62 @@ class ReplayBuffer:
             raise ValueError("there is no batch_size; give one to the buffer, or to sample()")
         return size
 
-    def _deliver(self, batch: ReplaySample, weighted: bool) -> tuple[Any, dict[str, Any]]:
-        data = to_tensordict(batch.data, self._batch_shape(batch))
+    def _deliver(
+        self, batch: ReplaySample, weighted: bool, include_info: bool = True
+    ) -> tuple[Any, dict[str, Any]]:
+        """Returns the batch as a TensorDict, and its indices and weights."""
+        data = self._to_tensordict(batch.data, len(batch.info.key))
         info = {"index": torch.from_numpy(batch.info.key)}
         if weighted:
             info["priority_weight"] = torch.from_numpy(batch.info.importance_weights(self.beta))
-        for key, values in info.items():
-            data.set(key, expand_as_right(values, data))
+        if include_info:
+            _set_info(data, info)
         if self._storage.device is not None:
             data = data.to(self._storage.device)
-        return self._transform(data) if len(self._transform) else data, info
+        if len(self._transform):
+            shape = data.batch_size
+            data = self._transform(data)
+            # A transform that selects some keys drops these, which TorchRL sets only afterwards.
+            if include_info and isinstance(data, TensorDictBase) and data.batch_size == shape:
+                _set_info(data, {key: info[key] for key in info.keys() - set(data.keys())})
+        return data, info
 
-    def _batch_shape(self, batch: ReplaySample) -> tuple[int, ...]:
-        item_format, kept = self.handle._attached().format, self._item_ndim or 0
+    def _to_tensordict(self, data: Nest, count: int) -> Any:
+        if self._layout is None:
+            self._layout = self._find_layout()
+        if not isinstance(data, Padded):
+            return to_tensordict(data, self._layout, count)
+        steps = to_tensordict(data.steps, self._layout, count)
+        # This is where TorchRL's own padding has the mask.
+        return steps.set(("collector", "mask"), torch.from_numpy(data.mask))
+
+    def _find_layout(self) -> Layout:
+        item_format = self.handle._attached().format
         assert item_format
-        shapes = {spec.shape[:kept] for spec in item_format.output.specs}
-        if len(shapes) > 1 or any(len(shape) < kept or None in shape for shape in shapes):
-            raise ValueError(
-                f"item_ndim is {kept}, and the table's leaves do not share that many axes of a "
-                f"fixed size: they start with {list(shapes)}"
-            )
-        return (len(batch.info.key), *shapes.pop())  # type: ignore[arg-type]
+        signature = item_format.output.signature
+        if isinstance(signature, Padded):
+            signature = signature.steps
+        notes = item_format.output.notes or {}
+        written = notes.get(_LAYOUT_NOTE, self._written_layout)
+        return fit_layout(written, signature, self._item_ndim or 0)
 
     def __iter__(self) -> Iterator[Any]:
         """One pass for a `WithoutReplacement` table. Otherwise, until the table is finished."""
         size = self._size(None)
         if self._sampler_kind == "without_replacement":
-            return (self.sample(min(size, left)) for left in range(len(self), 0, -size))
+            return self._one_pass(size)
         weighted = self._sampler_kind == "prioritized"
         batches = self.handle.batches(size, timeout=self._timeout)
         return map(lambda batch: self._deliver(batch, weighted)[0], batches)  # noqa: C417
+
+    def _one_pass(self, batch_size: int) -> Iterator[Any]:
+        """Counts the items as it goes: a trainer makes its iterator before it writes."""
+        drawn, total = 0, len(self)
+        while drawn < total:
+            count = min(batch_size, total - drawn)
+            yield self.sample(count)
+            drawn += count
+            total = max(total, len(self))
 
     def __getitem__(self, index: Any) -> Any:
         """A slice counts from the oldest item. Numbers are indices that this buffer gave out."""
@@ -225,7 +289,7 @@ class ReplayBuffer:
         if isinstance(index, slice):
             batch = self.handle.get(self.handle.keys()[index].copy())
             if batch.data is None:  # nothing has been written, so there is no signature yet
-                return to_tensordict({}, (0,))
+                return TensorDict({}, (0,))
             return self._deliver(batch, False)[0]
         keys = torch.as_tensor(index).cpu()
         batch = self.handle.get(keys.reshape(-1))
@@ -302,17 +366,9 @@ class ReplayBuffer:
         return f"ReplayBuffer({self.handle!r}, batch_size={self.batch_size})"
 
 
-def _rows_for(shape: tuple[int, ...], priority: Any) -> Array:
-    """A row of values for each index, from one number or a tensor that starts with their shape."""
-    values = priority.detach().cpu() if torch.is_tensor(priority) else priority
-    array = torch.as_tensor(values, dtype=torch.float64).numpy()
-    if array.size == 1:
-        array = np.full(shape, array.item())
-    if array.shape[: len(shape)] != shape:
-        raise ValueError(
-            f"priorities of shape {list(array.shape)} do not fit indices of shape {list(shape)}"
-        )
-    return array.reshape(math.prod(shape), -1)
+def _set_info(data: TensorDictBase, info: dict[str, torch.Tensor]) -> None:
+    for key, values in info.items():
+        data.set(key, values if data.batch_dims == 1 else expand_as_right(values, data))
 
 
 def _declares(signature: Any, key: Any) -> bool:
