@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from shmreplay import item_selectors, reverb_types
     from shmreplay import structured_writer as structured
     from shmreplay.handle.info import TableInfo
+    from shmreplay.handle.protocol import Handle
     from shmreplay.reverb.client import Client, Writer
     from shmreplay.reverb.pattern_dataset import PatternDataset
     from shmreplay.reverb.sampling_datasets import TimestepDataset, TrajectoryDataset
@@ -42,6 +43,7 @@ else:
     _LATE_CLASSES = {
         "Client": "client",
         "Writer": "client",
+        "Handle": "handle.protocol",
         "PatternDataset": "pattern_dataset",
         "TableInfo": "handle.info",
         "TimestepDataset": "reverb.sampling_datasets",
@@ -80,6 +82,7 @@ __all__ = [
     "Client",
     "DeadlineExceededError",
     "Episodes",
+    "Handle",
     "OutOfSpaceError",
     "Padded",
     "PatternDataset",

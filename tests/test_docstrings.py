@@ -17,7 +17,7 @@ import re
 import pytest
 from docstring_examples import REPLAY, examples_in, parse, run_example
 
-from shmreplay import Server, Table
+from shmreplay import Handle, Server, Table
 
 EXTRAS = ("gymnasium", "torch", "torchrl", "ray")
 PUBLIC_MODULES = [
@@ -40,7 +40,7 @@ RETURNED = {
 NEVER_CONSTRUCTED = {
     *(name for names in RETURNED.values() for name in names),
     *("TableHandle", "ClusterHandle", "StructuredWriter", "TrajectoryWriter", "Writer"),
-    *("TableInfo", "ClusterInfo", "ShardInfo", "Config", "WorkerError"),
+    *("TableInfo", "ClusterInfo", "ShardInfo", "Config", "WorkerError", "Handle"),
 }
 # The source modules, or packages, whose docstrings are not checked yet.
 UNCHECKED = ("shmreplay",)
@@ -119,7 +119,7 @@ def public_calls(module_name):
             yield thing, True
         elif is_ours(thing) and inspect.isclass(thing):
             yield thing, True
-            for function, is_property in members(thing):
+            for function, is_property in [] if thing is Handle else members(thing):
                 is_shown = f".{function.__name__}(" in (thing.__doc__ or "")
                 yield function, not (is_property or is_shown)
 

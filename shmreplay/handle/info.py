@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
+from shmreplay import _core
 from shmreplay.data.attachment import Attachment
 from shmreplay.engine.config import SelectorConfig, TableConfig
 
@@ -102,18 +103,22 @@ class TableInfo:
 
 
 def info_of(attachment: Attachment) -> TableInfo:
-    """Takes no lock."""
+    """Describes a live table, without taking its lock."""
     core = attachment.core
+    return make_info(attachment.config, attachment.signature, counters_of(core), core.finished())
+
+
+def counters_of(core: _core.Engine) -> dict[str, int]:
+    """Reads the numbers that `make_info` needs. Those of several shards can be added up."""
     usage = core.usage()
-    info = make_info(attachment.config, attachment.signature, core.counters(), core.finished())
-    return replace(
-        info, allocated_bytes=usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"]
-    )
+    allocated = usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"]
+    return core.counters() | {"allocated_bytes": allocated}
 
 
 def make_info(
     config: TableConfig, signature: Any, counters: Mapping[str, int], finished: bool = False
 ) -> TableInfo:
+    """Describes a table with these counters. A missing counter is 0."""
     counts = collections.Counter(counters)
     limiter = config.limiter
     return TableInfo(
@@ -142,6 +147,7 @@ def make_info(
         num_deleted=counts["deleted"],
         epoch=counts["epoch"],
         finished=finished,
+        allocated_bytes=counts["allocated_bytes"],
     )
 
 

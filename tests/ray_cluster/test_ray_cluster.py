@@ -5,7 +5,9 @@ nodes are on this machine, which lets a test reach into either shard.
 """
 
 import collections
+import concurrent.futures
 import contextlib
+import inspect
 import os
 import pickle
 import signal
@@ -196,6 +198,7 @@ def test_a_task_finds_the_table_by_name_and_writes_to_its_own_nodes_shard(cluste
     info = cluster.attach("default/uniform").info
     assert (info.current_size, info.num_inserted, info.max_size, info.lost) == (3, 3, 200, ())
     assert [shard.table.current_size for shard in info.shards] == [1, 2]
+    assert info.allocated_bytes == sum(shard.table.allocated_bytes for shard in info.shards) > 0
 
 
 @pytest.mark.parametrize("prefetch", [0, 8])
@@ -308,6 +311,44 @@ def test_one_bad_priority_changes_no_shard(server, bad):
     with pytest.raises(alone.type, match="priorit"):
         replay.update_priorities(keys, [5.0, bad])
     assert near.get(keys).info.priority == far.get(keys).info.priority == [1]
+
+
+def test_both_handles_take_the_arguments_of_their_protocol(server):
+    replay, near, _ = opened(server, "uniform")
+    calls = [name for name, member in vars(shmreplay.Handle).items() if inspect.isfunction(member)]
+    for name in [name for name in calls if not name.startswith("_")]:
+        wanted = list(inspect.signature(getattr(shmreplay.Handle, name)).parameters.values())[1:]
+        for handle in (replay, near):
+            found = inspect.signature(getattr(handle, name)).parameters
+            assert [(p.kind, p.default) for p in wanted] == [
+                (found[p.name].kind, found[p.name].default) for p in wanted
+            ]
+
+
+def test_a_bad_timeout_changes_no_shard(server, tmp_path):
+    replay, near, far = opened(server, "prioritized")
+    keys = [near.insert(0, 1.0), far.insert(1, 1.0)]
+    calls = {"update_priorities": [keys, [2, 2]], "delete": [keys], "finish": [], "reset": []}
+    for name, arguments in (calls | {"save": [tmp_path], "load": [tmp_path]}).items():
+        with pytest.raises(ValueError, match="timeout must be"):
+            getattr(replay, name)(*arguments, timeout=-1)
+    assert replay.sample(8).info.priority.tolist() == [1] * 8
+    assert (len(replay), replay.info.finished, os.listdir(tmp_path)) == (2, False, [])
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_closing_a_handle_wakes_its_blocked_call(afar, writes):
+    replay, one, other = opened(afar, "queue")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        if writes:
+            call = threads.submit(replay.extend, np.arange(41), timeout=60)
+            wait_until(lambda: len(one) + len(other) == 40)
+        else:
+            call = threads.submit(replay.sample, 1, timeout=60)
+            wait_until(lambda: replay._sampler._lock.locked())
+        replay.close()
+        with pytest.raises(ValueError, match="closed"):
+            call.result()
 
 
 def test_bad_arguments_are_refused(server):
@@ -585,6 +626,17 @@ def test_a_hung_shard_is_passed_over_until_it_answers(server, monkeypatch):
         with pytest.raises(ServerStoppedError, match=r"nothing was saved.*shard 1 is lost"):
             replay.save("unused")
     wait_until(lambda: set(replay.sample(1000).info.table_size) == {3})
+
+
+def test_a_timeout_is_how_long_a_silent_shard_is_waited_for(server):
+    replay, _, far = impatient(server, "prioritized")
+    key = far.insert(2, 4.0)
+    actor = actor_process(server.attach("queue").info.shards[1])
+    with stopped(actor):
+        threading.Timer(0.5, actor.resume).start()
+        assert replay.update_priorities([key], [5.0], timeout=60) == 1
+    with stopped(actor), pytest.raises(DeadlineExceededError, match="shard 1 is lost"):
+        replay.save("unused", timeout=0)
 
 
 @pytest.mark.parametrize("interrupted", [False, True])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.common.arguments import whole_number
+from shmreplay.common.arguments import seconds, whole_number
 from shmreplay.data.formats import make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.outputs import Outputs
@@ -104,13 +104,14 @@ class ClusterHandle:
         """Into this node's shard or, where there is none, into the others in turn."""
         if (local := self._local_for_writing("insert")) is not None:
             return local.insert(item, priority, timeout=timeout)
-        return int(self._writer.write(item, (), priority, timeout)[0])
+        keys = self._writer.write(item, (), priority, Pauses(timeout, self._open_links))
+        return int(keys[0])
 
     def extend(self, items: Nest, priorities: Any = None, *, timeout: float | None = None) -> Keys:
         """If it raises on the way, the error's `keys` are those of the items that went in."""
         if (local := self._local_for_writing("extend")) is not None:
             return local.extend(items, priorities, timeout=timeout)
-        return self._writer.write(items, (None,), priorities, timeout)
+        return self._writer.write(items, (None,), priorities, Pauses(timeout, self._open_links))
 
     def sample(
         self, batch_size: int, *, out: Nest = None, timeout: float | None = None
@@ -118,10 +119,11 @@ class ClusterHandle:
         """A whole batch. What it has drawn when it raises goes into this handle's next one."""
         self._open_links()
         count = _core.batch_size(batch_size)
-        if out is None:
-            return self._sampler.draw(count, timeout)[0]
-        outputs = Outputs(self._format.output, out, count)
-        info, data = self._sampler.draw(count, timeout)[0]
+        outputs = None if out is None else Outputs(self._format.output, out, count)
+        (batch,) = self._sampler.draw(count, timeout, while_waiting=self._open_links)
+        if outputs is None:
+            return batch
+        info, data = batch
         for target, leaf in zip(outputs.arrays, self._format.output.flatten(data), strict=True):
             target[...] = leaf
         outputs.finish()
@@ -134,7 +136,7 @@ class ClusterHandle:
         prefetch: int = 0,
         drop_last: bool = False,
         timeout: float | None = None,
-    ) -> Batches | PrefetchedBatches:
+    ) -> Batches:
         """Until every shard is finished and drained.
 
         With `prefetch`, a thread draws up to that many ahead, half of them with each call.
@@ -145,12 +147,15 @@ class ClusterHandle:
         batches = ClusterBatches(self._sampler, batch_size, at_once, drop_last, timeout)
         return PrefetchedBatches(batches, ahead - at_once + 1) if ahead else batches
 
-    def update_priorities(self, keys: Any, priorities: Any, *, wait: bool = True) -> int | None:
+    def update_priorities(
+        self, keys: Any, priorities: Any, *, wait: bool = True, timeout: float | None = None
+    ) -> int | None:
         """Returns how many of the keys were live, which those of a lost shard are not.
 
         Without `wait` it returns None, and other nodes get their part with this handle's next call
         to them, or after 50 ms.
         """
+        _check_timeout(timeout)
         keys, priorities = checked_keys(keys), checked_priorities(self._config, priorities)
         if keys.shape != priorities.shape:
             raise ValueError(
@@ -162,15 +167,17 @@ class ClusterHandle:
             for link, own in self._owners(keys)
         ]
         if wait:
-            return self._total([link.start("update", *update) for link, update in updates])
+            return self._total([link.start("update", *update) for link, update in updates], timeout)
         for link, update in updates:
             link.defer(update)
         return None
 
-    def delete(self, keys: Any) -> int:
+    def delete(self, keys: Any, *, timeout: float | None = None) -> int:
         """Returns how many of the keys were live, which those of a lost shard are not."""
+        _check_timeout(timeout)
         keys = checked_keys(keys)
-        return self._total([link.start("delete", keys[own]) for link, own in self._owners(keys)])
+        calls = [link.start("delete", keys[own]) for link, own in self._owners(keys)]
+        return self._total(calls, timeout)
 
     def _owners(self, keys: Array) -> Iterator[tuple[Link, Array]]:
         numbers = keys // KEYS_PER_SHARD
@@ -178,31 +185,43 @@ class ClusterHandle:
             if np.count_nonzero(own := numbers == link.number):
                 yield link, own
 
-    def _total(self, calls: list[Call]) -> int:
-        self._links.settle(calls)
+    def _total(self, calls: list[Call], timeout: float | None) -> int:
+        self._links.settle(calls, timeout)
         return sum(call.value() or 0 for call in calls)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
         """Each shard writes a checkpoint of its own within `path`, as its node sees that folder."""
-        places = self._open_links().places("nothing was saved")
-        saving.on_each(places, saving.save, self._config.name, absolute_path(path))
+        _check_timeout(timeout)
+        places = self._open_links().places("nothing was saved", timeout)
+        saving.on_each(places, saving.save, self._config.name, absolute_path(path), timeout)
 
-    def load(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        allow_pickle: bool = False,
+        timeout: float | None = None,
+    ) -> None:
         """Replaces the contents. No shard loads until all have checked their part."""
-        places = self._open_links().places("nothing was loaded")
-        for work in (saving.verify, saving.load):
-            saving.on_each(places, work, self._config.name, absolute_path(path), allow_pickle)
+        _check_timeout(timeout)
+        places = self._open_links().places("nothing was loaded", timeout)
+        arguments = (self._config.name, absolute_path(path), allow_pickle)
+        saving.on_each(places, saving.verify, *arguments)
+        saving.on_each(places, saving.load, *arguments, timeout)
         self._sampler.forget()
         self._links.ask_all("ping")
 
-    def finish(self) -> None:
+    def finish(self, *, timeout: float | None = None) -> None:
         """Ends the run on every shard."""
-        self._open_links().require_all("finish", "not every shard was finished")
+        _check_timeout(timeout)
+        self._open_links().require_all("finish", "not every shard was finished", timeout)
 
-    def reset(self) -> None:
+    def reset(self, *, timeout: float | None = None) -> None:
         """Empties and reopens every shard."""
+        _check_timeout(timeout)
+        links = self._open_links()
         self._sampler.forget()
-        self._open_links().require_all("reset", "not every shard was reset")
+        links.require_all("reset", "not every shard was reset", timeout)
 
     @property
     def info(self) -> ClusterInfo:
@@ -218,7 +237,10 @@ class ClusterHandle:
 
     def close(self) -> None:
         """Delivers the updates that were not waited for. Iterators that it made live on."""
-        self._closed, self._local = True, None
+        self._closed = True
+        local, self._local = self._local, None
+        if local is not None:
+            local.close()
         self._links.settle([call for link in self._links.all if (call := link.flush())])
 
     def __enter__(self) -> ClusterHandle:
@@ -233,3 +255,14 @@ class ClusterHandle:
     def __repr__(self) -> str:
         name = f"{self._plan.name}/{self._config.name}"
         return f"ClusterHandle({name!r}, shards={len(self._actors)})"
+
+
+def _check_timeout(timeout: float | None) -> None:
+    """Refuses a bad timeout before any shard has acted."""
+    seconds(timeout)
+
+
+if TYPE_CHECKING:
+    from shmreplay.handle.protocol import Handle
+
+    _BOTH_ARE_HANDLES: tuple[type[Handle], ...] = (TableHandle, ClusterHandle)

@@ -7,18 +7,18 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from shmreplay.common.arguments import Deadline
+from shmreplay.common.arguments import Deadline, seconds
 from shmreplay.common.log import logger
 from shmreplay.common.threads import start_thread
 from shmreplay.coordinator import finding
 from shmreplay.data.attachment import Attachment
-from shmreplay.errors import ServerStoppedError
+from shmreplay.errors import DeadlineExceededError, ServerStoppedError
 from shmreplay.integrations.ray.shard_actor import Plan
 from shmreplay.integrations.ray.shard_table import ShardTable, Status, Update
 
@@ -174,7 +174,7 @@ class Link:
                 self._probe = self.start("ping")
 
 
-def collect(calls: Sequence[Call], seconds: float | None) -> None:
+def collect(calls: Sequence[Call], timeout: float | None) -> None:
     """Completes those calls that are answered in that time."""
     for call in calls:
         if call.work and not call.done:
@@ -182,7 +182,7 @@ def collect(calls: Sequence[Call], seconds: float | None) -> None:
     if travelling := [call for call in calls if not call.done]:
         require_cluster()
         references = [reference for call in travelling for reference in call.references]
-        missing = set(ray.wait(references, num_returns=len(references), timeout=seconds)[1])
+        missing = set(ray.wait(references, num_returns=len(references), timeout=timeout)[1])
         for call in travelling:
             if missing.isdisjoint(call.references):
                 call.link.complete(call)
@@ -195,17 +195,19 @@ class Links:
         self.all = [Link(plan, table, number, actor) for number, actor in enumerate(actors)]
         self._plan = plan
 
-    def settle(self, calls: Sequence[Call], seconds: float | None = 0.0) -> None:
-        """Waits that long, but no less than the patience. A silent shard is then lost."""
-        waited = None if seconds is None else max(seconds, self._plan.patience)
+    def settle(self, calls: Sequence[Call], timeout: float | None = None) -> None:
+        """Waits for answers for the patience, or a longer timeout. A silent shard is then lost."""
+        waited = seconds(max(timeout or 0, self._plan.patience))
         collect(calls, waited)
         for call in calls:
             if not call.done:
                 call.link.note(call, f"it gave no answer in {waited:g} s")
 
-    def ask(self, links: Sequence[Link], operation: str) -> list[Call]:
+    def ask(
+        self, links: Sequence[Link], operation: str, timeout: float | None = None
+    ) -> list[Call]:
         calls = [link.start(operation) for link in links]
-        self.settle(calls)
+        self.settle(calls, timeout)
         return calls
 
     def working(self) -> list[Link]:
@@ -244,23 +246,25 @@ class Links:
         links = [link for link in self.all if link.node == node]
         return sorted(links, key=lambda link: self._plan.homes[link.number] != node)
 
-    def places(self, outcome: str) -> list[tuple[str, str]]:
-        """The node and the server of every shard."""
-        self.require_all("ping", outcome)
+    def places(self, outcome: str, timeout: float | None = None) -> list[tuple[str, str]]:
+        """Returns the node and the server of every shard, or raises as `require_all` does."""
+        self.require_all("ping", outcome, timeout)
         return [(link.node, link.server) for link in self.all]
 
-    def ask_all(self, operation: str) -> list[Call]:
-        """Lost shards are asked too, and one that is back answers."""
-        calls = self.ask(self.all, operation)
+    def ask_all(self, operation: str, timeout: float | None = None) -> list[Call]:
+        """Calls every shard. Lost ones are asked too, and one that is back answers."""
+        calls = self.ask(self.all, operation, timeout)
         self.working()
         return calls
 
-    def require_all(self, operation: str, outcome: str) -> None:
-        """Raises unless every shard has done it."""
-        if not all(call.value() for call in self.ask_all(operation)):
-            raise ServerStoppedError(
-                f"{outcome}{self.describe_losses()}; try again once `info` shows every shard"
-            )
+    def require_all(self, operation: str, outcome: str, timeout: float | None = None) -> None:
+        """Has every shard do it, or raises an error that begins with `outcome`."""
+        calls = self.ask_all(operation, timeout)
+        if all(call.value() for call in calls):
+            return
+        timed_out = timeout is not None and not all(call.done for call in calls)
+        error = DeadlineExceededError if timed_out else ServerStoppedError
+        raise error(f"{outcome}{self.describe_losses()}; try again once `info` shows every shard")
 
     def describe_losses(self) -> str:
         lost = [link for link in self.all if link.fault is not None]
@@ -268,14 +272,21 @@ class Links:
 
 
 class Pauses(Deadline):
-    """Between looks at the shards: each is longer than the last."""
+    """The waits between looks at the shards, each longer than the last."""
 
-    _next = _SHORTEST_PAUSE
+    def __init__(
+        self, timeout: float | None, while_waiting: Callable[[], object] = lambda: None
+    ) -> None:
+        super().__init__(timeout)
+        self._while_waiting = while_waiting
+        self._next = _SHORTEST_PAUSE
 
     def sleep(self) -> bool:
-        """False, at once, if the deadline has passed."""
-        if (left := self.left()) == 0:
+        """Pauses, or returns False if the deadline has passed. `while_waiting` may then raise."""
+        left = self.left()
+        if left == 0:
             return False
         time.sleep(self._next if left is None else min(self._next, left))
         self._next = min(2 * self._next, _LONGEST_PAUSE)
+        self._while_waiting()
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import secrets
 from typing import Any
 
@@ -30,8 +31,7 @@ class RemoteWriter:
         self._links, self._config, self._format = links, config, item_format
         self._turns = itertools.count(secrets.randbelow(MOST_SHARDS))
 
-    def write(self, items: Nest, lead: Lead, priorities: Any, timeout: float | None) -> Array:
-        pauses = Pauses(timeout)
+    def write(self, items: Nest, lead: Lead, priorities: Any, pauses: Pauses) -> Array:
         count, fixed, blobs = self._encode(items, lead)
         if priorities is not None:
             priorities = checked_priorities(self._config, priorities)
@@ -92,7 +92,8 @@ class RemoteWriter:
 
     def _send(self, link: Link, pauses: Pauses, *arguments: Any) -> tuple[Any, ReplayError | None]:
         call = link.start("extend", *arguments)
-        self._links.settle([call], pauses.left())
+        left = pauses.left()
+        self._links.settle([call], math.inf if left is None else left)
         if call.value() is None:  # To send them elsewhere could insert them twice.
             raise (ServerStoppedError if call.done else DeadlineExceededError)(
                 f"shard {link.number} of table {self._config.name!r} was lost during a write "

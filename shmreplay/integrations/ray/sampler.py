@@ -55,14 +55,14 @@ class Sampler:
         *,
         most: int = 1,
         or_rest: bool = False,
-        while_waiting: Callable[[], None] = lambda: None,
+        while_waiting: Callable[[], object] = lambda: None,
     ) -> list[ReplaySample]:
         """One batch, or up to `most` if no wait is needed for them.
 
         With `or_rest`, a finished table gives whatever it has left. `while_waiting` may raise.
         """
         began = time.monotonic()
-        pauses = Pauses(timeout)
+        pauses = Pauses(timeout, while_waiting)
         since = None
         while True:
             with self._lock:

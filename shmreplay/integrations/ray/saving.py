@@ -9,7 +9,7 @@ import copy
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -45,23 +45,36 @@ def shard_checkpointer(whole: DefaultCheckpointer, number: int, shards: int) -> 
     return part
 
 
-def save(server: str, number: int, shards: int, table: str, root: str) -> None:
-    TableHandle(server, table).save(shard_folder(root, number, shards))
+class Shard(NamedTuple):
+    """The shard that a task is to work on."""
+
+    server: str
+    number: int
+    shards: int
+
+    def folder(self, root: str) -> str:
+        return shard_folder(root, self.number, self.shards)
 
 
-def verify(server: str, number: int, shards: int, table: str, root: str, pickles: bool) -> None:
-    saved = Checkpoint(shard_folder(root, number, shards)).table(table)
-    fitting.check_fit(saved, TableHandle(server, table)._attached(), pickles)
+def save(shard: Shard, table: str, root: str, timeout: float | None) -> None:
+    TableHandle(shard.server, table).save(shard.folder(root), timeout=timeout)
+
+
+def verify(shard: Shard, table: str, root: str, allow_pickle: bool) -> None:
+    saved = Checkpoint(shard.folder(root)).table(table)
+    fitting.check_fit(saved, TableHandle(shard.server, table)._attached(), allow_pickle)
     saved.verify()
 
 
-def load(server: str, number: int, shards: int, table: str, root: str, pickles: bool) -> None:
-    TableHandle(server, table).load(shard_folder(root, number, shards), allow_pickle=pickles)
+def load(shard: Shard, table: str, root: str, allow_pickle: bool, timeout: float | None) -> None:
+    handle = TableHandle(shard.server, table)
+    handle.load(shard.folder(root), allow_pickle=allow_pickle, timeout=timeout)
 
 
-def checkpoint(server: str, number: int, shards: int) -> None:
-    if (record := finding.live_server(server)) is None:
-        raise ServerStoppedError(f"server {server!r} is not running")
+def checkpoint(shard: Shard) -> None:
+    record = finding.live_server(shard.server)
+    if record is None:
+        raise ServerStoppedError(f"server {shard.server!r} is not running")
     request_checkpoint(record)
 
 
@@ -74,7 +87,7 @@ def on_each(places: list[tuple[str, str]], work: Callable[..., None], *arguments
     """Given each shard's node and server. Waits for them all, and raises the first one's error."""
     tasks = [
         _run.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
-            work, server, number, len(places), *arguments
+            work, Shard(server, number, len(places)), *arguments
         )
         for number, (node, server) in enumerate(places)
     ]

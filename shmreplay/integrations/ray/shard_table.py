@@ -20,6 +20,7 @@ from shmreplay.errors import (
     ServerStoppedError,
     TableFinishedError,
 )
+from shmreplay.handle.info import counters_of
 
 MOST_SHARDS = 1024
 KEYS_PER_SHARD = KEY_SPAN // MOST_SHARDS
@@ -125,7 +126,7 @@ class ShardTable:
 
     def counters(self) -> tuple[dict[str, int], bool]:
         self._core.check_server()
-        return self._core.counters(), self._core.finished()
+        return counters_of(self._core), self._core.finished()
 
     def finish(self) -> bool:
         self._core.finish(0)
