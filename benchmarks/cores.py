@@ -25,8 +25,8 @@ from shmreplay import TableHandle
 TARGETS = {extend_by(256): 0.85, step_of(256): 0.85, SAMPLE: 0.85, LEARN: 0.75, INSERT: 0.45}
 SHARED, SEPARATE, ALONE = "One shared table", "A table each", "One process alone"
 SET_UPS = (SHARED, SEPARATE, ALONE)
-RUNS, ROUNDS = 5, 3
-TURN_SECONDS, MARGIN_SECONDS = 0.08, 0.01
+RUNS, ROUNDS = 7, 3
+TURN_SECONDS, MARGIN_SECONDS = 0.06, 0.005
 
 Rates = dict[str, float]
 """The total calls a second of one run, by set-up."""
@@ -41,21 +41,28 @@ def process_counts(cores: int) -> list[int]:
 def rows(settings: Settings) -> Iterator[Row]:
     cores = sorted(os.sched_getaffinity(0))
     workload = settings.scaled(VECTOR)
-    for work in TARGETS:
-        names = {count: f"{work.name}, {count} processes" for count in process_counts(len(cores))}
-        counts = [count for count, name in names.items() if settings.wants(name)]
-        if not counts:
-            continue
-        with contextlib.ExitStack() as stack:
-            shared, *separate = (
-                stack.enter_context(work.full_table(workload)) for _ in range(1 + max(counts))
-            )
-            for count in counts:
-                runs = [
-                    _run(work, workload, shared, separate[:count], cores, settings.rounds(ROUNDS))
-                    for _ in range(settings.rounds(RUNS))
-                ]
-                yield _row(names[count], work, count, runs)
+    cases = {
+        f"{work.name}, {count} processes": (work, count)
+        for work in TARGETS
+        for count in process_counts(len(cores))
+    }
+    runs: dict[str, list[Rates]] = {name: [] for name in cases if settings.wants(name)}
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def table(work: Work, number: int) -> TableHandle:
+            return stack.enter_context(work.full_table(workload))
+
+        # A virtual machine's cores move on its host every few seconds, and share a cache only at
+        # times. So each row's runs are spread over the whole section, to meet both cases.
+        for _ in range(settings.rounds(RUNS)):
+            for name, found in runs.items():
+                work, count = cases[name]
+                filler = INSERT if work.kind in ("extend", "sample") else work  # the same tables
+                shared, *separate = (table(filler, number) for number in range(1 + count))
+                found.append(_run(work, workload, shared, separate, cores, settings.rounds(ROUNDS)))
+    for name, found in runs.items():
+        yield _row(name, *cases[name], found)
 
 
 def _row(name: str, work: Work, processes: int, runs: list[Rates]) -> Row:
