@@ -45,8 +45,6 @@ RUN_FIELDS = {
 }
 EPISODE_FIELDS = {"episode_item": "uint32", "episode": "uint32"}
 FORMS = 5
-FOREIGN = 2
-"""The form of an item that does not fit its table's signature, and so describes itself."""
 
 _MOST_BYTES = 256 << 20
 

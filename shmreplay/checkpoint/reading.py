@@ -18,7 +18,7 @@ from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
 from shmreplay.checkpoint.batches import read_batch
 from shmreplay.checkpoint.columns import BLOBS_AT_ONCE, DESCRIBED, Column, open_column, piece_bytes
 from shmreplay.common.arguments import whole_number
-from shmreplay.data import described
+from shmreplay.data import mixed
 from shmreplay.data.formats import make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
@@ -204,7 +204,7 @@ class SavedTable:
         yield "times_sampled", counted, "it holds samples that the counters lack"
         yield "tie_rank", fields["tie_rank"] < 2**62, "a rank is out of range"
         yield "form", forms < (1 if self.config.items else manifest.FORMS), "a form is unknown"
-        fitting = (forms != manifest.FOREIGN) & (self.schema is not None)
+        fitting = ~mixed.describes_itself(self.schema, forms)
         yield "form", fitting | (self._described is not None), "an item has no data"
         items = fields["episode_item"]
         yield "episode_item", items[1:] >= items[:-1], "it is out of order"
@@ -258,14 +258,14 @@ class SavedTable:
     def _describes_itself(self, row: int) -> bool:
         if self.config.items:
             return False
-        return self.schema is None or self.fields["form"][row] == manifest.FOREIGN
+        return bool(mixed.describes_itself(self.schema, self.fields["form"][row]))
 
-    def _decode(self, row: int, blob: Array) -> Nest:
+    def _decode(self, row: int, blob: Array) -> mixed.DescribedItem:
         assert self._described
         try:
             if not self._describes_itself(row):
                 raise ValueError("it fits the signature")
-            return described.decode(blob)
+            return mixed.decode_item(blob, int(self.fields["form"][row]))
         except ImportError:
             raise
         except Exception as error:  # bytes from outside can make a parser raise anything
@@ -273,23 +273,28 @@ class SavedTable:
             raise damaged(self._described.values.path, fault) from None
 
     def read(self, places: Any) -> Nest:
-        """The batch that a handle would give of the items at these places in `fields`.
+        """Returns the batch that a handle would give of the items at these places in `fields`.
 
         Objects come as the bytes of their pickles. If any item does not fit the signature, the
         batch is a list, in which such an item is the pair (form, item). Only `verify` compares
         the data with its checksums.
         """
         places = np.asarray(places, np.int64)
-        foreign = self.fields["form"][places] == manifest.FOREIGN
+        described = mixed.describes_itself(self.schema, self.fields["form"][places])
         places = places % max(1, len(self))
-        if self.schema and not foreign.any():
+        if self.schema and not described.any():
             return read_batch(self.schema, self.config.items, self.leaves, self.fields, places)
         return [self._read_item(place) for place in places.tolist()]
 
+    def read_described(self, place: int) -> mixed.DescribedItem:
+        """Reads an item that describes itself."""
+        assert self._described
+        return self._decode(place, self._described.read(place, place + 1)[0])
+
     def _read_item(self, place: int) -> Nest:
         if self._describes_itself(place):
-            assert self._described
-            return self._decode(place, self._described.read(place, place + 1)[0])
+            item, _, form = self.read_described(place)
+            return item if form == self.fields["form"][place] else (form, item)
         assert self.schema
         return self.schema.unflatten([leaf[0] for leaf in self.schema.flatten(self.read([place]))])
 

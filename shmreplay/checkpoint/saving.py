@@ -23,6 +23,7 @@ from shmreplay.checkpoint.columns import (
     raw_codec,
 )
 from shmreplay.common.arguments import Deadline
+from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.row_format import NO_LEAVES
 from shmreplay.data.values import Array
@@ -104,7 +105,8 @@ class _Source:
         self._row = table.format.row if table.format else NO_LEAVES
         self._codec = raw_codec(self._row)
         self._describes_itself = np.full(len(self._rows), self._schema is None)
-        self._describes_itself[np.flatnonzero(self._fields["form"] == manifest.FOREIGN)] = True
+        if not table.config.items:  # each item is one row
+            self._describes_itself = mixed.describes_itself(self._schema, self._fields["form"])
         self._leaves: list[ColumnWriter] = []
         self._described: ColumnWriter | None = None
         blob_bytes = table.core.usage()["arena_live_bytes"]

@@ -29,7 +29,7 @@ def save(target: str, path: Path | None) -> None:
         tables = [targets.live_table(target)[1]]
     with display.progress_bar("Saving") as report:
         saved_to = checkpoint.save(tables, path, progress=report, timeout=targets.LOCK_TIMEOUT)
-    count = sum(map(len, checkpoint.Checkpoint(saved_to).tables.values()))
+    count = checkpoint.read_checkpoint(saved_to, lambda saved: sum(map(len, saved.tables.values())))
     text.say(f"Saved {text.counted(count, 'item')} to {saved_to}")
 
 

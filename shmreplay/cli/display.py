@@ -23,7 +23,7 @@ def make_console(*, stderr: bool = False) -> Console:
 
 
 def show(*parts: RenderableType) -> None:
-    """Into a pipe, lines are neither wrapped nor padded, so that grep finds them."""
+    """Prints the parts. Into a pipe, no line is wrapped or padded, so that grep finds it."""
     console = make_console()
     if not console.is_terminal:
         console.size = (_UNLIMITED_WIDTH, console.height)
@@ -32,6 +32,14 @@ def show(*parts: RenderableType) -> None:
             console.print(part)
     for line in captured.get().splitlines():
         print(line.rstrip())
+
+
+def show_sections(sections: list[list[RenderableType]]) -> None:
+    """Prints the sections with an empty line between them."""
+    parts: list[RenderableType] = []
+    for section in sections:
+        parts += ["", *section]
+    show(*parts[1:])
 
 
 def columns(*headers: str | Column) -> Table:
@@ -43,7 +51,7 @@ def number_column(header: str) -> Column:
 
 
 def fields() -> Table:
-    """For rows of a name and a value."""
+    """Makes a grid for rows of a name and a value."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="cyan", overflow="fold")
     grid.add_column(overflow="fold")

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from shmreplay.checkpoint import Checkpoint, SavedTable, read_checkpoint
 from shmreplay.cli import display, status, targets, text
 from shmreplay.cli.display import label
 from shmreplay.cli.status import Facts
 from shmreplay.coordinator.registry import Record
 from shmreplay.data.attachment import Attachment
 
-if TYPE_CHECKING:
-    from shmreplay.checkpoint import Checkpoint, SavedTable
-
 _LONGEST_COMMAND = 56
 
 
 def run(target: str, saved_table: str | None, as_json: bool) -> None:
-    if checkpoint := targets.checkpoint_at(target, saved_table):
+    if targets.is_checkpoint(target, saved_table):
+        checkpoint = read_checkpoint(target, lambda opened: opened)
         names = [saved_table] if as_json or saved_table else list(checkpoint.tables)
         tables = [_of_saved(checkpoint, targets.saved_table(checkpoint, name)) for name in names]
     else:
@@ -30,7 +28,7 @@ def run(target: str, saved_table: str | None, as_json: bool) -> None:
     if as_json:
         text.print_json(*tables)
     else:
-        display.show(*[part for t in tables for part in ("", _title(t), _describe(t))][1:])
+        display.show_sections([[_title(table), _describe(table)] for table in tables])
 
 
 def _of_live(server: Record, attachment: Attachment) -> Facts:

@@ -13,11 +13,11 @@ from rich.text import Text
 
 from shmreplay.cli import display, status, text
 from shmreplay.cli.display import label
-from shmreplay.cli.reading import LiveItems, SavedItems, open_items
+from shmreplay.cli.item_sources import LiveItems, SavedItems, read_items
 from shmreplay.cli.status import Facts
+from shmreplay.common.arguments import LARGEST_COUNT
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.spec import Spec, dtype_name
-from shmreplay.data.values import Array
 
 _SHOWN_VALUES = 6
 _SHOWN_CHARACTERS = 200
@@ -34,35 +34,44 @@ def run(
 ) -> None:
     if keys and highest:
         raise ValueError("--key and --highest each choose the items; give one of them")
-    source = open_items(target, saved_table)
-    wanted = (
-        np.array(list(dict.fromkeys(keys)), np.int64) if keys else _choose(source, count, highest)
-    )
+
+    def show(source: LiveItems | SavedItems) -> None:
+        wanted = list(dict.fromkeys(keys)) or _choose(source, count, highest)
+        found = _read(source, wanted)
+        items = [found[key] for key in wanted if key in found]
+        if as_json:
+            text.print_json({"items": [_as_json(item) for item in items]})
+        elif items:
+            display.show(*[part for item in items for part in _describe(item)])
+        elif not keys:
+            text.say("The items left before they could be read." if wanted else "It is empty.")
+        missing = [str(key) for key in keys if key not in found]
+        if missing:
+            raise ValueError(f"no item of {target!r} has the key {', '.join(missing)}")
+
+    read_items(target, saved_table, show)
+
+
+def _choose(source: LiveItems | SavedItems, count: int, highest: bool) -> list[int]:
+    """Returns the keys to show, in the order in which to show them."""
+    if highest:
+        keys, priorities = source.priorities()
+        keys = keys[np.argsort(priorities)[-count:]]
+    else:
+        keys = source.keys(newest=min(count, LARGEST_COUNT))
+    return list(keys[::-1].tolist())
+
+
+def _read(source: LiveItems | SavedItems, keys: list[int]) -> dict[int, Facts]:
     found = {}
-    for batch in source.batches(wanted):
-        columns = list(zip(batch.schema.paths, batch.schema.specs, batch.leaves, strict=True))
+    for batch in source.batches(np.array(keys, np.int64)):
+        names = [status.leaf_name(path) for path in batch.schema.paths]
+        columns = list(zip(names, batch.schema.specs, batch.leaves, strict=True))
         for row, key in enumerate(batch.info["key"].tolist()):
-            found[key] = {name: values[row].item() for name, values in batch.info.items()} | {
-                "data": [
-                    Leaf(status.leaf_name(path), spec, leaf[row]) for path, spec, leaf in columns
-                ]
-            }
-    items = [found[key] for key in wanted.tolist() if key in found]
-    if as_json:
-        text.print_json({"items": [_as_json(item) for item in items]})
-    elif items:
-        display.show(*[part for item in items for part in _describe(item)])
-    elif not keys:
-        text.say("The items left before they could be read." if len(wanted) else "It is empty.")
-    if missing := [str(key) for key in keys if key not in found]:
-        raise ValueError(f"no item of {target!r} has the key {', '.join(missing)}")
-
-
-def _choose(source: LiveItems | SavedItems, count: int, highest: bool) -> Array:
-    if not highest:
-        return source.keys()[::-1][:count].copy()
-    keys, priorities = source.priorities()
-    return keys[np.argsort(priorities)[::-1][:count]]
+            info = {name: values[row].item() for name, values in batch.info.items()}
+            data = [Leaf(name, spec, leaf[row]) for name, spec, leaf in columns]
+            found[key] = info | {"data": data}
+    return found
 
 
 def _describe(item: Facts) -> list[RenderableType]:

@@ -18,19 +18,21 @@ LOCK_TIMEOUT = 5.0
 
 
 def ready_servers() -> list[Record]:
+    """Lists the servers that take calls, oldest first."""
     servers = [server for server in finding.live_servers() if server.state == "ready"]
     return sorted(servers, key=lambda server: server.started_at)
 
 
 def live_table(name: str) -> tuple[Record, Attachment]:
-    """As `attach` finds it; and a bare name that one server alone has, even a named one."""
+    """Finds a table as `attach` does, or else on the one server that has it, even a named one."""
     try:
         return finding.find_table(name, 0)
     except TableNotFoundError:
-        holders = [server for server in ready_servers() if name in server.table_names()]
-        if not holders or os.environ.get(finding.SERVER_VARIABLE):
+        servers = [server for server in ready_servers() if name in server.table_names()]
+        if not servers or os.environ.get(finding.SERVER_VARIABLE):
             raise
-    server = finding.only_server(holders, name)
+    local = [server for server in servers if server.is_local()]
+    server = finding.only_server(local or servers, name)
     return server, finding.open_table(server, name)
 
 
@@ -42,14 +44,10 @@ def names_a_table(name: str) -> bool:
     )
 
 
-def checkpoint_at(target: str, table: str | None) -> Checkpoint | None:
-    """None if the target is to be looked for among live tables, which come before folders."""
+def is_checkpoint(target: str, table: str | None) -> bool:
+    """Says whether the target means a checkpoint. A live table comes before a folder."""
     is_path = os.path.lexists(target) or target.startswith(("/", "./", "../"))
-    if table is None and (not is_path or names_a_table(target)):
-        return None
-    from shmreplay.checkpoint import Checkpoint
-
-    return Checkpoint(target)
+    return table is not None or (is_path and not names_a_table(target))
 
 
 def saved_table(checkpoint: Checkpoint, name: str | None) -> SavedTable:
@@ -75,6 +73,6 @@ def complete_server(incomplete: str) -> list[str]:
 
 
 def _completions(names: list[str], incomplete: str) -> list[str]:
-    """The shell puts a completion on the command line unquoted, so it must be a harmless word."""
+    """Picks the names that match and are harmless words, since the shell does not quote them."""
     words = [name for name in names if all(c.isalnum() or c in "_-./+@" for c in name)]
     return [word for word in words if word.startswith(incomplete)]

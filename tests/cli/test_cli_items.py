@@ -12,7 +12,7 @@ from support import make_table, usage
 
 import shmreplay
 from shmreplay import Episodes, Server, Spec, Transitions, Windows
-from shmreplay.cli import export, reading
+from shmreplay.cli import export, item_sources
 
 SIGNATURES = {
     "plain": {"obs": Spec((3,), "float32"), "id": Spec((), "int64")},
@@ -121,8 +121,7 @@ def test_peek_prints_valid_json_for_any_number(emptied):
 
 
 def test_export_holds_every_item_oldest_first(emptied, exported, monkeypatch):
-    monkeypatch.setattr(reading, "_BATCH_BYTES", 500)
-    monkeypatch.setattr(export, "_BUFFERED_BYTES", 1000)
+    monkeypatch.setattr(item_sources, "_BATCH_BYTES", 500)
     handle = emptied("plain")
     observations = np.random.default_rng(0).random((300, 3), "float32")
     keys = handle.extend({"obs": observations, "id": np.arange(300)}, np.arange(300.0))
@@ -223,15 +222,14 @@ def test_export_is_of_one_moment_while_writers_go_on(emptied, tmp_path, monkeypa
     handle.extend(np.arange(10))
     rows = usage(handle)["rows_in_use"]
     add = export.Group.add
-    monkeypatch.setattr(reading, "_BATCH_BYTES", 16)
+    monkeypatch.setattr(item_sources, "_BATCH_BYTES", 16)
     monkeypatch.setattr(export.Group, "add", lambda *a: (handle.extend(np.full(10, -1)), add(*a)))
     assert export_to(tmp_path, "numbers")["data"].tolist() == list(range(10))
     assert usage(handle)["rows_in_use"] == rows
 
 
 def test_export_takes_far_less_memory_than_the_table(emptied, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_BATCH_BYTES", 1 << 20)
-    monkeypatch.setattr(export, "_BUFFERED_BYTES", 1 << 20)
+    monkeypatch.setattr(item_sources, "_BATCH_BYTES", 1 << 20)
     emptied("large").extend(np.broadcast_to(np.uint8(7), (160, 1 << 18)))
     tracemalloc.start()
     try:
