@@ -6,8 +6,12 @@ import logging
 import signal
 import sys
 
+from shmreplay.storage.descriptors import fill_standard_descriptors
+
 
 def main() -> None:
+    """Runs the command line."""
+    fill_standard_descriptors()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends it quietly, as it does any filter
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -33,6 +33,8 @@ def _explain(error: Exception) -> str:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, ReplayError | OSError | ValueError | TypeError | ImportError):
         return str(error)
+    if type(error) is RuntimeError:  # its subclasses, such as RecursionError, are faults of ours
+        return str(error)
     return f"{type(error).__name__}: {error}"
 
 

@@ -56,11 +56,11 @@ _TABLES: Makers = {"table": Table, "queue": Table.queue, "stack": Table.stack}
 
 
 class ConfigError(ValueError):
-    """It names the place in the file."""
+    """A fault in the file. Its message names the place."""
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The arguments of `Server`."""
+    """Reads the file, and returns the arguments of `Server`."""
     try:
         return _Reader(path.absolute().parent).arguments(Server, _parse(path), ())
     except ConfigError as error:
@@ -88,6 +88,8 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 class _Reader:
+    """Turns the parsed file into objects. Relative paths start at `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -99,11 +101,12 @@ class _Reader:
         for key in given:
             if key not in parameters:
                 raise _fault(place, f"unknown key {key!r}; {_advice(key, parameters, place)}")
-        if missing := [
+        missing = [
             name
             for name, parameter in parameters.items()
             if parameter.default is parameter.empty and name not in given
-        ]:
+        ]
+        if missing:
             raise _fault(place, f"lacks {', '.join(missing)}{_example(missing[0], make, place)}")
         return {
             key: self._value(parameters[key], value, (*place, key)) for key, value in given.items()
@@ -115,13 +118,14 @@ class _Reader:
             return make(**arguments)
 
     def _choose(self, makers: Makers, given: Any, place: Place) -> Any:
-        """From "name", or { type = "name", argument = ... }."""
+        """Makes an object from "name", or { type = "name", argument = ... }."""
         arguments = dict(given) if isinstance(given, dict) else {"type": given}
         chosen = arguments.pop("type", None)
         if not isinstance(chosen, str):
             raise _fault(place, f"needs a type, which is one of {', '.join(makers)}")
         folded = {name.replace("_", ""): make for name, make in makers.items()}
-        if (make := folded.get(re.sub(r"[\s_-]|\(\)", "", chosen).lower())) is None:
+        make = folded.get(re.sub(r"[\s_-]|\(\)", "", chosen).lower())
+        if make is None:
             advice = _advice(chosen, makers)
             if "(" in chosen:
                 advice = 'write arguments as { type = "NAME", ARGUMENT = VALUE }'
@@ -148,7 +152,7 @@ class _Reader:
         return value.lower() if key == "frame_padding" and isinstance(value, str) else _whole(value)
 
     def _tables(self, given: Any) -> list[Table]:
-        """From [tables.NAME] sections, or from [[tables]] that each have a name."""
+        """Makes tables from [tables.NAME] sections, or from [[tables]] that each have a name."""
         named = list(given.items()) if isinstance(given, dict) else given
         if isinstance(given, list) and all(isinstance(t, dict) and "name" in t for t in given):
             named = [(table["name"], table) for table in given]
@@ -169,13 +173,15 @@ def _nest(given: Any, place: Place) -> Nest:
     if isinstance(given, list):
         return tuple(_nest(child, (*place, str(number))) for number, child in enumerate(given))
     if not isinstance(given, dict):
-        if not (match := _LEAF.fullmatch(given) if isinstance(given, str) else None):
+        match = _LEAF.fullmatch(given) if isinstance(given, str) else None
+        if not match:
             raise _fault(place, f'a leaf is written as "float32" or "uint8[84, 84]", not {given!r}')
         sizes = match[2].strip().removesuffix(",").split(",") if (match[2] or "").strip() else []
         return _spec(sizes, match[1], place)
     if isinstance(given.get("dtype"), str) and isinstance(given.get("shape", []), list):
-        if strange := given.keys() - {"shape", "dtype"}:
-            key = min(strange)
+        unknown = given.keys() - {"shape", "dtype"}
+        if unknown:
+            key = min(unknown)
             raise _fault(place, f"unknown key {key!r}; {_advice(key, ('shape', 'dtype'))}")
         return _spec(given.get("shape", []), given["dtype"], place)
     return {key: _nest(child, (*place, key)) for key, child in given.items()}
@@ -192,11 +198,12 @@ def _spec(sizes: list[Any], dtype: str, place: Place) -> Spec:
 
 
 def _whole(value: Any) -> Any:
-    """TOML reads 1e6 as a float."""
+    """Turns a whole float into an integer, since TOML reads 1e6 as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _advice(word: str, known: Iterable[str], place: Place = ()) -> str:
+    """Says what may have been meant by a word that is not among the known ones."""
     known = list(known)
     if place and word in inspect.signature(Server).parameters and word not in known:
         return "it belongs to the server, so put it above the first [section]"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
+from rich.constrain import Constrain
 from rich.rule import Rule
 from rich.table import Column, Table
 from rich.text import Text
@@ -30,7 +31,7 @@ _TALLEST_GRAPH = 4
 
 
 def screen(watches: list[Watch], chosen: int, width: int, height: int) -> Group:
-    """A row for each table that fits, and the chosen one in detail."""
+    """Draws a row for each table that fits, and the chosen one in detail."""
     if not watches:
         return Group("", "Nothing to watch: waiting for a server to start.")
     shown = min(len(watches), max(1, height // 3))
@@ -40,12 +41,14 @@ def screen(watches: list[Watch], chosen: int, width: int, height: int) -> Group:
     place = f"  {chosen + 1} of {len(watches)}" * (len(watches) > 1)
     title = label(f"{watch.facts['server']}/{watch.facts['table']}", "bold")
     title.truncate(max(1, width - len(place) - 4), overflow="ellipsis")
-    parts += ["", Rule(title + Text(place, "not bold dim"), align="left", style="dim")]
+    rule = Rule(title + Text(place, "not bold dim"), align="left", style="dim")
+    parts += ["", Constrain(rule, width)]
     # Left for the two graphs and the histograms' bins, after all lines of fixed height.
     room = height - shown - 7 - _STATE_LINES
     graph_height = min(_TALLEST_GRAPH, max(1, room // 5))
     parts.append(_activity(watch, width, graph_height))
-    if (bins := min(_MOST_BINS, room - 2 * graph_height)) >= _LEAST_BINS:
+    bins = min(_MOST_BINS, room - 2 * graph_height)
+    if bins >= _LEAST_BINS:
         parts += ["", _histograms(watch.histograms(bins), width)]
     return Group(*parts)
 
@@ -112,7 +115,8 @@ def _activity(watch: Watch, width: int, graph_height: int) -> Table:
     ratios = [
         f"{text.brief(facts['sampled'] / max(1, facts['inserted']))} samples per insert so far"
     ]
-    if (now := watch.rates()["samples_per_insert"]) is not None:
+    now = watch.rates()["samples_per_insert"]
+    if now is not None:
         ratios.append(f"{text.brief(now)} now")
     if limited:
         ratios.append(f"target {limiter.samples_per_insert:g}")
@@ -157,13 +161,13 @@ def _figure(value: float | None) -> str:
 
 
 def bar(share: float, width: int) -> str:
-    """Only nothing is drawn as nothing."""
+    """Draws a share of the width, rounded up so that only zero is blank."""
     whole, eighths = divmod(math.ceil(8 * width * share), 8)
     return "█" * whole + _EIGHTHS[eighths].strip()
 
 
 def sparkline(values: Sequence[float], width: int, height: int) -> list[str]:
-    """Lines from the top down, scaled from 0 to the peak, with the last value at the right."""
+    """Draws lines from the top down, scaled from 0 to the peak, the last value at the right."""
     peak = max(values, default=0) or 1
     levels = [math.ceil(8 * height * (value / peak)) for value in values]
     return [

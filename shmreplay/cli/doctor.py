@@ -91,9 +91,9 @@ def check_logout(root: Path, user_id: int) -> Verdict:
 
 
 def _logind_removes_ipc(root: Path) -> bool:
-    """By logind.conf(5): the first main file, then drop-ins by name, and the last setting wins."""
+    """Reads the first main file, then drop-ins by name, as logind does. The last setting wins."""
     folders = [root / folder / "systemd" for folder in _SYSTEMD_FOLDERS]
-    main = [path for folder in folders if (path := folder / "logind.conf").exists()][:1]
+    main = [folder / "logind.conf" for folder in folders if (folder / "logind.conf").exists()][:1]
     drop_ins = {
         path.name: path for folder in folders[::-1] for path in folder.glob("logind.conf.d/*.conf")
     }
@@ -119,7 +119,7 @@ def check_huge_pages(root: Path, kernel: str) -> Verdict:
         return Verdict(
             f"huge pages are denied to shared memory, {cost}", f"echo advise | sudo tee /{setting}"
         )
-    if tuple(map(int, re.findall(r"\d+", kernel)[:2])) >= _FIRST_KERNEL_TO_COLLAPSE:
+    if segments.kernel_version(kernel) >= _FIRST_KERNEL_TO_COLLAPSE:
         return Verdict("tables get huge pages as they fill")
     mounts = [m.opts for m in psutil.disk_partitions(all=True) if m.mountpoint == SHARED_MEMORY]
     if "[force]" in choices or re.search("huge=(always|within_size)", "".join(mounts[-1:])):
@@ -136,15 +136,17 @@ def check_leftovers() -> Verdict:
     faults, remedies = [], []
     refusals: list[str] = []
     servers = registry.scan(refusals)
-    status.open_tables(refusals=refusals)
-    if dead := [server for server in servers if not server.is_live()]:
+    status.open_tables(servers, refusals)
+    dead = [server for server in servers if not server.is_live()]
+    if dead:
         held = text.size(sum(server.allocated_bytes() for server in dead))
         faults.append(f"{text.counted(len(dead), 'dead server holds', 'dead servers hold')} {held}")
         resume = ", unless you mean to resume" * any(server.can_resume() for server in dead)
         remedies.append(f"`shmreplay clean`{resume}")
-    if nameless := finding.unlinked_servers():
+    unlinked = finding.unlinked_servers()
+    if unlinked:
         faults += [
-            f"server {name!r} runs, but its segments' names are gone" for _, name in nameless
+            f"server {name!r} runs, but its segments' names are gone" for _, name in unlinked
         ]
         remedies.append("let the job end, or `shmreplay stop SERVER`")
     if refusals:

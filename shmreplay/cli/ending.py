@@ -30,7 +30,8 @@ def stop(name: str, timeout: float) -> None:
                     f"{coordinator.pid} still runs; it may be writing its last checkpoint"
                 )
             time.sleep(_POLL)
-    if (left := registry.read(registry.server_id(name))) and left.pid == coordinator.pid:
+    left = registry.read(registry.server_id(name))
+    if left and left.is_run_by(coordinator.pid):
         raise ServerStoppedError(
             f"server {name!r} has ended, but its last checkpoint failed or it was killed; its "
             "tables stay in memory, for resume=True or `shmreplay clean`"
@@ -39,19 +40,25 @@ def stop(name: str, timeout: float) -> None:
 
 
 def _coordinator_of(name: str) -> psutil.Process:
-    if server := finding.live_server(name):
-        pid = server.pid
-    elif nameless := [pid for pid, found in finding.unlinked_servers() if found == name]:
-        pid = nameless[0]
-    elif registry.read(registry.server_id(name)):
-        raise ValueError(f"server {name!r} is dead already; `shmreplay clean` frees what it left")
+    server = registry.read(registry.server_id(name))
+    if server:
+        server.check_layout()
+    if server and server.is_live():
+        pids = [server.pid] if server.is_local() else []
     else:
-        raise ValueError(f"found no server {name!r}; {finding.describe_servers()}")
-    # In another PID namespace, the same number belongs to a stranger.
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        if process.cmdline()[-2:] == [finding.COORDINATOR_MODULE, name]:
-            return process
+        pids = [pid for pid, found in finding.unlinked_servers() if found == name]
+        if server and not pids:
+            raise ValueError(
+                f"server {name!r} is dead already; `shmreplay clean` frees what it left"
+            )
+        if not pids:
+            raise ValueError(f"found no server {name!r}; {finding.describe_servers()}")
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            # It may have just ended, and left its id to another process.
+            if process.cmdline()[-2:] == [finding.COORDINATOR_MODULE, name]:
+                return process
     raise ValueError(
         f"the process of server {name!r} is not visible from here; run this in its container, or "
         "share its PID namespace (docker run --pid)"
@@ -59,12 +66,16 @@ def _coordinator_of(name: str) -> psutil.Process:
 
 
 def clean(names: list[str], dry_run: bool, as_json: bool) -> None:
-    servers = {server.name: status.of_server(server) for server in registry.scan()}
+    refusals: list[str] = []
+    servers = {server.name: status.of_server(server) for server in registry.scan(refusals)}
     for name in names:
         if name not in servers:
-            raise ValueError(f"found no server {name!r}; `shmreplay ls` lists them")
+            raise ValueError(f"cannot clean server {name!r}; {finding.describe_servers()}")
         if servers[name]["state"] != "dead":
             raise ValueError(f"server {name!r} is running; `shmreplay stop` ends it")
+    if not names:
+        for refusal in refusals:
+            text.complain(refusal)
     dead = [
         server
         for name, server in servers.items()
@@ -87,4 +98,4 @@ def clean(names: list[str], dry_run: bool, as_json: bool) -> None:
         loss = ", which resume=True can still take over" * (dry_run and server["resumable"])
         text.say(f"{verb} {server['name']} ({text.size(server['bytes'])}){loss}.")
     if not dead:
-        text.say("No dead server has left anything.")
+        text.say("Nothing was removed." if refusals else "No dead server has left anything.")

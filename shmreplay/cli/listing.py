@@ -12,7 +12,7 @@ from rich.text import Text
 from shmreplay.cli import display, status, text
 from shmreplay.cli.display import label, number_column
 from shmreplay.cli.status import Facts
-from shmreplay.coordinator import registry
+from shmreplay.coordinator import finding, registry
 
 
 def run(as_json: bool) -> None:
@@ -22,14 +22,15 @@ def run(as_json: bool) -> None:
         | {"tables": [status.of_table(*table) for table in status.open_tables([server], refusals)]}
         for server in sorted(registry.scan(refusals), key=lambda server: server.started_at)
     ]
+    refusals += finding.describe_unlinked_servers()
     for refusal in refusals:
         text.complain(refusal)
     if as_json:
         text.print_json({"servers": servers})
     elif not servers:
-        text.say("No server is running.")
+        text.say("No server can be reached." if refusals else "No server is running.")
     else:
-        display.show(*[part for server in servers for part in ("", *_describe(server))][1:])
+        display.show_sections([_describe(server) for server in servers])
 
 
 def _describe(server: Facts) -> list[RenderableType]:
@@ -41,9 +42,9 @@ def _describe(server: Facts) -> list[RenderableType]:
         return [name + Text(remedy, "red")]
     age = text.duration(max(0.0, time.time() - server["started_at"]))
     state = f"up {age}" if server["state"] == "ready" else server["state"]
-    heading = name + Text(
-        f"  {state}, started by process {server['owner_pid']}, port {server['port']}", "dim"
-    )
+    place = "" if server["local"] else " of another PID namespace"
+    owner = f"process {server['owner_pid']}{place}"
+    heading = name + Text(f"  {state}, started by {owner}, port {server['port']}", "dim")
     rows = display.columns(
         Column("TABLE", overflow="fold"),
         *map(number_column, ("ITEMS", "FULL", "INSERTED", "SAMPLED", "MEMORY")),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Iterator
 
 from shmreplay.cli import status, targets, text
@@ -25,6 +27,8 @@ _METRICS = (
     ("finished", "finished", "1 after finish()."),
     ("lock_holder_stopped", "lock_holder_stopped", "1 while a stopped process holds the lock."),
 )
+# A name's own backslash, where it could be read as the start of a spelled-out character.
+_AMBIGUOUS_BACKSLASH = re.compile(r"\\(?=[tr]|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 def run(target: str | None, as_json: bool) -> None:
@@ -45,7 +49,8 @@ def run(target: str | None, as_json: bool) -> None:
     if as_json:
         text.print_json({"tables": tables})
     else:
-        print(*_lines(tables), sep="\n")
+        # The format is UTF-8, whatever the locale.
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in _lines(tables)).encode())
 
 
 def _lines(tables: list[Facts]) -> Iterator[str]:
@@ -59,6 +64,10 @@ def _lines(tables: list[Facts]) -> Iterator[str]:
 
 
 def _escaped(name: str) -> str:
-    """The format has an escape for a line feed, and for no other control character."""
+    """Returns a label's value that no other name has.
+
+    The format has an escape for a line feed alone, so other control characters are spelled out.
+    """
+    name = _AMBIGUOUS_BACKSLASH.sub(r"\\x5c", name)
     lines = (text.plain(line) for line in name.split("\n"))
     return "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)

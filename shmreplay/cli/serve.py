@@ -36,7 +36,7 @@ def run(path: Path, name: str | None, check: bool) -> None:
                 text.say(f"  {server.name}/{table.name}")
             server.wait()
             left = registry.read(registry.server_id(server.name))
-            if left and left.pid == server.pid:
+            if left and left.is_run_by(server.pid):
                 remedy = "; resume = true takes its tables over" * left.can_resume()
                 raise ServerStoppedError(f"the coordinator of {server.name!r} has died{remedy}")
     except _ToldToStop:

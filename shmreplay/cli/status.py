@@ -5,6 +5,7 @@ Nothing here takes a table's lock or enrols this process as its client.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -32,14 +33,14 @@ _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 def open_tables(
     servers: list[Record] | None = None, refusals: list[str] | None = None
 ) -> list[tuple[Record, Attachment]]:
-    """Of these servers, or of all. Says in `refusals` why any that runs is out of reach."""
+    """Opens the tables of these servers, or of all. Says in `refusals` why any is out of reach."""
     tables = []
     for server in ready_servers() if servers is None else servers:
         try:
             tables += [(server, finding.open_table(server, name)) for name in server.table_names()]
         except ServerStoppedError:
             continue
-        except (RuntimeError, ValueError, PermissionError) as error:  # another container's
+        except (RuntimeError, ValueError, PermissionError) as error:
             if refusals is not None:
                 refusals.append(f"server {server.name!r} is out of reach: {error}")
     return tables
@@ -53,6 +54,7 @@ def of_server(server: Record) -> Facts:
         "resumable": not live and server.can_resume(),
         "pid": server.pid,
         "owner_pid": server.owner_pid,
+        "local": server.is_local(),
         "port": server.port,
         "started_at": server.started_at,
         "bytes": server.allocated_bytes(),
@@ -60,7 +62,7 @@ def of_server(server: Record) -> Facts:
 
 
 def of_contents(config: TableConfig, counters: Mapping[str, int], finished: bool) -> Facts:
-    """What a checkpoint has too."""
+    """Gives the facts that a live table and a saved one both have."""
     return {
         "table": config.name,
         "size": counters["size"],
@@ -71,17 +73,18 @@ def of_contents(config: TableConfig, counters: Mapping[str, int], finished: bool
 
 
 def of_table(server: Record, attachment: Attachment) -> Facts:
-    """What changes as a table is used, and is cheap to read."""
+    """Gives the facts that change as a table is used, and are cheap to read."""
     core = attachment.core
     usage = core.usage()
     open_to_inserts = not core.finished() and core.can_insert(1)
+    can_sample = core.can_sample(1)
     holder = core.lock_holder()
     return {
         "server": server.name,
         **of_contents(attachment.config, core.counters(), core.finished()),
         "bytes": usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"],
         "can_insert": open_to_inserts,
-        "can_sample": (can_sample := core.can_sample(1)),
+        "can_sample": can_sample,
         "missing_for_sample": None if can_sample else core.missing_for_sample(1),
         # One that needs nothing more is still in line until it, or an older one, has woken.
         "waiting": [
@@ -134,21 +137,22 @@ def of_memory(attachment: Attachment) -> Facts:
 
 
 def of_clients(server: Record, attachment: Attachment) -> list[Facts]:
+    coordinator = server.pid if server.is_local() else -server.pid
     return [
         of_process(pid) | {"pins": pins}
         for pid, lives, pins in attachment.core.clients()
-        if lives and pid != server.pid
+        if lives and pid != coordinator
     ]
 
 
 def of_process(pid: int) -> Facts:
-    """The command is None for a process that has just ended, or that this one cannot see."""
-    try:
-        process = psutil.Process(pid)
-        stopped = process.status() in _STOPPED
-        return {"pid": pid, "command": process.cmdline(), "stopped": stopped}
-    except psutil.Error:
-        return {"pid": pid, "command": None, "stopped": False}
+    """Describes a process. Its command is None if it has just ended, or cannot be seen."""
+    if pid > 0:  # the core negates the id of a process in another PID namespace
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            stopped = process.status() in _STOPPED
+            return {"pid": pid, "command": process.cmdline(), "stopped": stopped}
+    return {"pid": pid, "command": None, "stopped": False}
 
 
 def leaf_name(path: Path) -> str:
@@ -176,16 +180,18 @@ def _of_items(items: ItemsConfig) -> Facts:
 
 
 def hindrances(table: Facts) -> list[str]:
-    """Who is blocked and why, the gravest first; and who would be."""
+    """Says who is blocked and why, the gravest first, and then who would be."""
     found = []
-    if holder := table["stopped_lock_holder"]:
+    holder = table["stopped_lock_holder"]
+    if holder:
         found.append(f"stopped process {holder} holds the lock: `kill -CONT {holder}` resumes it")
     waiting = {
         call: [waiter for waiter in table["waiting"] if waiter["call"] == call]
         for call in ("sample", "insert")
     }
     for call, role in (("sample", "learner"), ("insert", "actor")):
-        if waiters := waiting[call]:
+        waiters = waiting[call]
+        if waiters:
             who = counted(len(waiters), f"{role} waits", f"{role}s wait")
             oldest_blocked = next((waiter for waiter in waiters if waiter["missing"]), waiters[0])
             found.append(f"{who}: {reason_of(oldest_blocked)}")

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def plain(text: str) -> str:
-    """One line that a terminal shows and does not obey: control characters are spelled out."""
+    """Spells out control characters, so that a terminal shows the text and does not obey it."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -17,7 +17,8 @@ def say(line: str) -> None:
 
 
 def complain(line: str) -> None:
-    print(f"shmreplay: {plain(line)}", file=sys.stderr, flush=True)
+    if sys.stderr:  # if it was closed, print would write to stdout
+        print(f"shmreplay: {plain(line)}", file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:
@@ -37,7 +38,7 @@ def size(number: float) -> str:
 
 
 def brief(number: float) -> str:
-    """Three significant digits: 0.25, 999, 1.23k, 45.6M."""
+    """Writes three significant digits: 0.25, 999, 1.23k, 45.6M."""
     scaled = float(f"{number:.3g}")
     for suffix in ("", "k", "M", "G"):
         if abs(scaled) < 1000:

@@ -40,11 +40,15 @@ def run(target: str | None, interval: float, once: bool, as_json: bool) -> None:
     console = display.make_console()
     if not (once or as_json) and console.is_interactive and sys.stdin.isatty():
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        while _interact(view, console, interval) == _CONTROL_Z:
+        while True:
+            last_key = _interact(view, console, interval)
+            if last_key != _CONTROL_Z:
+                return
             os.killpg(0, signal.SIGTSTP)
-        return
     time.sleep(interval)
     view.measure()
+    for refusal in view.refusals:
+        text.complain(refusal)
     if as_json:
         tables = [w.facts | w.rates() | w.histograms(_JSON_BINS) for w in view.watches]
         text.print_json({"tables": tables})
@@ -61,14 +65,16 @@ class View:
         self._only = _identity(self.watches[0]) if target else None
         self.chosen = 0
         self.paused = False
+        self.refusals: list[str] = []
         if not target:
             self.measure()
 
     def measure(self) -> None:
         was_chosen = _identity(self.watches[self.chosen]) if self.watches else None
+        self.refusals = []
         tables = [
             (server, attachment)
-            for server, attachment in status.open_tables()
+            for server, attachment in status.open_tables(refusals=self.refusals)
             if self._only in (None, (server.name, attachment.config.name))
         ]
         self.watches = watching.refreshed(self.watches, tables)
@@ -84,7 +90,7 @@ def _identity(watch: Watch) -> tuple[str, str]:
 
 
 def _interact(view: View, console: Console, interval: float) -> bytes:
-    """Returns the key that ended it."""
+    """Redraws and takes keys, and returns the key that ended it."""
     due = time.monotonic() + interval
     drawn_size = None
     with _single_keys() as keyboard, console.screen() as screen:
@@ -94,11 +100,14 @@ def _interact(view: View, console: Console, interval: float) -> bytes:
                 if not view.paused:
                     view.measure()
                     drawn_size = None
-            if drawn_size != (size := console.size):
+            size = console.size
+            if drawn_size != size:
                 screen.update(_layout(view, size.width, size.height, interval))
                 drawn_size = size
-            if select.select([keyboard], [], [], max(0, min(_POLL, due - time.monotonic())))[0]:
-                for key in _KEY.findall(os.read(keyboard, 1024)) or [b"q"]:
+            wait = max(0, min(_POLL, due - time.monotonic()))
+            if select.select([keyboard], [], [], wait)[0]:
+                typed = os.read(keyboard, 1024) or b"q"  # nothing, once the terminal has closed
+                for key in _KEY.findall(typed):
                     if key in (b"q", b"Q", b"\x1b", _CONTROL_Z):
                         return bytes(key)
                     view.paused ^= key == b" "
@@ -113,13 +122,18 @@ def _layout(view: View, width: int, height: int, interval: float) -> Layout:
     keys.append(*(("paused", "bold yellow") if view.paused else (f"every {interval:g} s", "dim")))
     layout = Layout()
     body = dashboard.screen(view.watches, view.chosen, width, height - 1)
+    if not view.watches:
+        body.renderables.extend(display.label(refusal, "yellow") for refusal in view.refusals)
     layout.split_column(Layout(body), Layout(keys, size=1))
     return layout
 
 
 @contextlib.contextmanager
 def _single_keys() -> Iterator[int]:
-    """Ctrl-Z comes as a key too, so that the screen can be given back before the process stops."""
+    """Gives the keyboard, which sends each key at once.
+
+    Ctrl-Z comes as a key too, so that the screen can be given back before the process stops.
+    """
     keyboard = sys.stdin.fileno()
     before = termios.tcgetattr(keyboard)
     try:

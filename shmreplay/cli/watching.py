@@ -19,6 +19,8 @@ _LOGARITHMIC_FROM = 100
 
 
 class Watch:
+    """A table's latest facts, and the history of its rates."""
+
     def __init__(self, server: Record, attachment: Attachment) -> None:
         self._server = server
         self.attachment = attachment
@@ -37,7 +39,7 @@ class Watch:
         self._survey = None
 
     def rates(self) -> dict[str, float | None]:
-        """Over the last interval; None before one has passed."""
+        """Gives the rates over the last interval, which are None before one has passed."""
         inserts = self.insert_rates[-1] if self.insert_rates else None
         samples = self.sample_rates[-1] if self.sample_rates else None
         return {
@@ -72,9 +74,9 @@ def histogram(values: Array, bins: int, *, logarithmic: bool) -> Facts:
 
 
 def refreshed(watches: list[Watch], tables: list[tuple[Record, Attachment]]) -> list[Watch]:
-    """A watch for each table, with the history of any that it had."""
-    known = {watch.attachment: watch for watch in watches}
+    """Returns an updated watch for each table, with the history of any that it had."""
+    watched = {watch.attachment: watch for watch in watches}
     for _, attachment in tables:
-        if attachment in known:
-            known[attachment].update()
-    return [known.get(attachment) or Watch(server, attachment) for server, attachment in tables]
+        if attachment in watched:
+            watched[attachment].update()
+    return [watched.get(attachment) or Watch(server, attachment) for server, attachment in tables]

@@ -37,8 +37,9 @@ def test_stop_signals_no_stranger_that_has_the_recorded_id(server_name, serve, m
     with running(["sleep", "100"]) as stranger:
         record = registry.read(registry.server_id(server.name))
         object.__setattr__(record, "pid", stranger.pid)
-        monkeypatch.setattr("shmreplay.coordinator.finding.live_server", lambda _: record)
-        assert "PID namespace" in error_of("stop", server_name)
+        with monkeypatch.context() as patch:
+            patch.setattr(registry, "read", lambda _: record)
+            assert "PID namespace" in error_of("stop", server_name)
         assert stranger.poll() is None
 
 
