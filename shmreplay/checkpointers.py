@@ -13,18 +13,37 @@ __all__ = ["CheckpointerBase", "DefaultCheckpointer", "TempDirCheckpointer", "de
 
 
 class CheckpointerBase(abc.ABC):
-    """The type of every checkpointer. The coordinator does the saving, so they are plain data."""
+    """The type of every checkpointer. The coordinator does the saving, so they are plain data.
+
+    Example:
+        >>> from shmreplay.checkpointers import CheckpointerBase, DefaultCheckpointer
+        >>> isinstance(DefaultCheckpointer("saved"), CheckpointerBase)
+        True
+    """
 
     @abc.abstractmethod
     def _policy(self) -> CheckpointPolicy: ...
 
 
 class DefaultCheckpointer(CheckpointerBase):
-    """Keeps the newest `keep` checkpoints in the folder `path`.
+    """Keeps a server's newest checkpoints in a folder. The server starts from the newest there.
 
-    A server starts from the newest one there or, with none, from the one checkpoint at
-    `fallback_checkpoint_path`. With `every`, it saves every so many seconds, and when it ends.
-    Tables that hold Python objects load only with `allow_pickle`.
+    Args:
+        path: The folder, which is made if need be. Give each server its own.
+        group: Must be empty. Reverb has this argument.
+        fallback_checkpoint_path: One checkpoint to start from while the folder has none.
+        every: Seconds from the end of one save to the start of the next. With it, the server also
+            saves when it ends. Without it, only `checkpoint()` saves.
+        keep: How many checkpoints to keep.
+        allow_pickle: Whether to load tables of Python objects, which can run any code when they
+            are sampled.
+
+    Raises:
+        ValueError: A path is empty or a URL, or a number is out of range.
+
+    Example:
+        >>> shmreplay.checkpointers.DefaultCheckpointer("saved", every=600, keep=2)
+        DefaultCheckpointer('.../saved', every=600.0, keep=2)
     """
 
     def __init__(
@@ -59,7 +78,12 @@ class DefaultCheckpointer(CheckpointerBase):
 
 
 class TempDirCheckpointer(DefaultCheckpointer):
-    """In a fresh temporary folder, which is made at the first checkpoint and never removed."""
+    """Keeps the newest checkpoint in a temporary folder, made at the first save and never removed.
+
+    Example:
+        >>> shmreplay.checkpointers.TempDirCheckpointer().path
+        '.../shmreplay-...'
+    """
 
     def __init__(self) -> None:
         import secrets
@@ -72,7 +96,15 @@ class TempDirCheckpointer(DefaultCheckpointer):
 
 
 def default_checkpointer(group: str = "") -> CheckpointerBase:
-    """What a server uses when it is given none."""
+    """Returns the checkpointer that a server uses when it is given none.
+
+    Args:
+        group: Must be empty. Reverb has this argument.
+
+    Example:
+        >>> shmreplay.checkpointers.default_checkpointer()
+        TempDirCheckpointer(...)
+    """
     if group:
         raise ValueError("group must be empty; set the group of the folder with chgrp")
     return TempDirCheckpointer()

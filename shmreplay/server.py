@@ -27,10 +27,34 @@ MOST_TABLES = 200  # each takes four descriptors, and the usual limit is 1,024
 class Server:
     """Starts a coordinator process that holds the tables.
 
-    The server ends, and frees everything, on `stop()` or when this process ends in any way. `port`
-    is a number by which a `Client` finds it; no socket is bound. With `resume`, it takes over the
-    tables of a server of the same name whose coordinator was killed. Otherwise it starts from the
-    checkpointer's newest checkpoint, if there is one.
+    The server ends, and frees everything, on `stop()`, at the end of a `with` block, or when this
+    process ends in any way.
+
+    Args:
+        tables: From 1 to 200 tables, each with a name of its own. A checkpoint takes them in this
+            order.
+        port: A number by which a `Client` finds the server, or None for any that is free. No
+            socket is bound.
+        checkpointer: Where checkpoints are kept, and when they are made. The server starts from
+            the newest one there. By default, they go to a new temporary folder.
+        name: What other processes call the server, as in `attach("NAME/TABLE")`. By default it
+            is $SHMREPLAY_SERVER, or else a random one.
+        resume: Whether to take over the tables of a killed server of this name, if there is one.
+
+    Raises:
+        ValueError: The name or the port is in use, or a killed server's tables cannot be resumed.
+        OutOfSpaceError: The tables could not all be full at once.
+        CheckpointError: The checkpointer's folder, or the newest checkpoint there, cannot be used.
+        RuntimeError: A server of this name belongs to another release, or the program is frozen.
+
+    Example:
+        >>> with shmreplay.Server([shmreplay.Table.queue("jobs", 10)]) as jobs_server:
+        ...     jobs = jobs_server.attach("jobs")
+        ...     key = jobs.insert("first")
+        ...     print(len(jobs))
+        1
+        >>> jobs_server.stop()  # the block has stopped it already, which is no error
+        >>> jobs_server.wait()
     """
 
     def __init__(
@@ -81,7 +105,8 @@ class Server:
             raise
 
     def _attach_tables(self) -> None:
-        if (record := finding.live_server(self._name)) is None:
+        record = finding.live_server(self._name)
+        if record is None:
             raise ServerStoppedError(f"server {self._name!r} ended as soon as it had started")
         for table in self._tables:
             self._attachments[table.name] = finding.open_table(record, table.name)
@@ -89,10 +114,12 @@ class Server:
 
     @property
     def name(self) -> str:
+        """The name that it was given, or else one such as "unnamed-3ae97785bd71"."""
         return self._name
 
     @property
     def port(self) -> int:
+        """The number by which `Client(f"localhost:{port}")` finds it."""
         return int(self._coordinator.answer["port"])
 
     @property
@@ -107,6 +134,20 @@ class Server:
         return source
 
     def attach(self, table: str, *, seed: int | None = None) -> TableHandle:
+        """Returns a new handle of one of this server's tables.
+
+        Args:
+            table: The table's name.
+            seed: With a seed, the same calls draw the same items.
+
+        Raises:
+            TableNotFoundError: The server has no such table.
+            ServerStoppedError: The server has ended.
+
+        Example:
+            >>> len(server.attach("queue"))
+            0
+        """
         attachments = self._attachments
         if not attachments:
             raise ServerStoppedError(f"server {self._name!r} has stopped")
@@ -118,25 +159,57 @@ class Server:
         return TableHandle(self._name, table, attachments[table], seed)
 
     def checkpoint(self) -> str:
-        """Saves every table while they stay in use, and returns the checkpoint's path."""
+        """Saves every table to the checkpointer's folder, while they stay in use.
+
+        Returns:
+            The path of the new checkpoint.
+
+        Raises:
+            OutOfSpaceError: The disk is full. Earlier checkpoints stay.
+            DeadlineExceededError: A stopped process holds a table's lock.
+            ServerStoppedError: The server has ended.
+
+        Example:
+            >>> checkpointer = shmreplay.checkpointers.DefaultCheckpointer("saved")
+            >>> table = shmreplay.Table.queue("jobs", 10)
+            >>> with shmreplay.Server([table], checkpointer=checkpointer) as jobs_server:
+            ...     jobs_server.checkpoint()
+            '.../saved/checkpoint-000001-...'
+        """
         record = finding.live_server(self._name)
         if record is None or not record.is_run_by(self.pid):
             raise unreachable_error(self._name)
         return request_checkpoint(record)
 
     def localhost_client(self) -> Client:
+        """Returns a client with Reverb's API.
+
+        Example:
+            >>> server.localhost_client().server_info()["queue"].max_size
+            100
+        """
         from shmreplay.reverb.client import Client
 
         return Client(f"localhost:{self.port}")
 
     def in_process_client(self) -> Client:
-        """The same as `localhost_client`: every client works on the tables' memory directly."""
+        """Returns the same as `localhost_client`: every client works on the tables' memory.
+
+        Example:
+            >>> server.in_process_client().server_info()["queue"].current_size
+            0
+        """
         return self.localhost_client()
 
     def stop(self) -> None:
-        """Returns when all is freed. Can be repeated. In a forked child it does nothing.
+        """Ends the server, and returns once its tables are freed.
 
-        Raises the error of a last checkpoint that failed.
+        It can be repeated, and does nothing in a forked child. If the checkpointer has `every`, a
+        last checkpoint is made first.
+
+        Raises:
+            OSError: The last checkpoint failed, as with `OutOfSpaceError`. The tables of a server
+                with a name then stay in memory, for `resume=True`.
         """
         if os.getpid() != self._owner_pid:
             return
@@ -150,7 +223,7 @@ class Server:
         raise_if_error(last_answer)
 
     def wait(self) -> None:
-        """Blocks until the server has ended."""
+        """Blocks until the server has ended, by `stop()`, `shmreplay stop` or a kill."""
         self._coordinator.wait()
 
     def __enter__(self) -> Server:

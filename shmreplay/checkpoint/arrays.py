@@ -24,7 +24,7 @@ from shmreplay.data.values import Array
 from shmreplay.errors import CheckpointError
 
 Progress = Callable[[int, int], object]
-"""Is told the bytes that are done, and their total."""
+"""A function that is told how many bytes are done, and their total."""
 Digest = xxhash.xxh3_64
 
 _FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*\.npy", re.ASCII)
@@ -39,7 +39,7 @@ def damaged(path: str, fault: object) -> CheckpointError:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[BinaryIO]:
-    """A file of a checkpoint, for reading."""
+    """Opens a file of a checkpoint for reading, and turns its faults into CheckpointError."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
             raise damaged(path, "it is not a plain file")
@@ -64,7 +64,7 @@ def sync(path: str) -> None:
 
 
 def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """The same under every release of NumPy, and as long whatever the first axis grows to."""
+    """Makes a .npy header whose length depends on neither NumPy's release nor the first axis."""
     # The .npy format has no names for these, so they are stored as their bits.
     bits = dtype.name.startswith(("bfloat16", "float8_"))
     stored = np.dtype(f"u{dtype.itemsize}") if bits else dtype
@@ -79,7 +79,10 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 def _mapped(file: BinaryIO, offset: int, size: int) -> memoryview | None:
-    """None unless every page is in memory, so that a bad disk or a short file raises no SIGBUS."""
+    """Maps a long part of a file and reads it in, or else returns None.
+
+    Reading it in first means that a bad disk or a short file raises no SIGBUS.
+    """
     if size < _LEAST_MAPPED_BYTES:
         return None
     skipped = offset % mmap.ALLOCATIONGRANULARITY
@@ -95,6 +98,8 @@ def _mapped(file: BinaryIO, offset: int, size: int) -> memoryview | None:
 
 
 class ArrayWriter:
+    """Writes a .npy file that grows along its first axis."""
+
     def __init__(self, path: str, dtype: Any, element_shape: tuple[Any, ...] = ()) -> None:
         self._path = path
         self._dtype = np.dtype(dtype)
@@ -115,7 +120,7 @@ class ArrayWriter:
             os.posix_fadvise(file.fileno(), begin, len(data), os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> dict[str, Any]:
-        """Returns the array's entry in the manifest."""
+        """Completes the header, and returns the array's entry in the manifest."""
         shape = (self._count, *self._element_shape)
         with open(self._path, "r+b") as file:
             file.write(_header(self._dtype, shape))
@@ -127,7 +132,7 @@ class ArrayWriter:
 
 
 class SavedArray:
-    """A file whose header and size are checked. None in `shape` takes the manifest's word.
+    """A .npy file whose header and size are checked. A None in `shape` allows any size.
 
     Raises ValueError, TypeError or KeyError for a fault of the entry.
     """
@@ -163,13 +168,15 @@ class SavedArray:
         return len(self) * self.element_bytes
 
     def read(self, begin: int, end: int, digest: Digest | None = None) -> Array:
-        """A long array is a view of the file, which spares a copy. Do not keep it.
+        """Reads a range of the first axis. A long one is a view of the file, so do not keep it.
 
         A digest that has seen every element once, in order, can go to `check`.
         """
-        offset, size = self._start + begin * self.element_bytes, (end - begin) * self.element_bytes
+        offset = self._start + begin * self.element_bytes
+        size = (end - begin) * self.element_bytes
         with opened(self.path) as file:
-            if (data := _mapped(file, offset, size)) is None:
+            data = _mapped(file, offset, size)
+            if data is None:
                 file.seek(offset)
                 data = np.empty(size, np.uint8).data
                 if file.readinto(data) != size:  # type: ignore[attr-defined]
@@ -183,6 +190,8 @@ class SavedArray:
             raise damaged(self.path, "its checksum is wrong")
 
     def whole(self) -> Array:
-        array = self.read(0, len(self), digest := Digest())
+        """Reads all of it, and compares it with its checksum."""
+        digest = Digest()
+        array = self.read(0, len(self), digest)
         self.check(digest)
         return array.copy()

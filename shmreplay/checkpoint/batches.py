@@ -24,6 +24,7 @@ def read_batch(
     fields: dict[str, Array],
     places: Array,
 ) -> Nest:
+    """Reads the saved items at these places, in the form that a sample has."""
     item_format: Any = make_format(schema, items)
     item_format.row = _SavedRows(columns)
     return item_format.read(None, _SavedItems(fields, places), unpickle=False)
@@ -47,6 +48,7 @@ class _SavedRows:
 
 
 def _take(column: Column, runs: list[tuple[int, int]], order: Array) -> Any:
+    """Reads the runs of rows, puts a blank row first, and picks from them by `order`."""
     spec = column.spec
     parts = (column.read(begin, end) for begin, end in runs)
     if is_fixed(spec):

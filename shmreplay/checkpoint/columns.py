@@ -25,12 +25,12 @@ _PICKLED_NONE = b"N."
 
 
 def piece_bytes(columns: int) -> int:
-    """How much to move at once: what the processor's cache holds, but enough for each file."""
+    """Returns how much to move at once: what the cache holds, but enough for each file."""
     return min(max(4 << 20, columns << 16), 64 << 20)
 
 
 def raw_codec(row: RowFormat) -> BlobCodec:
-    """For the blobs of these rows, with text and objects left as bytes."""
+    """Makes a codec for the blobs of these rows, which leaves text and objects as bytes."""
     specs = [row.schema.specs[leaf] for leaf in row.variable]
     return BlobCodec(
         [Spec(spec.shape, bytes) if is_boxed(spec.dtype) else spec for spec in specs],
@@ -39,6 +39,8 @@ def raw_codec(row: RowFormat) -> BlobCodec:
 
 
 class ColumnWriter:
+    """Writes one leaf of every row."""
+
     def __init__(self, stem: str, spec: Spec) -> None:
         self._spec = spec
         if is_fixed(spec):
@@ -53,7 +55,7 @@ class ColumnWriter:
             self._files["lengths"] = ArrayWriter(f"{stem}.lengths.npy", np.int64)
 
     def append(self, values: Any) -> None:
-        """An array for a fixed leaf; otherwise a list, with a value for each row."""
+        """Adds rows: an array for a fixed leaf, and otherwise a list with a value for each."""
         spec, files = self._spec, self._files
         if is_fixed(spec):
             files["values"].append(values)
@@ -74,6 +76,8 @@ class ColumnWriter:
 
 
 class FixedColumn:
+    """Reads a leaf of numbers with a fixed shape."""
+
     def __init__(self, folder: str, entry: dict[str, Any], spec: Spec, rows: int) -> None:
         self.spec = spec
         self.values = SavedArray(folder, entry["values"], spec.dtype, (rows, *spec.shape))
@@ -86,6 +90,8 @@ class FixedColumn:
 
 
 class VariableColumn:
+    """Reads a leaf whose size varies: by its shape, or as text, bytes or objects."""
+
     def __init__(self, folder: str, entry: dict[str, Any], spec: Spec, rows: int) -> None:
         self.spec = spec
         boxed = is_boxed(spec.dtype)
@@ -111,13 +117,13 @@ class VariableColumn:
 
     @functools.cached_property
     def _row_starts(self) -> Array:
-        """In elements."""
+        """Where each row starts, in elements."""
         elements = self.values if self._length_file is None else self._length_file
         return _starts(self._shapes.prod(axis=1), self._shape_file, elements)
 
     @functools.cached_property
     def _element_starts(self) -> Array:
-        """In bytes."""
+        """Where each text, bytes or pickle starts, in bytes."""
         assert self._length_file is not None
         return _starts(self._length_file.whole(), self._length_file, self.values)
 
@@ -128,7 +134,7 @@ class VariableColumn:
         return int(self._element_starts[element])
 
     def read(self, begin: int, end: int, digest: Digest | None = None) -> Any:
-        """A list, with a value for each row."""
+        """Returns a list with a value for each row."""
         starts = self._row_starts[begin : end + 1]
         first, last = int(starts[0]), int(starts[-1])
         if self._length_file is None:
@@ -146,8 +152,10 @@ class VariableColumn:
         starts = self._element_starts[first : last + 1]
         data = self.values.read(int(starts[0]), int(starts[-1]), digest).tobytes()
         elements = [data[a:b] for a, b in itertools.pairwise((starts - starts[0]).tolist())]
+        if self.spec.dtype.kind != "U":
+            return elements
         try:
-            for element in elements if self.spec.dtype.kind == "U" else ():
+            for element in elements:
                 as_text(element)
         except UnicodeDecodeError as error:
             raise damaged(self.values.path, f"it holds text that is not UTF-8 ({error})") from None
@@ -166,7 +174,7 @@ def as_text(element: bytes) -> str:
 
 
 def _starts(sizes: Array, source: SavedArray, parts: SavedArray) -> Array:
-    """Where each of these sizes starts among the parts, and where the last ends."""
+    """Returns where each of these sizes starts among the parts, and where the last ends."""
     starts: Array = np.concatenate([[0], np.cumsum(sizes)])
     if ((sizes < 0) | (sizes > MOST_ITEM_BYTES)).any() or starts[-1] != len(parts):
         raise damaged(source.path, f"its sizes do not add up to the length of {parts.path!r}")

@@ -17,7 +17,7 @@ from shmreplay.errors import CheckpointError
 
 
 class Contents(NamedTuple):
-    """In the form that the core's Loader takes."""
+    """What a table is to keep of the saved items, in the form that the core's Loader takes."""
 
     fields: dict[str, Array]
     counters: dict[str, int]
@@ -33,9 +33,12 @@ def misfit(saved: SavedTable, table: Attachment, reason: object) -> CheckpointEr
 
 
 def check_fit(saved: SavedTable, table: Attachment, allow_pickle: bool) -> None:
-    if reason := _items_difference(saved.config.items, table.config.items):
+    """Raises CheckpointError unless the saved items can go into the table."""
+    reason = _items_difference(saved.config.items, table.config.items)
+    if reason:
         raise misfit(saved, table, f"{reason}; give the table the same items=")
-    if reason := _signature_difference(saved, table):
+    reason = _signature_difference(saved, table)
+    if reason:
         raise misfit(saved, table, f"{reason}; give the table the signature that it was saved with")
     specs = saved.schema.specs if saved.schema else []
     if not allow_pickle and any(spec.dtype.kind == "O" for spec in specs):
@@ -88,7 +91,7 @@ def adapt(saved: SavedTable, config: TableConfig) -> Contents:
     rows = None
     if not keep.all():
         fields, rows = _select(saved, keep)
-        counters["deleted_episodes"] += _episodes(saved.fields) - _episodes(fields)
+        counters["deleted_episodes"] += _count_episodes(saved.fields) - _count_episodes(fields)
     if config.limiter != saved.config.limiter or rows is not None:
         counters["refunded"] = counters["inserted"] - _counted_inserts(saved, fields, config)
     counters["refunded"] %= 2**64
@@ -96,6 +99,7 @@ def adapt(saved: SavedTable, config: TableConfig) -> Contents:
 
 
 def _select(saved: SavedTable, keep: Array) -> tuple[dict[str, Array], Array]:
+    """Returns the fields of the items to keep, and a mask of the rows that they need."""
     old = saved.fields
     fields = old | {name: old[name][keep] for name in manifest.ITEM_FIELDS}
     pairs = keep[old["episode_item"]]
@@ -112,17 +116,18 @@ def _select(saved: SavedTable, keep: Array) -> tuple[dict[str, Array], Array]:
 
 
 def _renumber(numbers: Array, kept: Array) -> Array:
+    """Returns the places that these will have once only the kept ones remain."""
     renumbered: Array = (np.cumsum(kept)[numbers] - 1).astype(np.uint32)
     return renumbered
 
 
-def _episodes(fields: dict[str, Array]) -> int:
+def _count_episodes(fields: dict[str, Array]) -> int:
     alone = len(fields["key"]) - len(np.unique(fields["episode_item"]))
     return alone + len(np.unique(fields["episode"]))
 
 
 def _counted_inserts(saved: SavedTable, fields: dict[str, Array], config: TableConfig) -> int:
-    """How many inserts a changed limiter is to count.
+    """Returns how many inserts a changed limiter is to count.
 
     Held to a history that it did not govern, it could block one side for as long again.
     """

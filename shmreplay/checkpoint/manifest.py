@@ -61,7 +61,7 @@ def write(path: str, contents: dict[str, Any]) -> None:
 
 
 def parse(path: str) -> dict[str, Any]:
-    """A manifest of any version, unchecked."""
+    """Reads a manifest of any version, and checks only that it is one."""
     with opened(path) as file:
         if os.fstat(file.fileno()).st_size > _MOST_BYTES:
             raise damaged(path, f"it is over the limit of {_MOST_BYTES:,} bytes")
@@ -76,8 +76,10 @@ def parse(path: str) -> dict[str, Any]:
 
 
 def read(path: str) -> dict[str, Any]:
+    """Reads a manifest, and checks its version and its checksum."""
     contents = parse(path)
-    if (version := contents.get("version")) != VERSION:
+    version = contents.get("version")
+    if version != VERSION:
         raise CheckpointError(
             f"{path!r} has format version {version!r}, and this shmreplay reads version {VERSION}; "
             "upgrade shmreplay"

@@ -54,7 +54,7 @@ class Checkpoint:
         contents = manifest.read(manifest_path)
         try:
             self.saved_at = str(contents["saved_at"])
-            """In ISO 8601."""
+            """The time of the save, in ISO 8601."""
             tables = [SavedTable(self.path, entry) for entry in contents["tables"]]
             self.tables = {table.config.name: table for table in tables}
             if not 0 < len(tables) == len(self.tables):
@@ -67,7 +67,7 @@ class Checkpoint:
             raise damaged(manifest_path, error) from None
 
     def table(self, name: str | None = None) -> SavedTable:
-        """The table of that name, or else the only one."""
+        """Returns the table of that name, or else the only one."""
         if name in self.tables:
             return self.tables[name]
         if len(self.tables) == 1:
@@ -105,7 +105,8 @@ def _newest_data(path: str) -> str:
 def _find(path: str) -> str:
     if folders.is_checkpoint(path):
         return path
-    if series := folders.series(path):
+    series = folders.series(path)
+    if series:
         return series[0]
     if os.path.isdir(path):
         fault = f"it has no {manifest.NAME}"
@@ -123,7 +124,8 @@ def naming_older(path: str) -> Iterator[None]:
         series = folders.series(path) or folders.series(os.path.dirname(path))
         first = series[0] if series and os.path.dirname(series[0]) == path else path
         older = series[series.index(first) + 1 :] if first in series else []
-        if not (older := list(filter(folders.is_checkpoint, older))):
+        older = list(filter(folders.is_checkpoint, older))
+        if not older:
             raise
         raise CheckpointError(
             f"{error}. Older checkpoints are {', '.join(map(repr, older[:10]))}; to start from "
@@ -132,7 +134,7 @@ def naming_older(path: str) -> Iterator[None]:
 
 
 class Piece(NamedTuple):
-    """Consecutive rows."""
+    """Consecutive rows of a saved table, from `begin` up to `end`."""
 
     begin: int
     end: int
@@ -144,11 +146,13 @@ class Piece(NamedTuple):
 
 
 class SavedTable:
+    """One table of a checkpoint, made from its entry in the manifest."""
+
     def __init__(self, folder: str, entry: dict[str, Any]) -> None:
         self.path = folder
         self.config = config = _checked_config(entry["config"])
-        known = config.signature not in (None, "infer")
-        self.schema = Schema.from_json(config.signature) if known else None
+        has_schema = config.signature not in (None, "infer")
+        self.schema = Schema.from_json(config.signature) if has_schema else None
         """None if the table had none, or had not inferred one yet."""
         make_format(self.schema, config.items)  # for its checks
         self.counters = _checked_counters(entry["counters"])
@@ -176,7 +180,7 @@ class SavedTable:
             self._described = open_column(folder, entry["described"], DESCRIBED, self.rows)
             self._columns = [*self.leaves, self._described]
         self.nbytes = sum(column.values.nbytes for column in self._columns)
-        """Of the items' data."""
+        """The size of the items' data."""
 
     def __len__(self) -> int:
         return self.counters["size"]
@@ -193,6 +197,7 @@ class SavedTable:
         return fields
 
     def _conditions(self, fields: dict[str, Array]) -> Iterator[tuple[str, Any, str]]:
+        """Yields a field's name, what must hold of it, and the fault if that does not."""
         keys, times, forms = np.sort(fields["key"]), fields["times_sampled"], fields["form"]
         yield "key", keys[1:] != keys[:-1], "two items have the same key"
         yield "key", keys >= 0, "a key is negative"
@@ -210,7 +215,8 @@ class SavedTable:
         yield "episode_item", items[1:] >= items[:-1], "it is out of order"
         yield "episode_item", items < len(self), "it names an item that does not exist"
         yield "episode", fields["episode"] < len(items), "an episode's number is out of range"
-        if (shape := self.config.items) is None:
+        shape = self.config.items
+        if shape is None:
             return
         start, length, anchor = (fields[n].astype(np.int64) for n in ("start", "length", "anchor"))
         yield "start", (start + length).max(initial=0) == self.rows, "items and steps end apart"
@@ -226,7 +232,7 @@ class SavedTable:
         return sum(column.bytes_before(row) for column in self._columns)
 
     def pieces(self) -> Iterator[Piece]:
-        """Every row. The checksums are only known to be right once the iteration has ended."""
+        """Yields every row, in pieces. The checksums are compared only after the last."""
         digests = [Digest() for _ in self._columns]
         plain = self._described is None and all(is_fixed(leaf.spec) for leaf in self.leaves)
         # Each mapping has a fixed cost, but progress should still come in steps.
@@ -252,8 +258,9 @@ class SavedTable:
         self.fields  # noqa: B018 (checks them)
         done = 0
         for piece in self.pieces():
+            done += piece.nbytes
             if progress:
-                progress(done := done + piece.nbytes, self.nbytes)
+                progress(done, self.nbytes)
 
     def _describes_itself(self, row: int) -> bool:
         if self.config.items:
@@ -310,7 +317,8 @@ def _checked_config(fields: dict[str, Any]) -> TableConfig:
             raise ValueError(f"there is no selector {selector.kind!r}")
     if not all(map(math.isfinite, (*config.limiter, config.sampler[1], config.remover[1]))):
         raise ValueError("the limiter and the selectors must have finite numbers")
-    if items := config.items:
+    items = config.items
+    if items:
         if items.kind not in ITEM_KINDS or config.signature is None:
             raise ValueError(f"there are no items {items.kind!r} with this signature")
         whole_number("length", items.length, 1)

@@ -18,9 +18,16 @@ def _checked_limit(max_bytes: int | None) -> int | None:
 
 @dataclass(frozen=True)
 class SharedMemory:
-    """Item data in POSIX shared memory, which is allocated as the table fills.
+    """Keeps a table's item data in POSIX shared memory, which is allocated as the table fills.
 
-    `max_bytes` limits the item data. `preallocate` takes what a full table needs at the start.
+    Args:
+        max_bytes: The most that the item data may take. By default, 256 GiB or twice what a full
+            table needs, but no more than /dev/shm.
+        preallocate: Whether to allocate at the start what a full table needs.
+
+    Example:
+        >>> place = shmreplay.storage.SharedMemory(max_bytes=2**30)
+        >>> table = shmreplay.Table.queue("rollouts", 1000, storage=place)
     """
 
     max_bytes: int | None = None
@@ -33,9 +40,18 @@ class SharedMemory:
 
 @dataclass(frozen=True, init=False)
 class Memmap:
-    """Item data in files under `directory`, for tables larger than memory.
+    """Keeps a table's item data in files, for tables larger than memory.
 
     The files go when the server ends; checkpoints are what outlives it.
+
+    Args:
+        directory: A folder on a local disk, which is made if need be.
+        max_bytes: The most that the item data may take. By default, 1 TiB or twice what a full
+            table needs, but no more than the file system.
+
+    Example:
+        >>> place = shmreplay.storage.Memmap("scratch", max_bytes=2**40)
+        >>> table = shmreplay.Table.queue("rollouts", 1000, storage=place)
     """
 
     directory: str
@@ -47,9 +63,10 @@ class Memmap:
 
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
-    """A path that means the same to the coordinator, which has another working directory."""
-    if not os.fspath(path):
+    """Returns a path that means the same to the coordinator, whose working directory differs."""
+    text = os.fsdecode(path)
+    if not text:
         raise ValueError("the path is empty; pass '.' for the working directory")
-    if re.match(r"\w+://", text := os.fsdecode(path)):
+    if re.match(r"\w+://", text):
         raise ValueError(f"the path must be on a mounted file system, and {text!r} is a URL")
     return os.path.abspath(os.path.expanduser(text))
