@@ -23,22 +23,24 @@ _namedtuples: dict[tuple[str, tuple[str, ...]], Any] = {}
 
 
 def is_namedtuple(nest: Nest) -> bool:
+    """Whether it is a tuple with named fields."""
     return isinstance(nest, tuple) and hasattr(nest, "_fields")
 
 
 def name_of(path: Path) -> str:
-    """What a message calls this part of an item."""
+    """Returns what a message calls this part of an item."""
     return "field " + repr(".".join(map(str, path))) if path else "the item"
 
 
 def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    """Returns the keys in the order in which their leaves are numbered: integers first."""
     return sorted(mapping.keys(), key=lambda key: (isinstance(key, str), key))
 
 
 def transform(
     nest: Nest, change: Callable[[Path, Any], Any], unwrap: Callable[[Any], Any] = lambda node: node
 ) -> Nest:
-    """A nest of plain containers, with `change(path, leaf)` called for the leaves in their order.
+    """Copies a nest into plain containers, calling `change(path, leaf)` on the leaves in order.
 
     `unwrap` may turn a node of some other type into a container.
     """
@@ -85,7 +87,7 @@ def _plain_key(key: Any, path: Path) -> str | int:
 
 
 def match(structure: Nest, nest: Nest, path: Path = ()) -> Iterator[Any]:
-    """The parts of `nest` that lie at the leaves of `structure`. Names what differs."""
+    """Yields the parts of `nest` at the leaves of `structure`, or raises SignatureError."""
     if structure is None:
         if nest is not None:
             raise SignatureError(f"{name_of(path)} must be None, not {type(nest).__name__}")
@@ -125,7 +127,7 @@ def _match_fields(fields: dict[Any, Nest], order: Any, nest: Nest, path: Path) -
 
 
 def to_json(structure: Nest) -> Any:
-    """For a plain nest whose leaves are numbers."""
+    """Describes a nest of plain containers, whose leaves are numbers, as JSON."""
     if isinstance(structure, dict):
         return {"dict": [[key, to_json(child)] for key, child in structure.items()]}
     if not isinstance(structure, tuple | list):
@@ -138,6 +140,7 @@ def to_json(structure: Nest) -> Any:
 
 
 def from_json(description: Any) -> Nest:
+    """Rebuilds the nest that `to_json` described."""
     if not isinstance(description, dict):
         return description
     if "dict" in description:

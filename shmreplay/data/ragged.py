@@ -13,9 +13,22 @@ from shmreplay.data.values import Array, coerce
 
 
 class Ragged(Sequence[Any]):
-    """A sequence of arrays that each fit `spec`.
+    """A sequence of arrays whose sizes differ: the batch of a leaf with None in its shape.
 
     Where the steps of a window or an episode vary in size too, each element is itself a Ragged.
+
+    Args:
+        arrays: The elements.
+        spec: What each of them fits.
+
+    Raises:
+        ValueError: The spec has no None in its shape.
+
+    Example:
+        >>> tokens = Ragged([np.array([5, 6]), np.array([7])], Spec((None,), "int64"))
+        >>> array, mask = tokens.padded(fill=-1)
+        >>> array.tolist(), mask.tolist()
+        ([[5, 6], [7, -1]], [[True, True], [True, False]])
     """
 
     def __init__(self, arrays: Iterable[Any], spec: Spec) -> None:
@@ -40,10 +53,20 @@ class Ragged(Sequence[Any]):
     def padded(
         self, fill: Any = 0, *, length: int | None = None, side: str = "right"
     ) -> tuple[Array, Array]:
-        """One array, with each varying axis as long as its longest, and a mask of the real values.
+        """Pads the elements into one array, with each varying axis as long as its longest.
 
-        The mask has the batch axis and those up to the last that varies. `length` sets the size of
-        the first that varies; nothing is ever cut off.
+        Args:
+            fill: The value of the padding.
+            length: The size of the first axis that varies. Nothing is ever cut off.
+            side: Where the padding goes: "left" or "right".
+
+        Returns:
+            The array, and a mask that is True at the real values. The mask has the batch axis and
+            those up to the last that varies.
+
+        Raises:
+            SignatureError: The dtype cannot hold `fill`.
+            ValueError: An element is longer than `length`.
         """
         if side not in ("left", "right"):
             raise ValueError(f"side must be 'left' or 'right', not {side!r}")
@@ -69,8 +92,10 @@ class Ragged(Sequence[Any]):
 
 
 def _place(part: Any, array: Array, mask: Array, at_end: bool) -> None:
+    """Copies an array or a Ragged to the start or the end of each axis, and marks it as real."""
     if isinstance(part, Ragged):
-        for row, child in enumerate(part, len(array) - len(part) if at_end else 0):
+        first_row = len(array) - len(part) if at_end else 0
+        for row, child in enumerate(part, first_row):
             _place(child, array[row], mask[row], at_end)
         return
     region = tuple(

@@ -51,7 +51,7 @@ class Schema:
 
     @classmethod
     def infer(cls, example: Nest, lead_axes: int = 0) -> Schema:
-        """What the example fits, without its leading axes. No leaf is ever taken for an object."""
+        """Finds the schema of an example, less its leading axes. No leaf becomes an object."""
 
         def spec_of(path: Path, value: Any) -> Spec:
             spec = inferred_spec(value, nests.name_of(path))
@@ -69,10 +69,11 @@ class Schema:
 
     @property
     def signature(self) -> Nest:
+        """The nest of specs."""
         return self.unflatten(self.specs)
 
     def flatten(self, nest: Nest) -> list[Any]:
-        """The values at this schema's leaves, or a SignatureError that names the field."""
+        """Returns the values at the leaves, or raises a SignatureError that names the field."""
         leaves = self.structure.flatten(nest)
         if leaves is not None:
             return leaves
@@ -100,6 +101,7 @@ class Schema:
             )
 
     def to_json(self) -> dict[str, Any]:
+        """Describes the schema as shared memory and checkpoints hold it."""
         leaves = [{"shape": list(s.shape), "dtype": dtype_name(s.dtype)} for s in self.specs]
         description = {"structure": nests.to_json(self.numbers), "leaves": leaves}
         if self.notes:
@@ -108,6 +110,7 @@ class Schema:
 
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Schema:
+        """Rebuilds the schema that `to_json` described."""
         specs = [Spec(leaf["shape"], leaf["dtype"]) for leaf in description["leaves"]]
         structure = _core.Structure(nests.from_json(description["structure"]))
         schema = cls(structure.unflatten(specs))
@@ -191,7 +194,7 @@ def _caller_level() -> int:
 
 
 def schema_difference(old: Schema, new: Schema) -> str | None:
-    """What keeps items of the one from fitting the other. The order of a dict is irrelevant."""
+    """Says why items of the one do not fit the other, or returns None if they do."""
     old_specs, new_specs = (dict(zip(s.names, s.specs, strict=True)) for s in (old, new))
     for name in old_specs | new_specs:
         before, after = old_specs.get(name, "absent"), new_specs.get(name, "absent")

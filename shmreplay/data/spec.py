@@ -25,9 +25,19 @@ _BOXED_NAMES = {"str": str, "string": bytes, "bytes": bytes, "object": object}
 
 @dataclass(frozen=True, init=False, repr=False)
 class Spec:
-    """A leaf of a signature. None in `shape` is a dimension that varies by item.
+    """Declares the shape and dtype of one leaf of a signature.
 
-    `dtype` is a NumPy or torch dtype or its name, or `str`, `bytes` or `object`.
+    Args:
+        shape: The size of each axis, or None for one whose size varies from item to item.
+        dtype: A NumPy or torch dtype or its name, or `str`, `bytes` or `object`.
+
+    Raises:
+        TypeError: The shape is no sequence of integers, or no leaf can have this dtype.
+        ValueError: A size is negative, or there are over 24 axes.
+
+    Example:
+        >>> Spec((None, 3), np.float32)
+        Spec((None, 3), 'float32')
     """
 
     shape: tuple[int | None, ...]
@@ -40,7 +50,18 @@ class Spec:
 
     @staticmethod
     def like(example: Nest) -> Nest:
-        """The nest of specs that this item fits."""
+        """Builds the signature that an item fits.
+
+        Args:
+            example: One item. A list is a nest, a `float` is float64 and an `int` is int64.
+
+        Returns:
+            A nest of specs. A leaf that is no array, number or string has dtype `object`.
+
+        Example:
+            >>> Spec.like({"obs": np.zeros(3, "uint8"), "reward": 0.0})
+            {'obs': Spec((3,), 'uint8'), 'reward': Spec((), 'float64')}
+        """
         return nests.transform(example, lambda _, leaf: spec_of_value(leaf))
 
     def __repr__(self) -> str:
@@ -54,19 +75,23 @@ def is_boxed(dtype: np.dtype[Any]) -> bool:
 
 
 def is_fixed(spec: Spec) -> bool:
+    """Whether every value of this spec takes the same number of bytes."""
     return None not in spec.shape and not is_boxed(spec.dtype)
 
 
 def least_shape(spec: Spec) -> tuple[int, ...]:
+    """Returns the shape with 0 for each size that varies."""
     return tuple(size or 0 for size in spec.shape)
 
 
 def fixed_bytes(spec: Spec) -> int:
+    """Returns the size of a value of a fixed spec."""
     return math.prod(least_shape(spec)) * spec.dtype.itemsize
 
 
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Returns the name under which `Spec` takes this dtype."""
     return _BOXED_TYPES[dtype.kind].__name__ if is_boxed(dtype) else dtype.name
 
 
@@ -115,6 +140,7 @@ _parse_known_dtype = functools.lru_cache(maxsize=256, typed=True)(_parse_dtype)
 
 
 def spec_of_value(value: Any) -> Spec:
+    """Returns the spec of an array or a scalar. Anything else is one object."""
     if isinstance(value, Spec):
         return value
     if isinstance(value, memoryview):
@@ -127,7 +153,7 @@ def spec_of_value(value: Any) -> Spec:
 
 
 def unwrap_space(node: Any) -> Any:
-    """The children of a Gymnasium Dict or Tuple space; any other node as it is."""
+    """Returns the children of a Gymnasium Dict or Tuple space, and any other node as it is."""
     names = _class_names(node)
     return node.spaces if "Space" in names and names & {"Dict", "Tuple"} else node
 

@@ -25,6 +25,7 @@ _UNEVEN = "its rows differ in length; to store it as it is, declare the leaf as 
 
 
 def is_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor. This does not import torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -98,7 +99,10 @@ def _tensor_as_array(tensor: Any) -> Array:
 
 
 def coerce(value: Any, spec: Spec, name: str, lead: Lead = ()) -> Array:
-    """A C-contiguous array that fits the spec, or SignatureError. Text comes as an object array."""
+    """Converts a value to a C-contiguous array that fits the spec, or raises SignatureError.
+
+    Text comes as an object array. `name` is what an error calls the value.
+    """
     shape, dtype = lead + spec.shape, spec.dtype
     boxed = is_boxed(dtype)
     if type(value) is np.ndarray and value.dtype == dtype and not boxed:
@@ -125,6 +129,7 @@ def _fits(found: tuple[int, ...], shape: Lead) -> bool:
 
 
 def check_size(size: int, name: str) -> None:
+    """Raises SignatureError if no item may take this many bytes."""
     if size > MOST_ITEM_BYTES:
         raise SignatureError(
             f"{name} takes {size:,} bytes, and the limit for an item is {MOST_ITEM_BYTES:,}; "
@@ -196,6 +201,7 @@ def _nearest_float(number: Any, dtype: np.dtype[Any]) -> complex:
 
 
 def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    """Casts numbers. It rounds to a float, and refuses any other change of value."""
     if dtype.isbuiltin == 1 and np.can_cast(array.dtype, dtype):
         return array.astype(dtype, order="C")
     if array.dtype.kind == "c" and dtype.kind != "c":
@@ -253,12 +259,12 @@ def _text(element: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def object_array(elements: list[Any]) -> Array:
-    """One axis, whatever the elements are."""
+    """Makes an object array with one axis, whatever the elements are."""
     return np.fromiter(elements, object, len(elements))
 
 
 def as_priorities(priorities: Any) -> Any:
-    """None, one number or an array: the forms in which the core checks them."""
+    """Converts priorities to a form that the core checks: None, one number or an array."""
     if priorities is None or isinstance(priorities, float | int):
         return priorities
     return as_array(priorities)

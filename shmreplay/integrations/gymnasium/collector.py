@@ -16,10 +16,10 @@ from shmreplay.common.arguments import Deadline, whole_number
 from shmreplay.common.log import logger
 from shmreplay.errors import DeadlineExceededError
 from shmreplay.handle.table_handle import TableHandle, attach
-from shmreplay.integrations.gymnasium.failures import Alarm
-from shmreplay.integrations.gymnasium.messages import Episode, Tally, pack_weights
+from shmreplay.integrations.gymnasium.failures import FailureRelay
+from shmreplay.integrations.gymnasium.messages import Counters, Episode, pack_weights
 from shmreplay.integrations.gymnasium.recorders import check_table
-from shmreplay.integrations.gymnasium.supervisor import GRACE, Crew, Supervisor, wait_for_ring
+from shmreplay.integrations.gymnasium.supervisor import GRACE, POLL, CollectorState, Supervisor
 
 Factory = Callable[[], Any]
 
@@ -28,12 +28,46 @@ _STALL_NOTICE = 10.0
 
 
 class Collector:
-    """Starts workers, each of which writes `make_env()`, driven by `make_policy()`, into the table.
+    """Starts worker processes, each of which steps an environment and writes into a table.
 
-    A factory may be a list with one for each worker. With no policy, actions are random. The
-    workers run freely or, with `lockstep`, only during `collect`. A worker that is killed is
-    replaced, up to `max_restarts` times in a row. One that raises stops them all, and `WorkerError`
-    is raised in the main thread, wherever that is.
+    It returns once every worker has made its environment and its policy. A worker that is killed
+    is replaced. One that raises stops them all, and `WorkerError` is raised in the main thread, as
+    Ctrl-C would be.
+
+    Args:
+        table: A handle, or the name of a table.
+        make_env: Returns a single or a vector environment. It takes no arguments, and may be a
+            list with one function for each worker.
+        make_policy: Returns a function from an observation to an action or a `Decision`. It may
+            be a list too. With None, actions are random.
+        num_workers: By default 1, or the length of the lists.
+        weights: What each policy's `load_state_dict` gets before its first action.
+        lockstep: Whether the workers move only during `collect`. Otherwise they run freely.
+        transform: Makes what is stored from the dict of a step's fields.
+        seed: Makes the seeds of the environments and of the random generators repeatable.
+        max_restarts: How many times in a row a worker that dies is replaced.
+
+    Raises:
+        SignatureError: The table's signature needs a `transform`.
+        TypeError: A factory is no function, or cannot be pickled.
+        WorkerError: A factory raised.
+
+    Example:
+        >>> import gymnasium
+        >>> class Pusher:
+        ...     def load_state_dict(self, weights):
+        ...         self.side = weights["side"]
+        ...     def __call__(self, observation):
+        ...         return self.side
+        >>> queue = server.attach("queue")
+        >>> collector = Collector(
+        ...     queue, lambda: gymnasium.make("CartPole-v1"), Pusher, lockstep=True
+        ... )
+        >>> collector.update_weights({"side": 1})
+        >>> collector.collect(13)
+        >>> len(queue), len(collector.take_episodes())
+        (13, 1)
+        >>> collector.close()
     """
 
     def __init__(
@@ -53,11 +87,12 @@ class Collector:
         # A copy, so that the caller may close its own.
         handle = copy.copy(table) if isinstance(table, TableHandle) else attach(table)
         check_table(handle, transform is not None)
-        self._crew = crew = Crew(
-            handle,
-            Alarm(handle),
-            secrets.randbits(128) if seed is None else whole_number("seed", seed, 0, 2**128),
-            whole_number("max_restarts", max_restarts, 0),
+        entropy = secrets.randbits(128) if seed is None else whole_number("seed", seed, 0, 2**128)
+        self._state = state = CollectorState(
+            handle=handle,
+            failures=FailureRelay(handle),
+            entropy=entropy,
+            max_restarts=whole_number("max_restarts", max_restarts, 0),
             calls=0 if lockstep else math.inf,
             weights=(0, None) if weights is None else (1, pack_weights(weights)),
         )
@@ -66,34 +101,47 @@ class Collector:
         atexit.register(self._shut_down)
         try:
             for worker, packed in enumerate(functions):
-                crew.supervisors.append(Supervisor(crew, worker, packed))
-                crew.supervisors[-1].start()
+                state.supervisors.append(Supervisor(state, worker, packed))
+                state.supervisors[-1].start()
             self._await_calls(0, None)
         except BaseException:
             self._shut_down()
             raise
 
     def collect(self, steps: int, *, wait: bool = True, timeout: float | None = None) -> None:
-        """In lock step: each worker calls `env.step` that many times more, with the newest weights.
+        """Has each worker take more steps with the newest weights. It needs `lockstep=True`.
 
-        Without `wait`, or after a timeout, they go on meanwhile, and `collect(0)` waits for them.
+        Args:
+            steps: How many times each worker calls `env.step`.
+            wait: Whether to wait for them. If not, or after a timeout, the workers go on
+                meanwhile, and `collect(0)` waits for them.
+            timeout: In seconds. None waits for as long as it takes.
+
+        Raises:
+            DeadlineExceededError: The time ran out. It says if the rate limiter is the cause.
+            TableFinishedError: The table was finished.
+            ValueError: The workers run freely, or the collector is closed.
+            WorkerError: A worker has failed.
         """
-        crew = self._open_crew()
-        if math.isinf(crew.calls):
+        state = self._open_state()
+        if math.isinf(state.calls):
             raise ValueError("these workers run freely; collect() needs Collector(lockstep=True)")
         deadline = Deadline(timeout)
-        crew.calls += whole_number("steps", steps, 0, 2**62)
-        for supervisor in crew.supervisors:
-            supervisor.wake()
+        state.calls += whole_number("steps", steps, 0, 2**62)
+        for supervisor in state.supervisors:
+            supervisor.wakeup.notify()
         if wait:
-            self._await_calls(crew.calls, deadline.left())
+            self._await_calls(state.calls, deadline.left())
 
     def _await_calls(self, calls: float, timeout: float | None) -> None:
-        crew, deadline, notice = self._crew, Deadline(timeout), Deadline(_STALL_NOTICE)
-        while late := [n for n, worker in enumerate(crew.supervisors) if worker.reached < calls]:
-            crew.alarm.check()
-            if crew.table_ended:
-                raise crew.table_ended
+        state, deadline, notice = self._state, Deadline(timeout), Deadline(_STALL_NOTICE)
+        while True:
+            late = [n for n, worker in enumerate(state.supervisors) if worker.reached < calls]
+            if not late:
+                return
+            state.failures.check()
+            if state.table_ended:
+                raise state.table_ended
             if self._closed:
                 raise ValueError("this collector was closed")
             if deadline.passed():
@@ -101,13 +149,14 @@ class Collector:
                     f"timed out after {timeout:g} s waiting for collector workers {late}"
                     f"{self._why_blocked()}"
                 )
-            if notice.passed() and (reason := self._why_blocked()):
+            reason = self._why_blocked() if notice.passed() else ""
+            if reason:
                 logger().warning("collect() is waiting for workers %s%s", late, reason)
                 notice = Deadline(None)
-            wait_for_ring(crew.news)
+            state.progress.wait(POLL)
 
     def _why_blocked(self) -> str:
-        for pid, _, _, missing in self._crew.handle._attached().core.waiters():
+        for pid, _, _, missing in self._state.handle._attached().core.waiters():
             if pid in self.pids:
                 return (
                     f", which the rate limiter holds back: {missing}; collect fewer steps, or "
@@ -118,59 +167,73 @@ class Collector:
     def update_weights(self, weights: Any) -> None:
         """Has each policy call `load_state_dict` on a copy of the weights before its next action.
 
-        It waits for no worker, and a slow one skips to the newest. Tensors arrive on the CPU.
+        It waits for no worker, and a slow one skips to the newest.
+
+        Args:
+            weights: Anything that can be pickled. Tensors arrive on the CPU.
+
+        Raises:
+            WorkerError: A worker has failed.
         """
-        crew = self._open_crew()
-        crew.weights = (version := crew.weights[0] + 1, pack_weights(weights))
-        for supervisor in crew.supervisors:
-            supervisor.tally.counts[Tally.VERSION] = version
+        state = self._open_state()
+        version = state.weights[0] + 1
+        state.weights = (version, pack_weights(weights))
+        for supervisor in state.supervisors:
+            supervisor.counters.values[Counters.VERSION] = version
 
     def take_episodes(self) -> list[Episode]:
-        """The episodes that have ended since the last call, or the newest 100,000 of them."""
-        self._crew.alarm.check_pending()
-        episodes = self._crew.episodes
+        """Returns the episodes that have ended since the last call, or the newest 100,000."""
+        self._state.failures.check_pending()
+        episodes = self._state.episodes
         return [episodes.popleft() for _ in range(len(episodes))]
 
     @property
     def steps(self) -> int:
         """The steps that all environments have taken, without those that only reset one."""
-        self._crew.alarm.check_pending()
-        return sum(worker.tally.counts[Tally.STEPS] for worker in self._crew.supervisors)
+        self._state.failures.check_pending()
+        return sum(worker.counters.values[Counters.STEPS] for worker in self._state.supervisors)
 
     @property
     def restarts(self) -> int:
-        return sum(worker.restarts for worker in self._crew.supervisors)
+        """How many times a worker has been replaced."""
+        return sum(worker.restarts for worker in self._state.supervisors)
 
     @property
     def pids(self) -> list[int]:
-        """Of the workers that run now."""
-        return [process.pid for worker in self._crew.supervisors if (process := worker.process)]
+        """The process ids of the workers that run now."""
+        processes = [supervisor.process for supervisor in self._state.supervisors]
+        return [process.pid for process in processes if process]
 
-    def _open_crew(self) -> Crew:
+    def _open_state(self) -> CollectorState:
         if os.getpid() != self._pid:
             raise RuntimeError("a collector belongs to the process that made it")
-        self._crew.alarm.check()
+        self._state.failures.check()
         if self._closed:
             raise ValueError("this collector is closed")
-        return self._crew
+        return self._state
 
     def close(self) -> None:
-        """Ends the workers, and raises a failure that has not been raised yet. The table stays."""
+        """Ends the workers. The table stays as it is.
+
+        Raises:
+            WorkerError: A worker has failed, and no call has said so yet.
+        """
         self._shut_down()
-        self._crew.alarm.check_unseen()
+        self._state.failures.check_unseen()
 
     def _shut_down(self) -> None:
-        crew = self._crew
-        crew.alarm.mute()
+        state = self._state
+        state.failures.mute()
         if os.getpid() != self._pid:
             return
         self._closed = True
-        crew.stop()
-        started = [supervisor for supervisor in crew.supervisors if supervisor.ident]
+        state.stop()
+        started = [supervisor for supervisor in state.supervisors if supervisor.ident]
         grace = Deadline(GRACE)
         for supervisor in started:
             supervisor.join(grace.left())
-            if process := supervisor.process:
+            process = supervisor.process
+            if process:
                 process.kill()
         for supervisor in started:
             supervisor.join()
@@ -186,7 +249,7 @@ class Collector:
 def _pack_functions(
     make_env: Any, make_policy: Any, transform: Any, num_workers: int | None
 ) -> list[bytes]:
-    """For each worker, the pickle of its functions."""
+    """Checks the factories, and returns for each worker the pickle of its own."""
     given = {"make_env": make_env, "make_policy": make_policy, "transform": transform}
     lists = {name: value for name, value in given.items() if isinstance(value, list | tuple)}
     if num_workers is None:

@@ -23,17 +23,29 @@ _RETRY_INTERVAL = 0.02
 
 
 class WorkerError(ReplayError, RuntimeError):
-    """A worker raised, or kept dying. Its exception is the `__cause__`, if it can be unpickled."""
+    """Says that a collector's worker raised an exception, or kept dying.
+
+    The message has the worker's traceback. Its exception is the `__cause__`, if it can be pickled.
+
+    Example:
+        >>> from shmreplay.integrations.gymnasium import Collector
+        >>> try:
+        ...     Collector(server.attach("queue"), lambda: 1 / 0)
+        ... except WorkerError as error:
+        ...     print(repr(error.__cause__))
+        ZeroDivisionError('division by zero')
+    """
 
 
 def error_from(worker: int, failure: Failure) -> WorkerError:
+    """Makes the error that the learner sees for a worker's exception."""
     error = WorkerError(f"collector worker {worker} failed:\n\n{failure.traceback}")
     with contextlib.suppress(Exception):
         error.__cause__ = pickle.loads(failure.error)
     return error
 
 
-class Alarm:
+class FailureRelay:
     """Holds a collector's first failure, and raises it in the main thread as Ctrl-C would.
 
     At an idle prompt, such as a notebook's, the failure waits for the user's next code. Only the
@@ -48,9 +60,9 @@ class Alarm:
         self._interrupts = threading.current_thread() is threading.main_thread()
         if self._interrupts:
             signal.signal(_SIGNAL, _on_signal)
-            _alarms.add(self)
+            _relays.add(self)
 
-    def ring(self, error: WorkerError) -> None:
+    def report(self, error: WorkerError) -> None:
         """Reports a failure. In an interactive session, it blocks until the failure is seen."""
         self._errors.append(error)
         if self._errors[0] is not error or self._muted:
@@ -75,14 +87,17 @@ class Alarm:
             time.sleep(_RETRY_INTERVAL)
 
     def mute(self) -> None:
+        """Keeps failures from interrupting. The checks still raise them."""
         self._muted = True
 
     def check(self) -> None:
+        """Raises the failure, if there is one."""
         if self._errors:
             self._seen = True
             raise self._errors[0]
 
     def check_unseen(self) -> None:
+        """Raises the failure, unless it has been raised before."""
         if not self._seen:
             self.check()
 
@@ -106,10 +121,10 @@ def _is_at_prompt(frame: FrameType | None) -> bool:
     return not any(caller.f_globals is namespace for caller, _ in stack)
 
 
-_alarms: weakref.WeakSet[Alarm] = weakref.WeakSet()
+_relays: weakref.WeakSet[FailureRelay] = weakref.WeakSet()
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
     if not _is_at_prompt(frame):
-        for alarm in list(_alarms):
-            alarm.check_pending()
+        for relay in list(_relays):
+            relay.check_pending()

@@ -1,7 +1,8 @@
 """What passes between a collector and its workers.
 
-A worker is sent its `Job`. From then on it speaks first: a `Report`, answered with `Orders` if it
-asks for them, or its last words. So the learner never waits on a worker that is blocked.
+A worker is sent its `Job`. From then on it speaks first: a `Report`, which is answered with a
+`Command` if it asks for one, or a final `Failure` or `TableEnded`. So the learner never waits on a
+worker that is blocked.
 """
 
 from __future__ import annotations
@@ -20,7 +21,18 @@ from shmreplay.storage.descriptors import fill_standard_descriptors
 
 
 class Episode(NamedTuple):
-    """An episode that has ended: the sum of its rewards, its steps, and the worker that ran it."""
+    """An episode that has ended, as `Collector.take_episodes` gives it.
+
+    Args:
+        reward: The sum of its rewards, over all steps and agents.
+        length: Its number of steps.
+        worker: The number of the worker that ran it, from 0.
+
+    Example:
+        >>> episodes = [Episode(12.0, 12, 0), Episode(20.0, 20, 1)]
+        >>> sum(episode.reward for episode in episodes) / len(episodes)
+        16.0
+    """
 
     reward: float
     length: int
@@ -28,6 +40,8 @@ class Episode(NamedTuple):
 
 
 class Job(NamedTuple):
+    """All that a new worker needs."""
+
     handle: TableHandle
     worker: int
     seed: int
@@ -36,11 +50,15 @@ class Job(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The episodes that a worker has ended since its last report."""
+
     episodes: list[Episode]
-    wants_orders: bool
+    wants_command: bool
 
 
-class Orders(NamedTuple):
+class Command(NamedTuple):
+    """Tells a worker how far to go, and with which weights."""
+
     calls: float
     """The count of `env.step` calls to go on to."""
     version: int
@@ -49,16 +67,20 @@ class Orders(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """The exception that ended a worker."""
+
     traceback: str
     error: bytes
     """Its pickle, or empty."""
 
 
 class TableEnded(NamedTuple):
+    """Says that a worker ended because the table was finished, or its server stopped."""
+
     error: Exception
 
 
-class Tally:
+class Counters:
     """One worker's counters, in memory that both sides map, so that they outlive a kill."""
 
     VERSION, CALLS, STEPS = range(3)
@@ -71,7 +93,7 @@ class Tally:
             self.file.write(bytes(self._BYTES))  # allocates the page, so that no store can fail
         else:
             self.file = io.FileIO(descriptor, "r+")
-        self.counts = memoryview(mmap.mmap(self.file.fileno(), self._BYTES)).cast("q")
+        self.values = memoryview(mmap.mmap(self.file.fileno(), self._BYTES)).cast("q")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -83,6 +105,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack_weights(weights: Any) -> bytes:
+    """Pickles the weights, with every tensor on the CPU."""
     packed = io.BytesIO()
     _Pickler(packed).dump(weights)
     return packed.getvalue()

@@ -18,7 +18,18 @@ from shmreplay.integrations.gymnasium.messages import Episode
 
 
 class Decision(NamedTuple):
-    """What a policy returns to have more than its action stored, such as a log-probability."""
+    """What a policy returns to have more than its action stored.
+
+    Args:
+        action: What the environment is given.
+        extras: A nest that is stored as the step's "extras", such as a log-probability.
+
+    Example:
+        >>> def policy(observation):
+        ...     return Decision(action=1, extras={"log_probability": -0.7})
+        >>> policy(None).action
+        1
+    """
 
     action: Nest
     extras: Nest
@@ -83,6 +94,7 @@ class Rollout:
         """Where an episode has ended, and the next has yet to start. None if nowhere."""
 
     def step(self) -> Step:
+        """Asks the policy for an action, and calls `env.step` once."""
         if self._starting is not None and hasattr(self._policy, "reset"):
             self._policy.reset(self._starting if self._num_envs else True)
         # An environment may write its next observation over this one, and change the action.
@@ -106,19 +118,19 @@ class Rollout:
         episodes = self._end_episodes(np.atleast_1d(ended)) if any_ended else []
         same_step = any_ended and self._autoreset == AutoresetMode.SAME_STEP
         return Step(
-            observation,
-            action,
-            extras,
-            reward,
-            self.observation,
-            terminated,
-            truncated,
-            ended,
-            info["final_obs"] if same_step else None,
-            stepped,
-            len(self._lengths) if stepped is None else int(stepped.sum()),
-            episodes,
-            any_ended and self._autoreset == AutoresetMode.DISABLED,
+            observation=observation,
+            action=action,
+            extras=extras,
+            reward=reward,
+            next_observation=self.observation,
+            terminated=terminated,
+            truncated=truncated,
+            ended=ended,
+            final_observation=info["final_obs"] if same_step else None,
+            stepped=stepped,
+            size=len(self._lengths) if stepped is None else int(stepped.sum()),
+            episodes=episodes,
+            needs_reset=any_ended and self._autoreset == AutoresetMode.DISABLED,
         )
 
     def _total(self, reward: Any) -> Any:
@@ -155,7 +167,7 @@ class Rollout:
         return [Episode(reward, length, self._worker) for reward, length in totals]
 
     def reset_ended(self) -> tuple[Nest, Any]:
-        """Without autoreset. Returns the observation, and the mask of a vector environment."""
+        """Resets the environments that have ended. Returns the observation, and a vector's mask."""
         self._starting, self._ended = self._ended, None
         where = self._starting if self._num_envs else None
         options = None if where is None else {"reset_mask": where.copy()}

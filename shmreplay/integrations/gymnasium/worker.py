@@ -1,4 +1,4 @@
-"""The life of a worker process."""
+"""What a worker process does: it steps its environment as far as it is told, and writes."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ import numpy as np
 
 from shmreplay.errors import ServerStoppedError, TableFinishedError
 from shmreplay.integrations.gymnasium.messages import (
+    Counters,
     Episode,
     Failure,
     Job,
     Report,
     TableEnded,
-    Tally,
 )
 from shmreplay.integrations.gymnasium.process import private_ends
 from shmreplay.integrations.gymnasium.recorders import Recorder, make_recorder
@@ -34,18 +34,20 @@ _REPORT_INTERVAL = 0.1
 
 
 class _Terminated(BaseException):
-    pass
+    """Unwinds a worker that got SIGTERM."""
 
 
 class Worker:
-    def __init__(self, connection: Connection[Any, Any], tally: Tally) -> None:
-        self._connection, self._counts = connection, tally.counts
+    """Receives its job from the collector, and runs it."""
+
+    def __init__(self, connection: Connection[Any, Any], counters: Counters) -> None:
+        self._connection, self._counts = connection, counters.values
         self._job: Job = connection.recv()
         self._episodes: list[Episode] = []
         self._terminated = self._waiting = False
 
     def run(self) -> None:
-        with self._last_words():
+        with self._reporting_exit():
             make_env, make_policy, transform = pickle.loads(self._job.functions)
             _seed_libraries(self._job.seed)
             env = make_env()
@@ -53,7 +55,7 @@ class Worker:
                 raise TypeError(f"make_env must return a Gymnasium environment, not {env!r}")
             # Set only now, so that the processes of an AsyncVectorEnv do not inherit it.
             signal.signal(signal.SIGTERM, self._on_terminate)
-            with contextlib.closing(env), self._last_words():
+            with contextlib.closing(env), self._reporting_exit():
                 autoreset = autoreset_mode(env)
                 policy = make_policy() if make_policy else lambda _: env.action_space.sample()
                 if not callable(policy):
@@ -61,15 +63,15 @@ class Worker:
                 _seed_libraries(self._job.seed + 1)  # the factories may have imported torch
                 with make_recorder(self._job.handle, env, autoreset, transform) as recorder:
                     rollout = Rollout(env, autoreset, policy, self._job.seed, self._job.worker)
-                    self._follow_orders(rollout, recorder, policy)
+                    self._step_on_command(rollout, recorder, policy)
 
-    def _follow_orders(self, rollout: Rollout, recorder: Recorder, policy: Any) -> None:
+    def _step_on_command(self, rollout: Rollout, recorder: Recorder, policy: Any) -> None:
         counts = self._counts
         target, version, next_report = 0.0, 0, 0.0
         recorder.start(rollout.observation, None)
         while True:
-            if counts[Tally.CALLS] >= target or counts[Tally.VERSION] > version:
-                self._report(wants_orders=True)
+            if counts[Counters.CALLS] >= target or counts[Counters.VERSION] > version:
+                self._report(wants_command=True)
                 with self._interruptible():
                     target, version, weights = self._connection.recv()
                 if weights is not None:
@@ -77,17 +79,17 @@ class Worker:
             step = rollout.step()
             with self._interruptible():
                 recorder.record(step)
-            counts[Tally.CALLS] += 1
-            counts[Tally.STEPS] += step.size
+            counts[Counters.CALLS] += 1
+            counts[Counters.STEPS] += step.size
             self._episodes += step.episodes
             if step.needs_reset:
                 recorder.start(*rollout.reset_ended())
             if self._episodes and time.monotonic() > next_report:
-                self._report(wants_orders=False)
+                self._report(wants_command=False)
                 next_report = time.monotonic() + _REPORT_INTERVAL
 
-    def _report(self, wants_orders: bool) -> None:
-        self._connection.send(Report(self._episodes, wants_orders))
+    def _report(self, wants_command: bool) -> None:
+        self._connection.send(Report(self._episodes, wants_command))
         self._episodes = []
 
     def _on_terminate(self, *_: object) -> None:
@@ -98,7 +100,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """SIGTERM ends a wait, but no step: an environment cut short may be unable to close."""
+        """Lets SIGTERM end a wait. It ends no step: an environment cut short may fail to close."""
         self._waiting = True
         try:
             if self._terminated:
@@ -108,19 +110,20 @@ class Worker:
             self._waiting = False
 
     @contextlib.contextmanager
-    def _last_words(self) -> Iterator[None]:
+    def _reporting_exit(self) -> Iterator[None]:
+        """Tells the collector why the block ended, in place of raising."""
         try:
             yield
         except BaseException as error:
             with contextlib.suppress(OSError):  # the collector hears only the first
-                self._report(wants_orders=False)
+                self._report(wants_command=False)
                 if isinstance(error, TableFinishedError | ServerStoppedError) and self._has_ended():
                     self._connection.send(TableEnded(error))
                 elif not isinstance(error, _Terminated):
                     self._connection.send(Failure(traceback.format_exc(), _pickled(error)))
 
     def _has_ended(self) -> bool:
-        """The error may instead be about another table, which the policy uses."""
+        """Whether our own table has ended. An error may be about one that the policy uses."""
         try:
             return self._job.handle.info.finished
         except ServerStoppedError:
@@ -130,7 +133,8 @@ class Worker:
 def _seed_libraries(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.manual_seed(seed)
 
 
@@ -149,9 +153,9 @@ def _pickled(error: BaseException) -> bytes:
 
 def main() -> None:
     """Runs a worker, whose arguments are the descriptors that `WorkerProcess` passed."""
-    socket, tally, _ = map(int, sys.argv[1:])
+    socket, counters, _ = map(int, sys.argv[1:])
     del sys.argv[1:]
     connection = Connection(socket)
     private_ends.add(connection)
     with contextlib.suppress(EOFError):  # the collector died before it sent the job
-        Worker(connection, Tally(tally)).run()
+        Worker(connection, Counters(counters)).run()

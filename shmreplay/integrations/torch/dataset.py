@@ -20,10 +20,27 @@ _CUDA_PREFETCH = 2
 
 
 class ReplayDataset(IterableDataset[ReplaySample]):
-    """Yields what `handle.batches` does, through `to_tensors`, until the table is finished.
+    """Yields a table's batches as tensors, until the table is finished and drained.
 
-    Iterate over it, or give it to `DataLoader(dataset, batch_size=None)`. `prefetch` is by default
-    2 for a CUDA device, whose batches go through pinned memory on a stream of their own, else 0.
+    Iterate over it, or give it to `DataLoader(dataset, batch_size=None)`.
+
+    Args:
+        table: A handle, or the name of a table.
+        batch_size: The number of items in a batch.
+        device: Where the data goes. For CUDA, it goes through pinned memory, on its own stream.
+        prefetch: How many batches a thread keeps ready: by default 2 for CUDA, and otherwise 0.
+        fill: The value with which `Ragged` leaves are padded, as in `to_tensors`.
+        drop_last: Whether to leave out a short last batch.
+        timeout: The seconds that each batch may take. None waits for as long as it takes.
+
+    Raises:
+        ValueError: The device is CUDA, and torch finds none.
+
+    Example:
+        >>> key = replay.insert({"obs": [1, 2, 3], "reward": 0.5})
+        >>> info, data = next(iter(ReplayDataset(replay, 2)))
+        >>> data["reward"]
+        tensor([0.5000, 0.5000])
     """
 
     def __init__(
@@ -69,11 +86,9 @@ class ReplayDataset(IterableDataset[ReplaySample]):
 
 
 class TensorBatches(Iterator[ReplaySample]):
-    """Not a generator, which a timeout would end, and with it the items drawn so far."""
+    """Iterates over tensor batches. A generator would end at a timeout, and lose drawn items."""
 
-    def __init__(
-        self, batches: Batches | PrefetchedBatches, deliver: Callable[[ReplaySample], ReplaySample]
-    ) -> None:
+    def __init__(self, batches: Batches, deliver: Callable[[ReplaySample], ReplaySample]) -> None:
         self._batches, self._deliver = batches, deliver
 
     def __next__(self) -> ReplaySample:

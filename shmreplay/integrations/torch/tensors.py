@@ -20,15 +20,32 @@ Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 def to_tensors(batch: Nest, device: Device | None = None, *, fill: Any = None) -> Nest:
-    """A `ReplaySample`, or any nest of arrays, with tensors in place of its arrays of numbers.
+    """Replaces the arrays of numbers in a batch by tensors.
 
-    On the CPU nothing is copied, except a borrowed view: torch has no read-only tensors. A sample's
-    info stays on the CPU. A `Ragged` leaf becomes a list of tensors or, with `fill`, `Padded`.
+    On the CPU nothing is copied, except a borrowed view: torch has no read-only tensors.
+
+    Args:
+        batch: A `ReplaySample`, or any nest of arrays.
+        device: Where the tensors go. A sample's info stays on the CPU.
+        fill: The value with which a `Ragged` leaf is padded, to become a `Padded`. With None, it
+            becomes a list of tensors.
+
+    Returns:
+        The same structure. Text and objects stay as they are.
+
+    Raises:
+        TypeError: torch lacks a leaf's dtype.
+
+    Example:
+        >>> key = replay.insert({"obs": [1, 2, 3], "reward": 0.5})
+        >>> to_tensors(replay.sample(1)).data["obs"]
+        tensor([[1., 2., 3.]])
     """
     return convert(batch, fill, None if device is None else lambda tensor: tensor.to(device))
 
 
 def convert(nest: Nest, fill: Any, move: Move | None) -> Nest:
+    """Does the work of `to_tensors`, and passes each tensor of the data through `move`."""
     return optree.tree_map(
         lambda leaf: _convert_leaf(leaf, fill, move),
         nest,
@@ -51,6 +68,7 @@ def _convert_leaf(leaf: Any, fill: Any, move: Move | None) -> Any:
 
 
 def as_tensor(array: Array) -> torch.Tensor:
+    """Returns a tensor on the array's memory or, where torch cannot have that, on a copy."""
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
     if array.dtype.type.__module__ != "ml_dtypes":
@@ -59,6 +77,7 @@ def as_tensor(array: Array) -> torch.Tensor:
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    """Returns torch's dtype of the same name, or raises TypeError."""
     found = getattr(torch, dtype.name, None)
     if not isinstance(found, torch.dtype):
         raise TypeError(f"torch has no {dtype.name}; declare the leaf with another dtype")

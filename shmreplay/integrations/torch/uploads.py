@@ -27,6 +27,8 @@ _EXIT_PATIENCE = 5.0
 
 
 class _InFlight(NamedTuple):
+    """The data of a batch whose upload may not have ended."""
+
     data: Nest
     tensors: list[torch.Tensor]
     arrived: Any
@@ -34,6 +36,8 @@ class _InFlight(NamedTuple):
 
 
 class _PinnedBuffer:
+    """Page-locked memory for one batch, as tensors and as arrays."""
+
     def __init__(self, output: Schema, batch_size: int) -> None:
         self.tensors = [
             torch.empty(
@@ -67,8 +71,9 @@ class Uploads(TableBatches):
 
     def _draw(self, timeout: float | None) -> ReplaySample:
         with self._in_torch, torch.cuda.stream(self._stream):
-            if batch := self._upload_through_buffer():
-                return batch
+            batch = self._upload_through_buffer()
+        if batch:
+            return batch
         # What comes in pieces or varies in size is pinned by a copy. torch's allocator keeps that
         # memory from reuse until the upload is over.
         batch = super()._draw(timeout)
@@ -126,7 +131,7 @@ _running: weakref.WeakSet[Uploads] = weakref.WeakSet()
 
 @atexit.register
 def _keep_threads_out_of_torch() -> None:
-    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+    """Waits for uploads, and starts no more: a daemon thread inside torch at exit aborts."""
     for uploads in list(_running):
         if uploads._pid == os.getpid():
             uploads._in_torch.acquire(timeout=_EXIT_PATIENCE)

@@ -1,4 +1,4 @@
-"""The replay buffer."""
+"""TorchRL's replay buffer interface, on a table."""
 
 from __future__ import annotations
 
@@ -47,19 +47,64 @@ class StorageInfo(NamedTuple):
 
 
 class ReplayBuffer:
-    """Stands in for `TensorDictReplayBuffer` and its prioritized kind. The table holds all state.
+    """Stands in for TorchRL's `TensorDictReplayBuffer` and its prioritized kind.
 
-    An index is an item's key. `item_ndim` is how many of a TensorDict's last batch dimensions an
-    item keeps: 0 for steps, and 1 for trajectories. Writes flatten the dimensions before those.
+    The table holds the items and priorities, so every copy of the buffer, in any process, shares
+    them. An index is an item's key.
+
+    Args:
+        table: A handle, or the name of a table. It needs a signature, which may be "infer".
+        batch_size: The default of `sample`, and the size of the batches of an iteration.
+        item_ndim: How many of a TensorDict's last batch dimensions an item keeps: 0 for steps,
+            and 1 for trajectories. With None, `extend` takes only one batch dimension.
+        priority_key: The entry of a TensorDict that holds its priorities.
+        beta: The exponent of "priority_weight".
+        eps: What is added to each priority, if the sampler is `Prioritized`.
+        reduction: How an item's several priorities become one: "max", "min", "mean" or "median".
+        transform: A first transform, as for `append_transform`.
+        device: Where the batches go.
+        timeout: The seconds that a call may wait. None waits for as long as it takes.
+
+    Raises:
+        ValueError: The table has no signature, or an argument is out of range.
+
+    Example:
+        >>> buffer = ReplayBuffer(replay, batch_size=4)
+        >>> steps = TensorDict(obs=torch.zeros(3, 3), reward=torch.ones(3), batch_size=[3])
+        >>> indices = buffer.extend(steps)
+        >>> index = buffer.add(steps[0])
+        >>> buffer.update_priority(index, 2.0)
+        >>> batch = buffer.sample()
+        >>> sorted(batch.keys())
+        ['index', 'obs', 'priority_weight', 'reward']
+        >>> batch["td_error"] = torch.rand(4)
+        >>> buffer.update_tensordict_priority(batch)
+
+        Saving and restoring:
+
+        >>> buffer.dumps("saved")
+        >>> state = buffer.state_dict()
+        >>> buffer.empty()
+        >>> buffer.loads("saved")
+        >>> buffer.load_state_dict(state)
+        >>> len(buffer.share())
+        4
+
+        Transforms:
+
+        >>> buffer = buffer.append_transform(lambda batch: batch["reward"].sum())
+        >>> buffer = buffer.insert_transform(0, lambda batch: batch.apply(torch.neg))
+        >>> buffer.sample()
+        tensor(-4.)
     """
 
     shared = True
     """TorchRL's collectors ask this. Every copy, forked or pickled, is the same buffer."""
 
     _written_layout: Layout | None = None
-    """Of this buffer's first write. It serves a table whose signature has none with it."""
+    """The layout of this buffer's first write, for a signature that does not carry one."""
     _layout: Layout | None = None
-    """Of the batches. It is worked out at the first read."""
+    """The layout of the batches, which the first read works out."""
 
     def __init__(
         self,
@@ -103,11 +148,27 @@ class ReplayBuffer:
             self.append_transform(transform)
 
     def append_transform(self, transform: Any, *, invert: bool = False) -> ReplayBuffer:
-        """It is applied to what is read, and a `Transform`'s inverse to what is written."""
+        """Adds a transform, which is applied to what is read. Its inverse is applied to writes.
+
+        Args:
+            transform: A TorchRL `Transform`, or a function of a TensorDict.
+            invert: Whether to swap the two, so that the transform itself is applied to writes.
+
+        Returns:
+            This buffer.
+        """
         return self.insert_transform(len(self._transform), transform, invert=invert)
 
     def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> ReplayBuffer:
-        """As `append_transform`, at a given place among the transforms."""
+        """Adds a transform at a given place among the others.
+
+        Args:
+            index: The place, as for `list.insert`.
+            transform, invert: As for `append_transform`.
+
+        Returns:
+            This buffer.
+        """
         # TorchRL keeps private the classes that wrap a function and invert a transform.
         helper = torchrl.data.ReplayBuffer().append_transform(transform, invert=invert)
         self._transform.insert(index, helper.transform.pop(0))
@@ -115,12 +176,36 @@ class ReplayBuffer:
         return self
 
     def add(self, data: TensorDictBase) -> Any:
-        """Returns the item's index, or several for a vector environment's step."""
+        """Writes one item or, with `item_ndim` set, one for each environment of a vector step.
+
+        Args:
+            data: The item. Its priority is the value under `priority_key`, if there is one.
+
+        Returns:
+            The item's index, or a tensor of several.
+
+        Raises:
+            SignatureError: The data does not fit the table's signature.
+            ValueError: Its batch size does not fit `item_ndim`.
+        """
         keys = self._write(data, "add")
         return int(keys) if keys.ndim == 0 else torch.from_numpy(keys)
 
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
-        """Returns the items' indices. Their priorities are those under `priority_key`, if any."""
+        """Writes a batch of items, as fast as the rate limiter admits.
+
+        Args:
+            data: The items, along all the batch dimensions before those of `item_ndim`.
+            update_priority: False ignores the values under `priority_key`. Items with no
+                priority get the highest in the table.
+
+        Returns:
+            The items' indices, along one axis.
+
+        Raises:
+            SignatureError: The data does not fit the table's signature.
+            ValueError: Its batch size does not fit `item_ndim`.
+        """
         keys = self._write(data, "extend", update_priority is not False)
         return torch.from_numpy(keys.reshape(-1))
 
@@ -168,6 +253,7 @@ class ReplayBuffer:
             attachment.infer_signature(items, (None,), priorities, self._timeout, schema)
 
     def _leading_shape(self, data: TensorDictBase, call: str) -> tuple[int, ...]:
+        """Returns the batch dimensions that count the items."""
         shape, kept = tuple(data.batch_size), self._item_ndim
         if kept is None and len(shape) != (1 if call == "extend" else 0):
             raise ValueError(
@@ -184,9 +270,15 @@ class ReplayBuffer:
         return self._eps if self._sampler_kind == "prioritized" else 0.0
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Every process sees it at once. The indices of items that have gone are passed over.
+        """Sets the priorities of items, for every process at once.
 
-        All the values for one index, such as those of a trajectory's steps, are reduced to one.
+        Args:
+            index: Indices that the buffer gave out. Those of items that have gone are ignored.
+            priority: One number, or a tensor whose shape starts with that of `index`. All the
+                values for one index, such as those of a trajectory's steps, are reduced to one.
+
+        Raises:
+            ValueError: The shapes do not fit, or a priority is negative or not finite.
         """
         keys = torch.as_tensor(index).cpu().numpy()
         if not self._has_priorities or not keys.size:
@@ -196,7 +288,14 @@ class ReplayBuffer:
         self.handle.update_priorities(keys, priorities, timeout=self._timeout)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """For a sample in which a loss has set `priority_key`."""
+        """Sets the priorities of a sample's items from the errors that a loss has written.
+
+        Args:
+            data: A sample, with "index" and `priority_key`.
+
+        Raises:
+            KeyError: The table uses priorities, and one of the two is missing.
+        """
         if not self._has_priorities:
             return
         index, priority = data.get("index", None), data.get(self.priority_key, None)
@@ -213,7 +312,23 @@ class ReplayBuffer:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Any:
-        """Waits for the rate limiter. Sets "index" and, if prioritized, "priority_weight"."""
+        """Draws a batch, as soon as the rate limiter allows.
+
+        Args:
+            batch_size: By default the buffer's.
+            return_info: Whether to return the info too: a dict of "index" and, if the sampler is
+                `Prioritized`, "priority_weight".
+            include_info: False leaves the info out of the TensorDict.
+            wait: False raises in place of waiting.
+            timeout: In seconds. By default the buffer's.
+
+        Returns:
+            A TensorDict, or the pair of it and the info.
+
+        Raises:
+            DeadlineExceededError: The time ran out, or `wait` is False and there is no batch.
+            ValueError: There is no batch size.
+        """
         timeout = self._timeout if timeout is None else timeout
         batch = self.handle.sample(self._size(batch_size), timeout=timeout if wait else 0)
         weighted = self._sampler_kind == "prioritized"
@@ -221,7 +336,8 @@ class ReplayBuffer:
         return (data, info) if return_info else data
 
     def _size(self, batch_size: int | None) -> int:
-        if (size := self.batch_size if batch_size is None else batch_size) is None:
+        size = self.batch_size if batch_size is None else batch_size
+        if size is None:
             raise ValueError("there is no batch_size; give one to the buffer, or to sample()")
         return size
 
@@ -265,7 +381,7 @@ class ReplayBuffer:
         return fit_layout(written, signature, self._item_ndim or 0)
 
     def __iter__(self) -> Iterator[Any]:
-        """One pass for a `WithoutReplacement` table. Otherwise, until the table is finished."""
+        """Yields batches: one pass under `WithoutReplacement`, or else until it is finished."""
         size = self._size(None)
         if self._sampler_kind == "without_replacement":
             return self._one_pass(size)
@@ -274,7 +390,7 @@ class ReplayBuffer:
         return map(lambda batch: self._deliver(batch, weighted)[0], batches)  # noqa: C417
 
     def _one_pass(self, batch_size: int) -> Iterator[Any]:
-        """Counts the items as it goes: a trainer makes its iterator before it writes."""
+        """Yields as many items as the table has. A trainer makes its iterator before it writes."""
         drawn, total = 0, len(self)
         while drawn < total:
             count = min(batch_size, total - drawn)
@@ -283,7 +399,7 @@ class ReplayBuffer:
             total = max(total, len(self))
 
     def __getitem__(self, index: Any) -> Any:
-        """A slice counts from the oldest item. Numbers are indices that this buffer gave out."""
+        """Reads items by the indices that the buffer gave out, or by a slice from the oldest."""
         if isinstance(index, str) or (isinstance(index, tuple) and isinstance(index[0], str)):
             return self[:][index]
         if isinstance(index, slice):
@@ -311,27 +427,51 @@ class ReplayBuffer:
 
     @property
     def sampler(self) -> SelectorOptions:
+        """The options of the table's sampler."""
         return self.handle.info.sampler_options
 
     def share(self, shared: bool = True) -> ReplayBuffer:
+        """Returns this buffer, which is always shared.
+
+        Args:
+            shared: Ignored.
+        """
         return self
 
     def empty(self, empty_write_count: bool = True) -> None:
+        """Removes all items, for every process.
+
+        Args:
+            empty_write_count: Whether to zero the table's counters too.
+        """
         if empty_write_count:
             self.handle.reset()
         else:
             self.handle.delete(self.handle.keys())
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Saves the items, with their indices and priorities, into a folder."""
+        """Saves the items, with their indices and priorities, and the transforms' state.
+
+        Args:
+            path: A folder, which is made if it is not there.
+        """
         folder = Path(path).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         self.handle.save(folder / _TABLE_FILE)
-        if state := self._transform.state_dict():
+        state = self._transform.state_dict()
+        if state:
             torch.save(state, folder / _TRANSFORM_FILE)
 
     def loads(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
-        """Replaces the table's contents, for every process."""
+        """Replaces the table's contents with what `dumps` saved, for every process.
+
+        Args:
+            path: The folder.
+            allow_pickle: Whether to accept Python objects, whose pickles can run any code.
+
+        Raises:
+            CheckpointError: The folder is damaged, does not fit the table or needs `allow_pickle`.
+        """
         folder = Path(path).expanduser()
         self.handle.load(folder / _TABLE_FILE, allow_pickle=allow_pickle)
         if self._transform.state_dict():
@@ -339,7 +479,7 @@ class ReplayBuffer:
             self._transform.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        """The files of `dumps`, as tensors of bytes. For a large table, use `dumps` itself."""
+        """Returns the files of `dumps` as tensors of bytes. For a large table, use `dumps`."""
         with tempfile.TemporaryDirectory() as folder:
             self.dumps(folder)
             files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -352,6 +492,16 @@ class ReplayBuffer:
             }
 
     def load_state_dict(self, state_dict: dict[str, Any], *, allow_pickle: bool = False) -> None:
+        """Replaces the table's contents with what `state_dict` returned, for every process.
+
+        Args:
+            state_dict: The state.
+            allow_pickle: As for `loads`.
+
+        Raises:
+            CheckpointError: As for `loads`.
+            ValueError: It is the state of another kind of buffer.
+        """
         if not {"names", "files"} <= state_dict.keys():
             raise ValueError("this is not the state_dict of a shmreplay buffer")
         with tempfile.TemporaryDirectory() as folder:
@@ -372,6 +522,7 @@ def _set_info(data: TensorDictBase, info: dict[str, torch.Tensor]) -> None:
 
 
 def _declares(signature: Any, key: Any) -> bool:
+    """Whether the signature has this key of a TensorDict, which may be nested."""
     for part in [key] if isinstance(key, str) else key:
         if not isinstance(signature, dict) or part not in signature:
             return False
