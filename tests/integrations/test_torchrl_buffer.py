@@ -258,3 +258,13 @@ def test_all_the_values_for_an_index_are_reduced_to_one(reduction):
     keys, rows = rng.integers(9, size=30), rng.random((30, 3))
     right = {key: getattr(np, reduction)(rows[keys == key]) for key in keys}
     assert dict(zip(*reduce_by_key(keys, rows, reduction), strict=True)) == pytest.approx(right)
+
+
+@pytest.mark.parametrize("sampler", [selectors.Prioritized(1), selectors.Uniform()])
+def test_indices_that_were_narrowed_are_refused(make_buffer, sampler):
+    buffer = make_buffer(sampler)
+    narrowed = buffer.extend(numbered(2)).int()
+    with pytest.raises(TypeError, match="64 bits"):
+        buffer.update_priority(narrowed, 1)
+    with pytest.raises(TypeError, match="64 bits"):
+        buffer[narrowed]

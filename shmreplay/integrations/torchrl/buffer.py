@@ -69,6 +69,9 @@ class ReplayBuffer:
         ValueError: The table has no signature, or an argument is out of range.
 
     Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from shmreplay.integrations.torchrl import ReplayBuffer
         >>> buffer = ReplayBuffer(replay, batch_size=4)
         >>> steps = TensorDict(obs=torch.zeros(3, 3), reward=torch.ones(3), batch_size=[3])
         >>> indices = buffer.extend(steps)
@@ -278,12 +281,14 @@ class ReplayBuffer:
                 values for one index, such as those of a trajectory's steps, are reduced to one.
 
         Raises:
+            TypeError: The indices are narrower than 64 bits.
             ValueError: The shapes do not fit, or a priority is negative or not finite.
         """
         keys = torch.as_tensor(index).cpu().numpy()
+        flat_keys = _core.checked_keys(keys)
         if not self._has_priorities or not keys.size:
             return
-        keys, reduced = reduce_by_key(keys.ravel(), rows_for(keys.shape, priority), self._reduction)
+        keys, reduced = reduce_by_key(flat_keys, rows_for(keys.shape, priority), self._reduction)
         priorities = reduced + self._offset()
         self.handle.update_priorities(keys, priorities, timeout=self._timeout)
 
