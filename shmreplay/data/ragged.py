@@ -25,6 +25,7 @@ class Ragged(Sequence[Any]):
         ValueError: The spec has no None in its shape.
 
     Example:
+        >>> from shmreplay import Ragged, Spec
         >>> tokens = Ragged([np.array([5, 6]), np.array([7])], Spec((None,), "int64"))
         >>> array, mask = tokens.padded(fill=-1)
         >>> array.tolist(), mask.tolist()

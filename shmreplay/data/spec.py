@@ -36,7 +36,7 @@ class Spec:
         ValueError: A size is negative, or there are over 24 axes.
 
     Example:
-        >>> Spec((None, 3), np.float32)
+        >>> shmreplay.Spec((None, 3), np.float32)
         Spec((None, 3), 'float32')
     """
 
@@ -59,7 +59,7 @@ class Spec:
             A nest of specs. A leaf that is no array, number or string has dtype `object`.
 
         Example:
-            >>> Spec.like({"obs": np.zeros(3, "uint8"), "reward": 0.0})
+            >>> shmreplay.Spec.like({"obs": np.zeros(3, "uint8"), "reward": 0.0})
             {'obs': Spec((3,), 'uint8'), 'reward': Spec((), 'float64')}
         """
         return nests.transform(example, lambda _, leaf: spec_of_value(leaf))

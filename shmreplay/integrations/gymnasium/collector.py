@@ -54,6 +54,7 @@ class Collector:
 
     Example:
         >>> import gymnasium
+        >>> from shmreplay.integrations.gymnasium import Collector
         >>> class Pusher:
         ...     def load_state_dict(self, weights):
         ...         self.side = weights["side"]
@@ -61,10 +62,10 @@ class Collector:
         ...         return self.side
         >>> queue = server.attach("queue")
         >>> collector = Collector(
-        ...     queue, lambda: gymnasium.make("CartPole-v1"), Pusher, lockstep=True
+        ...     queue, lambda: gymnasium.make("CartPole-v1"), Pusher, lockstep=True, seed=0
         ... )
         >>> collector.update_weights({"side": 1})
-        >>> collector.collect(13)
+        >>> collector.collect(13)  # pushed one way, the pole falls after 8 to 11 steps
         >>> len(queue), len(collector.take_episodes())
         (13, 1)
         >>> collector.close()

@@ -28,7 +28,7 @@ class WorkerError(ReplayError, RuntimeError):
     The message has the worker's traceback. Its exception is the `__cause__`, if it can be pickled.
 
     Example:
-        >>> from shmreplay.integrations.gymnasium import Collector
+        >>> from shmreplay.integrations.gymnasium import Collector, WorkerError
         >>> try:
         ...     Collector(server.attach("queue"), lambda: 1 / 0)
         ... except WorkerError as error:

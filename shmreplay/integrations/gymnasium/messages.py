@@ -29,6 +29,7 @@ class Episode(NamedTuple):
         worker: The number of the worker that ran it, from 0.
 
     Example:
+        >>> from shmreplay.integrations.gymnasium import Episode
         >>> episodes = [Episode(12.0, 12, 0), Episode(20.0, 20, 1)]
         >>> sum(episode.reward for episode in episodes) / len(episodes)
         16.0

@@ -25,6 +25,7 @@ class Decision(NamedTuple):
         extras: A nest that is stored as the step's "extras", such as a log-probability.
 
     Example:
+        >>> from shmreplay.integrations.gymnasium import Decision
         >>> def policy(observation):
         ...     return Decision(action=1, extras={"log_probability": -0.7})
         >>> policy(None).action
@@ -179,7 +180,7 @@ def _converted(value: Any, dtype: Any) -> Any:
     """Converts a reward or a flag to an array, a Python scalar, or a dict of them by agent."""
     if isinstance(value, Mapping):
         return {agent: _converted(part, dtype) for agent, part in value.items()}
-    array = np.asarray(value, dtype)
+    array = as_array(value).astype(dtype, copy=False)
     return array if array.ndim else array.item()
 
 

@@ -37,6 +37,7 @@ class ReplayDataset(IterableDataset[ReplaySample]):
         ValueError: The device is CUDA, and torch finds none.
 
     Example:
+        >>> from shmreplay.integrations.torch import ReplayDataset
         >>> key = replay.insert({"obs": [1, 2, 3], "reward": 0.5})
         >>> info, data = next(iter(ReplayDataset(replay, 2)))
         >>> data["reward"]

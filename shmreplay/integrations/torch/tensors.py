@@ -37,6 +37,7 @@ def to_tensors(batch: Nest, device: Device | None = None, *, fill: Any = None) -
         TypeError: torch lacks a leaf's dtype.
 
     Example:
+        >>> from shmreplay.integrations.torch import to_tensors
         >>> key = replay.insert({"obs": [1, 2, 3], "reward": 0.5})
         >>> to_tensors(replay.sample(1)).data["obs"]
         tensor([[1., 2., 3.]])
