@@ -1,4 +1,17 @@
-"""Experience replay for reinforcement learning, in POSIX shared memory."""
+"""Experience replay for reinforcement learning, in POSIX shared memory.
+
+Declare a `Table`, start a `Server` with it, and `attach` to it from any process on the machine:
+
+>>> from shmreplay import Server, Spec, Table, attach
+>>> with Server([Table.queue("numbers", 100, signature=Spec((), "int64"))]):
+...     numbers = attach("numbers")
+...     keys = numbers.extend([1, 2, 3])
+...     numbers.sample(2).data
+array([1, 2])
+
+The other examples in this package take `np` for NumPy, `replay` for the handle that `TableHandle`
+shows, `server` for its server, and `client` for the client that `Client` shows.
+"""
 
 import importlib
 import pkgutil
@@ -41,15 +54,15 @@ if TYPE_CHECKING:
     from shmreplay.reverb.trajectory_writer import TrajectoryColumn, TrajectoryWriter
 else:
     _LATE_CLASSES = {
-        "Client": "client",
-        "Writer": "client",
+        "Client": "reverb.client",
         "Handle": "handle.protocol",
-        "PatternDataset": "pattern_dataset",
+        "PatternDataset": "reverb.pattern_dataset",
         "TableInfo": "handle.info",
         "TimestepDataset": "reverb.sampling_datasets",
+        "TrajectoryColumn": "reverb.trajectory_writer",
         "TrajectoryDataset": "reverb.sampling_datasets",
-        "TrajectoryColumn": "trajectory_writer",
-        "TrajectoryWriter": "trajectory_writer",
+        "TrajectoryWriter": "reverb.trajectory_writer",
+        "Writer": "reverb.client",
     }
     _LATE_MODULES = (
         "client",
@@ -62,12 +75,16 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        module = "structured_writer" if name == "structured" else _LATE_CLASSES.get(name, name)
-        if name not in _LATE_CLASSES and module not in _LATE_MODULES:
+        if name in _LATE_CLASSES:
+            found = getattr(importlib.import_module(f"{__name__}.{_LATE_CLASSES[name]}"), name)
+        elif name in _LATE_MODULES:
+            found = importlib.import_module(f"{__name__}.{name}")
+        elif name == "structured":
+            found = importlib.import_module(f"{__name__}.structured_writer")
+        else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        loaded = importlib.import_module(f"{__name__}.{module}")
-        globals()[name] = getattr(loaded, name) if name in _LATE_CLASSES else loaded
-        return globals()[name]
+        globals()[name] = found
+        return found
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -14,9 +14,11 @@ _LONGEST_TRANSITION = 4096
 
 
 class Items(abc.ABC):
+    """The base of the kinds of item that a stream cuts from steps."""
+
     @abc.abstractmethod
     def _config(self) -> ItemsConfig:
-        """Checks the arguments too."""
+        """Checks the arguments, and returns them as the engine takes them."""
 
     def __post_init__(self) -> None:
         self._config()
@@ -24,10 +26,27 @@ class Items(abc.ABC):
 
 @dataclass(frozen=True)
 class Windows(Items):
-    """Runs of `length` steps, one every `stride` steps of an episode.
+    """Makes each item a fixed number of consecutive steps of one episode.
 
-    With `pad`, a last window, filled up with zeros, covers the steps that no full one does, and the
-    data is `Padded(steps, mask)`.
+    Windows that overlap share their steps, so each step is stored once.
+
+    Args:
+        length: The steps in a window.
+        stride: The steps from the start of one window to the start of the next.
+        pad: Whether a last window, filled up with zeros, covers the steps that no full one does.
+            A batch's data is then `Padded(steps, mask)`.
+
+    Raises:
+        ValueError: `length` or `stride` is below 1, or `length` is above 2**20.
+
+    Example:
+        >>> from shmreplay import Server, Spec, Table, Windows
+        >>> table = Table.queue("windows", 10, signature=Spec((), "int64"), items=Windows(3))
+        >>> with Server([table]) as server, server.attach("windows") as windows:
+        ...     with windows.stream() as stream:
+        ...         keys = stream.extend(np.arange(4))
+        ...     windows.sample(2).data.tolist()
+        [[0, 1, 2], [1, 2, 3]]
     """
 
     length: int
@@ -36,14 +55,29 @@ class Windows(Items):
 
     def _config(self) -> ItemsConfig:
         length = whole_number("length", self.length, 1, _LONGEST_WINDOW)
-        return ItemsConfig(
-            "windows", length, whole_number("stride", self.stride, 1), bool(self.pad)
-        )
+        stride = whole_number("stride", self.stride, 1)
+        return ItemsConfig("windows", length, stride, bool(self.pad))
 
 
 @dataclass(frozen=True)
 class Episodes(Items):
-    """Whole episodes, as `Ragged` leaves. One longer than `max_length` is split."""
+    """Makes each item a whole episode. A batch's leaves are `Ragged`.
+
+    Args:
+        max_length: A longer episode is split into items of at most this many steps.
+
+    Raises:
+        ValueError: `max_length` is below 1.
+
+    Example:
+        >>> from shmreplay import Episodes, Server, Spec, Table
+        >>> table = Table.queue("episodes", 10, signature=Spec((), "int64"), items=Episodes(3))
+        >>> with Server([table]) as server, server.attach("episodes") as episodes:
+        ...     with episodes.stream() as stream:
+        ...         keys = stream.extend(np.arange(4))
+        ...     list(episodes.sample(2).data)
+        [array([0, 1, 2]), array([3])]
+    """
 
     max_length: int | None = None
 
@@ -55,11 +89,34 @@ class Episodes(Items):
 
 @dataclass(frozen=True)
 class Transitions(Items):
-    """An observation and action, the discounted reward of `n_step` steps, and what was seen then.
+    """Makes each item an n-step transition, and stores each observation once.
 
-    With `frame_stack`, each observation comes with those before it, oldest first. `stacked` names
-    the parts of a dict observation to stack. At an episode's start, the missing frames repeat the
-    first one or, with `frame_padding="zero"`, are zeros.
+    The signature is a dict of "observation", "action" and, optionally, "extras". A batch has those,
+    and "reward", "bootstrap_discount" and "next_observation".
+
+    Args:
+        n_step: How many steps' rewards are added up. Fewer are at an episode's end.
+        discount: The factor, from 0 to 1, by which each later reward counts less.
+        frame_stack: Gives each observation as a stack of this many, oldest first.
+        stacked: The names of the parts of a dict observation to stack. By default, all.
+        frame_padding: What stands for the frames before an episode's start: "first" repeats the
+            first frame, and "zero" gives zeros.
+
+    Raises:
+        ValueError: An argument is out of range, or `stacked` comes without `frame_stack`.
+
+    Example:
+        >>> from shmreplay import Server, Spec, Table, Transitions
+        >>> step = {"observation": Spec((), "float32"), "action": Spec((), "int64")}
+        >>> table = Table.queue("steps", 10, signature=step, items=Transitions(2, discount=0.5))
+        >>> with Server([table]) as server, server.attach("steps") as steps:
+        ...     with steps.stream() as stream:
+        ...         _ = stream.start(0.0)
+        ...         _ = stream.step(1, 10.0, 1.0, False, False)
+        ...         _ = stream.step(1, 10.0, 2.0, False, False)
+        ...         data = steps.sample(1).data
+        >>> data["reward"].tolist(), data["bootstrap_discount"].tolist()
+        ([15.0], [0.25])
     """
 
     n_step: int = 1

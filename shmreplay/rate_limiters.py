@@ -13,10 +13,25 @@ __all__ = ["MinSize", "Queue", "RateLimiter", "SampleToInsertRatio", "Stack"]
 
 
 class RateLimiter:
-    """Keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`.
+    """Makes calls wait so that `inserts * samples_per_insert - samples` stays within bounds.
 
-    Below `min_size_to_sample` items, inserts are free and samples wait. A limiter has no state of
-    its own, so one object can serve any number of tables.
+    A limiter has no state of its own, so one object can serve any number of tables.
+
+    Args:
+        samples_per_insert: How many samples each insert pays for.
+        min_size_to_sample: With fewer items than this, samples wait and inserts do not.
+        min_diff: A sample waits if it would take the difference below this.
+        max_diff: An insert waits if it would take the difference above this.
+
+    Raises:
+        ValueError: A rate or size is not positive, or `min_diff` is above `max_diff`.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> limiter = rate_limiters.RateLimiter(2, 1, min_diff=0, max_diff=10)
+        >>> table = Table("t", selectors.Uniform(), selectors.Fifo(), 1000, limiter)
+        >>> table.can_insert(5), table.can_insert(6)
+        (True, False)
     """
 
     _refunds_deletes: ClassVar[bool] = False
@@ -24,7 +39,7 @@ class RateLimiter:
     def __init__(
         self, samples_per_insert: float, min_size_to_sample: int, min_diff: float, max_diff: float
     ) -> None:
-        self._config = config = LimiterConfig(
+        config = LimiterConfig(
             real_number("samples_per_insert", samples_per_insert),
             whole_number("min_size_to_sample", min_size_to_sample, 1),
             max(real_number("min_diff", min_diff, finite=False), -sys.float_info.max),
@@ -35,14 +50,28 @@ class RateLimiter:
             raise ValueError(f"samples_per_insert must be above 0, not {samples_per_insert}")
         if config.min_diff > config.max_diff:
             raise ValueError(f"min_diff ({min_diff}) must not be above max_diff ({max_diff})")
+        self._config = config
 
     def __repr__(self) -> str:
-        fields = list(self._config._asdict().items())[:-1]
-        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in fields)})"
+        fields = self._config._asdict()
+        del fields["refunds_deletes"]
+        arguments = ", ".join(f"{name}={value}" for name, value in fields.items())
+        return f"{type(self).__name__}({arguments})"
 
 
 class MinSize(RateLimiter):
-    """Samples wait until the table has that many items. Inserts never wait."""
+    """Makes samples wait until the table has enough items. Inserts never wait.
+
+    Args:
+        min_size_to_sample: How many items are enough; at least 1.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> limiter = rate_limiters.MinSize(100)
+        >>> table = Table("t", selectors.Uniform(), selectors.Fifo(), 1000, limiter)
+        >>> table.can_insert(10_000), table.can_sample(1)
+        (True, False)
+    """
 
     def __init__(self, min_size_to_sample: int) -> None:
         super().__init__(1.0, min_size_to_sample, -sys.float_info.max, sys.float_info.max)
@@ -51,7 +80,22 @@ class MinSize(RateLimiter):
 class SampleToInsertRatio(RateLimiter):
     """Holds the samples per insert near a target, by making the faster side wait.
 
-    `error_buffer` is how many samples either side may run ahead, or a pair (min_diff, max_diff).
+    Args:
+        samples_per_insert: How often each item is sampled, on average.
+        min_size_to_sample: With fewer items than this, samples wait and inserts do not.
+        error_buffer: By how many samples either side may run ahead, or a `RateLimiter`'s pair
+            (min_diff, max_diff).
+
+    Raises:
+        ValueError: The range is so narrow that the two sides could block each other, or sampling
+            could not begin at the minimum size.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> limiter = rate_limiters.SampleToInsertRatio(4, min_size_to_sample=100, error_buffer=40)
+        >>> table = Table("t", selectors.Uniform(), selectors.Fifo(), 1000, limiter)
+        >>> table.can_insert(110), table.can_insert(111)
+        (True, False)
     """
 
     def __init__(
@@ -99,8 +143,30 @@ class _Buffer(RateLimiter):
 
 
 class Queue(_Buffer):
-    """At most `size` items are inserted and not yet sampled."""
+    """Lets at most `size` items be inserted and not yet sampled. `Table.queue` uses it.
+
+    Args:
+        size: How many items may wait to be sampled.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> limiter = rate_limiters.Queue(8)
+        >>> table = Table("t", selectors.Fifo(), selectors.Fifo(), 8, limiter, max_times_sampled=1)
+        >>> table.can_insert(8), table.can_insert(9)
+        (True, False)
+    """
 
 
 class Stack(_Buffer):
-    """The same rule as `Queue`; the table's selectors make it a stack."""
+    """Applies the same rule as `Queue`, for `Table.stack`, whose selectors make it a stack.
+
+    Args:
+        size: How many items may wait to be sampled.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> limiter = rate_limiters.Stack(8)
+        >>> table = Table("t", selectors.Lifo(), selectors.Lifo(), 8, limiter, max_times_sampled=1)
+        >>> table.can_insert(8), table.can_insert(9)
+        (True, False)
+    """

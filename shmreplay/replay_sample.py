@@ -10,7 +10,20 @@ from numpy.typing import NDArray
 
 
 class SampleInfo(NamedTuple):
-    """Facts about each draw: arrays for a batch, numbers for one item."""
+    """Facts about each draw: arrays for a batch, numbers for one item.
+
+    Attributes:
+        key: The item's key, as `update_priorities`, `delete` and `get` take it.
+        probability: The chance that the draw had of choosing this item.
+        table_size: The items in the table at the moment of the draw.
+        priority: The item's priority at that moment.
+        times_sampled: How often the item has been sampled, this draw included.
+
+    Example:
+        >>> keys = replay.extend({"obs": np.zeros((2, 3)), "reward": np.ones(2)})
+        >>> replay.sample(3).info.probability
+        array([0.5, 0.5, 0.5])
+    """
 
     key: Any
     probability: Any
@@ -19,7 +32,23 @@ class SampleInfo(NamedTuple):
     times_sampled: Any
 
     def importance_weights(self, beta: float, *, normalize: bool = True) -> NDArray[np.float32]:
-        """`(table_size * probability) ** -beta`, over the batch's largest if `normalize`."""
+        """Computes the weights that correct a loss for sampling by priority.
+
+        Args:
+            beta: How much to correct: 0 not at all, 1 fully.
+            normalize: Whether to divide by the batch's largest weight.
+
+        Returns:
+            `(table_size * probability) ** -beta`, as float32.
+
+        Raises:
+            ValueError: `beta` is not finite.
+
+        Example:
+            >>> info = shmreplay.SampleInfo.zeros()._replace(table_size=2, probability=[0.2, 0.8])
+            >>> info.importance_weights(1.0).tolist()
+            [1.0, 0.25]
+        """
         if not math.isfinite(beta):
             raise ValueError(f"beta must be a finite number, not {beta}")
         import shmreplay._core  # which needs this module's types as it loads
@@ -29,25 +58,65 @@ class SampleInfo(NamedTuple):
 
     @classmethod
     def zeros(cls) -> SampleInfo:
+        """Makes an info in which every field is 0.
+
+        Example:
+            >>> shmreplay.SampleInfo.zeros().priority
+            0.0
+        """
         return cls(0, 0.0, 0, 0.0, 0)
 
     @classmethod
     def tf_dtypes(cls) -> SampleInfo:
-        """The fields' types in a dataset, as NumPy dtypes, which TensorFlow accepts."""
+        """Gives the fields' types in a Reverb dataset, as NumPy dtypes, which TensorFlow accepts.
+
+        Example:
+            >>> shmreplay.SampleInfo.tf_dtypes().key
+            dtype('uint64')
+        """
         return cls(*map(np.dtype, ("uint64", "float64", "int64", "float64", "int32")))
 
     @classmethod
     def tf_shapes(cls) -> SampleInfo:
+        """Gives the fields' shapes for one item.
+
+        Example:
+            >>> shmreplay.SampleInfo.tf_shapes().key
+            ()
+        """
         return cls((), (), (), (), ())
 
 
 class ReplaySample(NamedTuple):
+    """A batch, or one item, with the facts about its draws.
+
+    Attributes:
+        info: The `SampleInfo`.
+        data: A nest like the table's items. In a batch, each leaf has a leading batch axis.
+
+    Example:
+        >>> keys = replay.extend({"obs": np.zeros((2, 3)), "reward": np.ones(2)})
+        >>> info, data = replay.sample(8)
+        >>> info.key.shape, data["obs"].shape
+        ((8,), (8, 3))
+    """
+
     info: SampleInfo
     data: Any
 
 
 class Padded(NamedTuple):
-    """The data of `Windows(pad=True)`. `mask[b, t]` is False where the steps are zero padding."""
+    """The data of a batch of `Windows(pad=True)`.
+
+    Attributes:
+        steps: A nest whose leaves have a batch axis and a time axis.
+        mask: `mask[b, t]` is False where the steps are zeros that fill up a window.
+
+    Example:
+        >>> steps, mask = shmreplay.Padded(np.array([[7, 8, 0]]), np.array([[True, True, False]]))
+        >>> steps[mask]
+        array([7, 8])
+    """
 
     steps: Any
     mask: Any

@@ -22,7 +22,14 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Selector:
-    """A choice, with no state of its own: one object can serve any number of tables."""
+    """The base of the ways to choose an item.
+
+    A selector has no state of its own, so one object can serve any number of tables.
+
+    Example:
+        >>> isinstance(shmreplay.selectors.Fifo(), shmreplay.selectors.Selector)
+        True
+    """
 
     _kind: ClassVar[str]
 
@@ -31,14 +38,36 @@ class Selector:
 
 
 class Uniform(Selector):
-    """Any item, each as likely as the others."""
+    """Chooses any item, each as likely as the others.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> table = Table("replay", sampler=selectors.Uniform(), remover=selectors.Fifo(),
+        ...               max_size=1000, rate_limiter=rate_limiters.MinSize(1))
+    """
 
     _kind = "uniform"
 
 
 @dataclass(frozen=True)
 class Prioritized(Selector):
-    """An item in proportion to `priority ** priority_exponent`. Priority 0 has no weight."""
+    """Chooses an item in proportion to `priority ** priority_exponent`.
+
+    An item of priority 0 is chosen only if all have priority 0.
+
+    Args:
+        priority_exponent: 1 follows the priorities as they are, and 0 treats all positive ones
+            alike. A negative exponent favours low priorities, as a remover might.
+
+    Example:
+        >>> from shmreplay import Server, Table, rate_limiters, selectors
+        >>> table = Table("t", selectors.Prioritized(1.0), selectors.Fifo(), 10,
+        ...               rate_limiters.MinSize(1), signature="infer")
+        >>> with Server([table]) as server, server.attach("t") as handle:
+        ...     keys = handle.extend(np.array([10, 20, 30]), priorities=[1, 3, 0])
+        ...     sorted(set(handle.sample(1000).info.probability.tolist()))
+        [0.25, 0.75]
+    """
 
     _kind = "prioritized"
     priority_exponent: float
@@ -51,30 +80,64 @@ class Prioritized(Selector):
 
 
 class Fifo(Selector):
-    """The oldest item."""
+    """Chooses the oldest item. As the remover, it makes the table a ring.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> table = Table("replay", sampler=selectors.Uniform(), remover=selectors.Fifo(),
+        ...               max_size=1000, rate_limiter=rate_limiters.MinSize(1))
+    """
 
     _kind = "fifo"
 
 
 class Lifo(Selector):
-    """The newest item."""
+    """Chooses the newest item.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> table = Table("replay", sampler=selectors.Lifo(), remover=selectors.Fifo(),
+        ...               max_size=1000, rate_limiter=rate_limiters.MinSize(1))
+    """
 
     _kind = "lifo"
 
 
 class MinHeap(Selector):
-    """The lowest priority. Of equals, the item least recently inserted or updated."""
+    """Chooses the lowest priority. Of equals, the item least recently inserted or updated.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> table = Table("replay", sampler=selectors.Uniform(), remover=selectors.MinHeap(),
+        ...               max_size=1000, rate_limiter=rate_limiters.MinSize(1))
+    """
 
     _kind = "min_heap"
 
 
 class MaxHeap(Selector):
-    """The highest priority. Of equals, the item least recently inserted or updated."""
+    """Chooses the highest priority. Of equals, the item least recently inserted or updated.
+
+    Example:
+        >>> from shmreplay import Table, rate_limiters, selectors
+        >>> table = Table("replay", sampler=selectors.MaxHeap(), remover=selectors.Fifo(),
+        ...               max_size=1000, rate_limiter=rate_limiters.MinSize(1))
+    """
 
     _kind = "max_heap"
 
 
 class WithoutReplacement(Selector):
-    """Every item once an epoch, in random order. The epoch belongs to the table."""
+    """Chooses every item once an epoch, in random order. All handles share the table's epoch.
+
+    Example:
+        >>> from shmreplay import Server, Table, rate_limiters, selectors
+        >>> table = Table("t", selectors.WithoutReplacement(), selectors.Fifo(), 10,
+        ...               rate_limiters.MinSize(1), signature="infer")
+        >>> with Server([table]) as server, server.attach("t") as handle:
+        ...     keys = handle.extend(np.array([10, 20, 30]), priorities=[1, 3, 0])
+        ...     sorted(handle.sample(3).data.tolist())
+        [10, 20, 30]
+    """
 
     _kind = "without_replacement"

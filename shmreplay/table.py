@@ -27,10 +27,37 @@ Kind = TypeVar("Kind")
 
 
 class Table:
-    """What a `Server` is to hold under one name.
+    """Declares a table, for a `Server` to hold.
 
-    `signature` is a nest of specs, "infer" to let the first insert fix it, or None to let every
-    item differ. With `items`, it describes one step of a sequence.
+    Args:
+        name: What `attach` finds it by.
+        sampler: Which item a sample takes: one of `selectors`.
+        remover: Which item makes way when the table is full: one of `selectors`.
+        max_size: The most items that it holds.
+        rate_limiter: When inserts and samples wait: one of `rate_limiters`.
+        max_times_sampled: An item is removed once it has been sampled this often; 0 is never.
+        extensions: Must be empty. It keeps Reverb's order of arguments.
+        signature: A nest of `Spec`s that every item fits, "infer" to let the first insert fix it,
+            or None to let every item differ. With `items`, it describes one step.
+        storage: Where the data lies: `storage.SharedMemory()`, the default, or `storage.Memmap`.
+        items: `Windows`, `Episodes` or `Transitions`, for a table whose items are cut from the
+            steps that `handle.stream()` writes.
+
+    Raises:
+        TypeError, ValueError: An argument is of the wrong kind or out of range.
+
+    Example:
+        >>> from shmreplay import Spec, Table, rate_limiters, selectors
+        >>> table = Table(
+        ...     "replay",
+        ...     sampler=selectors.Prioritized(0.6),
+        ...     remover=selectors.Fifo(),
+        ...     max_size=100_000,
+        ...     rate_limiter=rate_limiters.MinSize(1000),
+        ...     signature={"obs": Spec((3,), "float32"), "reward": Spec((), "float32")},
+        ... )
+        >>> table.info.max_size
+        100000
     """
 
     def __init__(
@@ -101,8 +128,19 @@ class Table:
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
     ) -> Table:
-        """First in, first out; each item is sampled once, and inserts wait while it is full."""
-        fifo, limiter = selectors.Fifo(), rate_limiters.Queue(whole_number("max_size", max_size, 1))
+        """Declares a table that gives each item once, oldest first.
+
+        Args:
+            max_size: The most items that wait to be sampled. Inserts wait while it is full.
+            name, extensions, signature, storage, items: As for `Table`.
+
+        Example:
+            >>> table = shmreplay.Table.queue("unrolls", 16, signature="infer")
+            >>> table.info.sampler_options.fifo, table.info.max_times_sampled
+            (True, 1)
+        """
+        fifo = selectors.Fifo()
+        limiter = rate_limiters.Queue(whole_number("max_size", max_size, 1))
         return cls(
             name,
             fifo,
@@ -127,7 +165,16 @@ class Table:
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
     ) -> Table:
-        """As `queue`, but last in, first out."""
+        """Declares a table that gives each item once, newest first.
+
+        Args:
+            max_size: The most items that wait to be sampled. Inserts wait while it is full.
+            name, extensions, signature, storage, items: As for `Table`.
+
+        Example:
+            >>> shmreplay.Table.stack("freshest", 16).info.sampler_options.lifo
+            True
+        """
         queue = cls.queue(name, max_size, extensions, signature, storage=storage, items=items)
         lifo = selectors.Lifo()
         return queue.replace(sampler=lifo, remover=lifo, rate_limiter=rate_limiters.Stack(max_size))
@@ -146,18 +193,28 @@ class Table:
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
     ) -> Table:
-        """A new, empty table. What is left as None is taken from this one."""
+        """Declares a new, empty table that differs from this one in the arguments given.
+
+        Args:
+            name, sampler, remover, max_size, rate_limiter, max_times_sampled: As for `Table`.
+            extensions, signature, storage, items: Likewise. None keeps this table's value.
+
+        Example:
+            >>> shmreplay.Table.queue("train", 16).replace(name="test").name
+            'test'
+        """
         given = {key: value for key, value in locals().items() if value is not None}
         del given["self"]
         return type(self)(**(self._arguments | given))
 
     @property
     def name(self) -> str:
+        """The name that `attach` finds the table by."""
         return self._config.name
 
     @property
     def info(self) -> TableInfo:
-        """Before a server starts, that of an empty table; after it has stopped, the last."""
+        """The table's state: empty before its server starts, and the last one after it stops."""
         from shmreplay.handle.info import info_of, make_info
 
         if attachment := self._attachment:
@@ -165,13 +222,36 @@ class Table:
         return self._last_info or make_info(self._config, self._signature, {})
 
     def can_sample(self, num_samples: int) -> bool:
-        """Whether the rate limiter would let that many samples go ahead now."""
+        """Says whether the rate limiter would let samples go ahead now.
+
+        Args:
+            num_samples: How many.
+
+        Raises:
+            ServerStoppedError: The table's server has stopped.
+
+        Example:
+            >>> shmreplay.Table.queue("unrolls", 16).can_sample(1)
+            False
+        """
         count = whole_number("num_samples", num_samples, 1)
         attachment = self._running()
         return attachment is not None and attachment.core.can_sample(count)
 
     def can_insert(self, num_inserts: int) -> bool:
-        """Whether the rate limiter would let that many inserts go ahead now."""
+        """Says whether the rate limiter would let inserts go ahead now.
+
+        Args:
+            num_inserts: How many.
+
+        Raises:
+            ServerStoppedError: The table's server has stopped.
+
+        Example:
+            >>> table = shmreplay.Table.queue("unrolls", 16)
+            >>> table.can_insert(16), table.can_insert(17)
+            (True, False)
+        """
         count = whole_number("num_inserts", num_inserts, 1)
         if attachment := self._running():
             return attachment.core.can_insert(count)
@@ -180,7 +260,8 @@ class Table:
         return free or count * limiter.samples_per_insert <= limiter.max_diff
 
     def _running(self) -> Attachment | None:
-        if attachment := self._attachment:
+        attachment = self._attachment
+        if attachment:
             attachment.core.check_server()
         elif self._last_info:
             raise ServerStoppedError(f"the server of table {self.name!r} has stopped")
@@ -194,10 +275,11 @@ class Table:
 
     def _unbind(self, attachment: Attachment) -> None:
         if self._attachment is attachment:
-            self._last_info, self._attachment = self.info, None
+            self._last_info = self.info
+            self._attachment = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is the definition alone."""
+        """Leaves out the server, so that a copy is the declaration alone."""
         return vars(self) | {"_attachment": None, "_last_info": None}
 
     def __repr__(self) -> str:
@@ -228,6 +310,7 @@ def _require(name: str, value: Any, kind: type[Kind], example: str) -> Kind:
 
 
 def _describe(signature: Any, items: Items | None) -> Any:
+    """Checks a signature, and returns it as the table's config holds it."""
     if isinstance(signature, str):
         if signature != "infer":
             raise ValueError(f"the only signature that is a string is 'infer', not {signature!r}")

@@ -1,1 +1,1 @@
-"""What every layer shares: checks of arguments, and the log."""
+"""What every layer shares: checks of arguments, the log, threads, and moved names."""

@@ -7,9 +7,11 @@ import time
 from typing import Any
 
 LARGEST_COUNT = 2**31 - 1
+_LONGEST_TIMEOUT = 1e9
 
 
 def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -> int:
+    """Returns the argument called `name` as an int from `least` to `most`, or raises."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -19,6 +21,7 @@ def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -
 
 
 def real_number(name: str, value: Any, *, finite: bool = True) -> float:
+    """Returns the argument called `name` as a float, or raises. NaN is always refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     try:
@@ -26,17 +29,18 @@ def real_number(name: str, value: Any, *, finite: bool = True) -> float:
     except OverflowError:
         raise ValueError(f"{name} is too large for a float") from None
     if math.isnan(number) or (finite and math.isinf(number)):
-        raise ValueError(f"{name} must be a {'finite ' * finite}number, not {value}")
+        wanted = "a finite number" if finite else "a number"
+        raise ValueError(f"{name} must be {wanted}, not {value}")
     return number
 
 
 def seconds(timeout: Any) -> float | None:
-    """A timeout, with None for one that never ends."""
+    """Checks a timeout, and returns None for one that never ends."""
     if timeout is None:
         return None
     if real_number("timeout", timeout, finite=False) < 0:
         raise ValueError(f"timeout must be at least 0 seconds, or None to wait; got {timeout}")
-    return None if timeout > 1e9 else float(timeout)
+    return None if timeout > _LONGEST_TIMEOUT else float(timeout)
 
 
 class Deadline:

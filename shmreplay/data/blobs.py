@@ -24,7 +24,7 @@ Pieces = list[Any]
 
 
 class BlobCodec:
-    """A `prefix` is a piece that comes before all others."""
+    """Encodes and decodes the blobs of some leaves. A `prefix` is a piece before all others."""
 
     def __init__(self, specs: list[Spec], names: list[str], prefix: bytes = b"") -> None:
         self._specs, self._names = specs, names
@@ -33,7 +33,7 @@ class BlobCodec:
         self.packer = _core.BlobPacker(leaves, prefix, MOST_ITEM_BYTES)
 
     def encode(self, values: list[Any]) -> Pieces:
-        """Checks and converts one value for each leaf."""
+        """Checks one value for each leaf, and returns the pieces of their blob."""
         pieces = self.packer.pack(values, False)
         if pieces is None:
             pieces = self.packer.pack(self._convert(values), True)
@@ -45,18 +45,20 @@ class BlobCodec:
         total = 0
         for spec, name, value in zip(self._specs, self._names, values, strict=True):
             array = coerce(value, spec, name)
-            check_size(total := total + array.nbytes, "the item")
+            total += array.nbytes
+            check_size(total, "the item")
             if not is_boxed(spec.dtype):
                 converted.append(array)
                 continue
             elements = [_to_bytes(element, spec, name) for element in array.flat]
             lengths = list(map(len, elements))
-            check_size(total := total + sum(lengths), "the item")
+            total += sum(lengths)
+            check_size(total, "the item")
             converted.append((np.array(lengths, np.int64).reshape(array.shape), b"".join(elements)))
         return converted
 
     def decode(self, blob: Array | None, start: int = 0, *, unpickle: bool = True) -> list[Any]:
-        """The leaves: views of the blob, and new objects. With no blob, their blanks.
+        """Reads the leaves, as views of the blob or new objects. With no blob, it gives blanks.
 
         Without `unpickle`, an object comes as the bytes of its pickle. Raises ValueError if the
         blob is too short for its sizes.
@@ -78,7 +80,7 @@ class BlobCodec:
 
 
 def blank(spec: Spec, lead: tuple[int, ...] = ()) -> Any:
-    """The smallest value that fits: zeros, empty text or None."""
+    """Makes the smallest value that fits: zeros, empty text or None."""
     shape = lead + least_shape(spec)
     if not is_boxed(spec.dtype):
         return np.zeros(shape, spec.dtype)

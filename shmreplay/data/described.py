@@ -24,8 +24,8 @@ _LENGTH = struct.Struct("<I")
 _REMEMBERED = 256
 
 
-class _Writer:
-    """For the items of one structure."""
+class _Encoder:
+    """Encodes the items of one structure, with a codec for each mix of ranks and dtypes."""
 
     def __init__(self, outline: Schema) -> None:
         self.outline = outline
@@ -38,50 +38,55 @@ class _Writer:
             return pieces
         specs = map(inferred_spec, leaves, self.outline.names)
         kinds = tuple((len(spec.shape), spec.dtype) for spec in specs)
-        if (codec := self._codecs.get(kinds)) is None:
+        codec = self._codecs.get(kinds)
+        if codec is None:
             if len(self._codecs) >= _REMEMBERED:
                 self._codecs.clear()
             schema = Schema(self.outline.unflatten([Spec([None] * n, kind) for n, kind in kinds]))
             text = json.dumps(schema.to_json(), separators=(",", ":")).encode()
-            codec = self._codecs[kinds] = _codec(schema, text)
+            codec = _codec(schema, text)
+            self._codecs[kinds] = codec
         self._latest = codec
         return codec.encode(leaves)
 
 
-_recent_writers: collections.deque[_Writer] = collections.deque(maxlen=16)
+_recent_encoders: collections.deque[_Encoder] = collections.deque(maxlen=16)
 
 
 def encode(item: Nest) -> Pieces:
-    for writer in tuple(_recent_writers):
-        leaves = writer.outline.structure.flatten(item, True)
+    """Returns the pieces of a blob that holds the item and its description."""
+    for encoder in tuple(_recent_encoders):
+        leaves = encoder.outline.structure.flatten(item, True)
         if leaves is not None:
             try:
-                return writer.encode(leaves)
+                return encoder.encode(leaves)
             except SignatureError:
                 pass  # what stands for a leaf may be a nest; a real fault is raised again below
     anything = Spec((), object)
-    writer = _Writer(Schema(nests.transform(item, lambda path, leaf: anything)))
-    pieces = writer.encode(writer.outline.flatten(item))
-    _recent_writers.appendleft(writer)
+    encoder = _Encoder(Schema(nests.transform(item, lambda path, leaf: anything)))
+    pieces = encoder.encode(encoder.outline.flatten(item))
+    _recent_encoders.appendleft(encoder)
     return pieces
 
 
 def decode(blob: Array) -> Nest:
-    """The item, whose arrays are views of the blob."""
+    """Reads an item, whose arrays are views of the blob."""
     schema, leaves = decode_flat(blob)
     return schema.unflatten(leaves)
 
 
 def decode_flat(blob: Array) -> tuple[Schema, list[Any]]:
+    """Reads an item's schema and its leaves."""
     schema, codec = _read_description(blob)
     return schema, codec.decode(blob, unpickle=False)
 
 
 def decode_all(blobs: list[Array]) -> list[Nest]:
-    """The same as `decode` for each, with one call for a run of items that share a description."""
+    """Reads many items, with one native call for each run that shares a description."""
     items: list[Nest] = []
     while len(items) < len(blobs):
-        schema, codec = _read_description(blob := blobs[len(items)])
+        blob = blobs[len(items)]
+        schema, codec = _read_description(blob)
         if codec.boxed:
             items.append(schema.unflatten(codec.decode(blob, unpickle=False)))
         else:

@@ -37,6 +37,7 @@ class Outputs:
         ]
 
     def finish(self) -> None:
+        """Copies into those of the caller's arrays that could not be written directly."""
         for target, array in zip(self._targets, self.arrays, strict=True):
             if array is not target:
                 target[...] = array
@@ -55,7 +56,8 @@ def _target(schema: Schema, leaf: int, value: Any, batch_size: int) -> Array:
             f"in out, {name} must be {spec.dtype.name} with shape {shape}, not {array.dtype} with "
             f"shape {array.shape}"
         )
-    repeats = any(size > 1 and not step for size, step in zip(shape, array.strides, strict=True))  # type: ignore[operator]
+    axes = zip(array.shape, array.strides, strict=True)
+    repeats = any(size > 1 and stride == 0 for size, stride in axes)
     if not array.flags.writeable or (repeats and array.size):
         raise ValueError(f"in out, {name} is read-only or broadcast; pass a writable array")
     return array

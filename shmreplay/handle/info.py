@@ -75,7 +75,31 @@ class TableWorkerTime:
 
 @dataclass(frozen=True)
 class TableInfo:
-    """`num_inserted == current_size + num_consumed + num_evicted + num_deleted`, always."""
+    """A table's configuration and counters, read without waiting for its lock.
+
+    The counts run from the last reset, and
+    `num_inserted == current_size + num_consumed + num_evicted + num_deleted`, always.
+
+    Attributes:
+        name, max_size, max_times_sampled, signature: As the table was declared.
+        sampler_options, remover_options: The selectors, in the form of Reverb's messages.
+        rate_limiter_info: The limiter's four numbers, and the calls that it has admitted.
+        current_size: The items in the table.
+        num_episodes, num_deleted_episodes: The episodes that have items, and those that had.
+        num_unique_samples: The items that have been sampled at least once.
+        table_worker_time: Zeros, for Reverb's sake.
+        num_inserted, num_sampled: The items that have gone in, and the draws.
+        num_consumed: The items removed on reaching `max_times_sampled`.
+        num_evicted, num_deleted: The items removed by the remover, and by `delete`.
+        epoch: How many epochs a `WithoutReplacement` sampler has completed.
+        finished: Whether `finish` has been called.
+        allocated_bytes: The memory, and with `Memmap` the disk, of the index and the data.
+
+    Example:
+        >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+        >>> replay.info.current_size, replay.info.max_size
+        (1, 100)
+    """
 
     name: str
     sampler_options: SelectorOptions
@@ -92,14 +116,11 @@ class TableInfo:
     num_inserted: int = 0
     num_sampled: int = 0
     num_consumed: int = 0
-    """Removed on reaching `max_times_sampled`."""
     num_evicted: int = 0
     num_deleted: int = 0
     epoch: int = 0
-    """How many epochs a `WithoutReplacement` sampler has completed."""
     finished: bool = False
     allocated_bytes: int = field(default=0, compare=False)
-    """The memory, and with Memmap the disk, that the table holds now: its index and its data."""
 
 
 def info_of(attachment: Attachment) -> TableInfo:

@@ -20,7 +20,7 @@ from shmreplay.reverb.destination import Destination, Item
 MOST_ITEMS = 4096
 MOST_BYTES = 64 << 20
 EXIT_PATIENCE = 5.0
-"""How long a process that is ending waits for an item that no `close` has vouched for."""
+"""How long a process that is ending waits for an item of a writer that was not closed."""
 
 _FAILED_WAITS = (DeadlineExceededError, ServerStoppedError, TableFinishedError)
 _SLICE = 1.0
@@ -30,14 +30,14 @@ _backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
 
 
 def seconds_of(timeout_ms: float | None) -> float | None:
-    """As in Reverb, a negative timeout never ends."""
+    """Converts a timeout in milliseconds. As in Reverb, a negative one never ends."""
     if timeout_ms is None or real_number("timeout_ms", timeout_ms, finite=False) < 0:
         return None
     return float(timeout_ms) / 1000
 
 
 def may_flush_after(error: BaseException | None) -> bool:
-    """For the end of a `with` block: waiting must not hold up Ctrl-C, or repeat a failed wait."""
+    """Says whether to flush as a `with` block ends: not after Ctrl-C, nor after a failed wait."""
     return error is None or (isinstance(error, Exception) and not isinstance(error, _FAILED_WAITS))
 
 
@@ -69,7 +69,7 @@ class Backlog:
         self._count = self._bytes = 0
         self._lock = threading.RLock()
         self._changed = Wakeup()
-        self._timed_out = self._vouched = self._warned = False
+        self._timed_out = self._holds_up_exit = self._warned = False
 
     def destination(self, table: str) -> Destination:
         if table not in self._destinations:
@@ -120,11 +120,11 @@ class Backlog:
             )
 
     def close(self) -> None:
-        """Waits for no limiter. What is left goes in later, and the process stays to see to it.
+        """Inserts what the limiters admit now, and has the process stay until the rest is in.
 
         A caller who closes after a timeout has given up, and would not expect exit to wait.
         """
-        self._vouched = not self._timed_out
+        self._holds_up_exit = not self._timed_out
         # The threads log what a stopped server or a finished table can no longer take.
         with contextlib.suppress(*_FAILED_WAITS):
             self._wait(0, 0)
@@ -226,13 +226,13 @@ class Backlog:
                 return False
             patience = patience or Deadline(EXIT_PATIENCE)
             if patience.passed():
-                if not self._vouched:
+                if not self._holds_up_exit:
                     return False
                 self._warn("a closed writer holds up the exit")
 
 
 class _Sender(threading.Thread):
-    """Not a daemon: Python waits for it at exit, also in a child that skips `atexit`."""
+    """Inserts waiting items. Python waits for it at exit, also in a child that skips `atexit`."""
 
 
 def _process_is_ending() -> bool:

@@ -50,7 +50,24 @@ class Reference:
 
 
 class TrajectoryColumn:
-    """Steps of one leaf, in any order. A squeezed column is one step, with no time axis."""
+    """Some steps of one leaf, in any order. Indexing a leaf of `writer.history` gives one.
+
+    Args:
+        data_references: The steps, as iterating over a leaf of the history or a column gives them.
+        squeeze: Whether the column is one step with no time axis.
+        path: Where the leaf lies in a step, for error messages.
+
+    Raises:
+        ValueError: A step has no value, or the steps differ in dtype or shape.
+
+    Example:
+        >>> writer = client.trajectory_writer(num_keep_alive_refs=3)
+        >>> for step in range(3):
+        ...     writer.append(step)
+        >>> column = shmreplay.TrajectoryColumn(reversed(list(writer.history)))
+        >>> column.numpy()
+        array([2, 1, 0])
+    """
 
     __slots__ = ("_references", "is_squeezed")
 
@@ -95,11 +112,13 @@ class TrajectoryColumn:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the leaf that the column makes in an item."""
         step = self._first().shape
         return step if self.is_squeezed else (len(self), *step)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the steps."""
         return self._first().dtype
 
     def _first(self) -> Reference:
@@ -108,6 +127,11 @@ class TrajectoryColumn:
         return self._references[0]
 
     def numpy(self) -> Array:
+        """Copies the steps into one array.
+
+        Raises:
+            RuntimeError: A step has expired.
+        """
         if self.is_squeezed or not self._references:
             return self._first().numpy()
         return leaves.stack_alike([reference.numpy() for reference in self._references])
@@ -117,7 +141,7 @@ class TrajectoryColumn:
 
 
 def column_of(references: list[Reference], squeeze: bool) -> TrajectoryColumn:
-    """Skips the checks, for references that are known to come from one column."""
+    """Makes a column without the checks, from references that come from one leaf."""
     column = _new(TrajectoryColumn)
     column._references = references
     column.is_squeezed = squeeze
@@ -125,7 +149,7 @@ def column_of(references: list[Reference], squeeze: bool) -> TrajectoryColumn:
 
 
 def parse_index(index: Any) -> tuple[list[int], bool]:
-    """The numbers in an integer or a list of them, and whether to squeeze."""
+    """Returns the numbers in an integer or a list of them, and whether to squeeze."""
     if isinstance(index, list) or (isinstance(index, np.ndarray) and index.ndim == 1):
         return [operator.index(number) for number in index], False
     if not hasattr(index, "__index__"):
@@ -136,7 +160,7 @@ def parse_index(index: Any) -> tuple[list[int], bool]:
 
 
 def collect(columns: list[Any]) -> tuple[list[Value], int, list[Episode]]:
-    """The leaves of the item that these columns make, its form, and the episodes it touches."""
+    """Returns the leaves of the item that these columns make, its form, and its episodes."""
     values = []
     episodes: dict[Episode, None] = {}
     squeezed = 0

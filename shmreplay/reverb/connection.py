@@ -23,7 +23,7 @@ class UnknownTableError(TableNotFoundError, ValueError, RuntimeError):
 
 
 class Connection:
-    """Waits for a server that it has never seen, and follows one that restarts at its address."""
+    """Finds the server at an address: it waits for the first one, and follows a restart."""
 
     def __init__(self, address: str) -> None:
         if not isinstance(address, str):
@@ -33,16 +33,17 @@ class Connection:
         self.address = address
         self._host, self._port = _parse(address)
         self._tables: dict[str, TableHandle] = {}
-        self._server = self._look()
+        self._server = self._find_server()
 
-    def _look(self) -> Record | None:
+    def _find_server(self) -> Record | None:
         found = finding.live_server(self.address)
         if found is None and _is_this_machine(self._host):
             found = next((one for one in finding.live_servers() if one.port == self._port), None)
         return found if found and found.state == "ready" else None
 
     def server(self, timeout: float | None) -> Record:
-        if (found := self._look()) is None:
+        found = self._find_server()
+        if found is None:
             if self._server:
                 raise ServerStoppedError(f"the server at {self.address!r} has stopped")
             found = self._await_server(timeout)
@@ -56,7 +57,7 @@ class Connection:
                 f"use 'localhost:{self._port}', or shmreplay.integrations.ray for a cluster"
             )
         try:
-            return finding.wait_for(self._look, timeout, f"server at {self.address!r}")
+            return finding.wait_for(self._find_server, timeout, f"server at {self.address!r}")
         except TableNotFoundError as error:
             raise DeadlineExceededError(f"timed out after {timeout:g} s: {error}") from None
 
@@ -94,7 +95,7 @@ class Connection:
 
 
 def _parse(address: str) -> tuple[str, int]:
-    """The host and the port. A server's name has no host."""
+    """Splits an address into host and port. A server's name has no host."""
     match = _HOST_AND_PORT.fullmatch(address.strip())
     return (match[1].lower(), int(match[2])) if match else ("", 0)
 

@@ -15,7 +15,7 @@ from shmreplay.reverb.patterns import Config, TdError
 
 
 class Rule:
-    """A config, and how far it has come."""
+    """A config, with the step at which it last made an item."""
 
     def __init__(self, config: Config) -> None:
         self.table = config.table
@@ -38,6 +38,8 @@ class Rule:
 
 
 class Cutter:
+    """Keeps the steps that some configs need, and finds the items that are due."""
+
     def __init__(self, configs: Sequence[Config]) -> None:
         self._rules = [Rule(config) for config in configs]
         self._depths: dict[int, int] = {}
@@ -69,7 +71,8 @@ class Cutter:
         used = [leaves[source] for source in self._depths]
         self.history.append_leaves(self._plan, used, partial_step)
         self._newest_counts = counted or any(leaf is not None for leaf in used)
-        self._steps += self._newest_counts and not counted
+        if self._newest_counts and not counted:
+            self._steps += 1
 
     def _make_plan(self, paths: list[Path]) -> StepPlan:
         if len(paths) <= max(self._depths):
@@ -85,7 +88,7 @@ class Cutter:
         return plan
 
     def due(self, episode_ends: bool) -> Iterator[tuple[Rule, list[TrajectoryColumn]]]:
-        """The items of the newest step that have not been made yet."""
+        """Yields the items of the newest step that have not been made yet."""
         if not self._newest_counts:
             return
         for rule in self._rules:
@@ -99,7 +102,7 @@ class Cutter:
                 yield rule, columns
 
     def _read(self, source: str | int, rule: Rule, episode_ends: bool) -> int | None:
-        """What a condition tests. None for a leaf that is not one integer or bool."""
+        """Returns what a condition tests, or None for a leaf that is not one integer or bool."""
         if isinstance(source, int):
             found = self._columns[source]._last(range(-1, 0))
             usable = found and found[0].value.size == 1 and found[0].dtype.kind in "biu"
@@ -111,7 +114,8 @@ class Cutter:
     def _select(self, rule: Rule) -> list[TrajectoryColumn] | None:
         columns = []
         for source, offsets, squeeze in rule.selections:
-            if (references := self._columns[source]._last(offsets)) is None:
+            references = self._columns[source]._last(offsets)
+            if references is None:
                 return None
             columns.append(column_of(references, squeeze))
         return columns

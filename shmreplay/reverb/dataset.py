@@ -18,26 +18,74 @@ from shmreplay.reverb import leaves
 
 
 class Dataset(Iterable[Any]):
-    """Each iterator starts afresh, and reads only when it is asked for an element."""
+    """An iterable whose iterators each start afresh, and read only when asked for an element."""
 
     def as_numpy_iterator(self) -> Iterator[Any]:
+        """Returns `iter(self)`, since the elements are NumPy arrays already.
+
+        Example:
+            >>> keys = server.attach("queue").extend([1, 2, 3])
+            >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (), 1)
+            >>> int(next(dataset.as_numpy_iterator()).data)
+            1
+        """
         return iter(self)
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
-        """Stacks that many elements along a new first axis."""
+        """Returns a dataset whose elements are stacked along a new first axis.
+
+        Args:
+            batch_size: How many elements make a batch.
+            drop_remainder: Whether to drop a last batch that is smaller.
+
+        Example:
+            >>> keys = server.attach("queue").extend([1, 2, 3])
+            >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (), 1)
+            >>> next(iter(dataset.batch(2))).data
+            array([1, 2])
+        """
         return _Derived(self._batches, _core.batch_size(batch_size), drop_remainder)
 
     def take(self, count: int) -> Dataset:
-        """At most that many elements; all of them for -1."""
+        """Returns a dataset of the first elements.
+
+        Args:
+            count: At most how many; -1 for all.
+
+        Example:
+            >>> keys = server.attach("queue").extend([1, 2, 3])
+            >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (), 1)
+            >>> len(list(dataset.take(2)))
+            2
+        """
         count = whole_number("count", count, -1, 2**63 - 1)
         return self if count < 0 else _Derived(_Taken, self, count)
 
     def map(self, map_func: Callable[[Any], Any], *_: Any, **__: Any) -> Dataset:
-        """Applies a Python function to each element. Options for parallel calls are unused."""
+        """Returns a dataset of a function's results. Options for parallel calls are ignored.
+
+        Args:
+            map_func: A Python function of one element.
+
+        Example:
+            >>> keys = server.attach("queue").extend([1, 2, 3])
+            >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (), 1)
+            >>> list(dataset.map(lambda sample: 10 * int(sample.data)).take(3))
+            [10, 20, 30]
+        """
         return _Derived(map, map_func, self)
 
     def prefetch(self, buffer_size: int) -> Dataset:
-        """Changes nothing: reading ahead would count samples that may never be used."""
+        """Returns this dataset, since reading ahead would count samples that may never be used.
+
+        Args:
+            buffer_size: Unused.
+
+        Example:
+            >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (), 1)
+            >>> dataset.prefetch(2) is dataset
+            True
+        """
         return self
 
     def _batches(self, size: int, drop_remainder: bool) -> Iterator[Any]:

@@ -22,7 +22,7 @@ from shmreplay.reverb.leaves import Value
 
 
 class Item(NamedTuple):
-    """Checked and encoded: only the table's state can still keep it out."""
+    """An item that is checked and encoded, so that only its table's state can keep it out."""
 
     destination: Destination
     packer: _core.RowPacker
@@ -65,6 +65,8 @@ class Episode:
 
 
 class Destination:
+    """Makes the items of one table from the leaves that a writer has gathered."""
+
     def __init__(self, handle: TableHandle) -> None:
         self.handle = handle
         self.attachment = handle._attached()
@@ -88,7 +90,7 @@ class Destination:
         episodes: Sequence[Episode],
         validate: bool,
     ) -> Item:
-        """Without `validate`, an item that does not fit the signature describes itself."""
+        """Encodes an item. Without `validate`, one that does not fit becomes a foreign item."""
         if type(priority) is not float:
             priority = as_priority(priority)
         self.core.check_priorities(priority, 1)
@@ -96,9 +98,10 @@ class Destination:
         if [(value.dtype, value.shape) for value in values] == self._fixed_kinds:
             return Item(self, self._fixed_packer, values, None, priority, form, tokens)
         item_format = self._format(structure, values, priority)
+        fault = self.misfit(values)
         if self.attachment.schema is None:
             blob = described.encode(structure.unflatten(values))
-        elif (fault := self.misfit(values)) is None:
+        elif fault is None:
             return Item(self, *_encode(item_format, values), priority, form, tokens)
         elif validate:
             raise SignatureError(fault)
@@ -117,8 +120,9 @@ class Destination:
         return item_format
 
     def misfit(self, values: list[Value], steps: int | None = None) -> str | None:
-        """Why Reverb would refuse these leaves. With `steps`, a spec may have that time axis."""
-        if (schema := self.attachment.schema) is None:
+        """Says why Reverb would refuse these leaves. With `steps`, a spec may have that axis."""
+        schema = self.attachment.schema
+        if schema is None:
             return None
         if len(values) != len(schema.specs):
             return (
@@ -142,7 +146,7 @@ class Destination:
         priority: Any,
         episodes: Sequence[Episode],
     ) -> Item:
-        """For `Client.insert` and `Writer`, whose signatures describe a step or a whole item."""
+        """Encodes whole steps as an item. The signature may describe a step, or the item."""
         if len(steps) == 1:
             try:
                 return self.make_item(structure, steps[0], forms.ONE_STEP, priority, episodes, True)
@@ -168,7 +172,7 @@ def _encode(
 
 
 def _unbox(value: Value, spec: Spec) -> Any:
-    """Writers hold every string as bytes, in an array."""
+    """Gives a value the type that its spec declares. Writers hold strings as arrays of bytes."""
     if spec.dtype.kind == "U":
         try:
             value = object_array([text.decode() for text in value.flat]).reshape(value.shape)

@@ -20,8 +20,8 @@ class _NoSuchStepError(ValueError, IndexError):
     """Reverb raises ValueError for a step that is too old, and IndexError for one to come."""
 
 
-class Clock:
-    """What the columns of one history share."""
+class Timeline:
+    """The count of steps, which the columns of one history share."""
 
     __slots__ = ("length",)
 
@@ -33,10 +33,12 @@ class Clock:
 class ColumnHistory:
     """A leaf of `writer.history`. Indexing it gives a `TrajectoryColumn`."""
 
-    __slots__ = ("_alive", "_clock", "_end", "_keep", "_kind", "_path", "_steps")
+    __slots__ = ("_alive", "_end", "_keep", "_kind", "_path", "_steps", "_timeline")
 
-    def __init__(self, path: Path, keep: int, clock: Clock) -> None:
-        self._path, self._keep, self._clock = path, keep, clock
+    def __init__(self, path: Path, keep: int, timeline: Timeline) -> None:
+        self._path = path
+        self._keep = keep
+        self._timeline = timeline
         self._kind: Kind | None = None
         self._alive: collections.deque[Reference] = collections.deque()
         # The steps before `_end`, with None in the gaps. Later ones are all gaps.
@@ -44,21 +46,22 @@ class ColumnHistory:
         self._end = 0
 
     def __len__(self) -> int:
-        return self._clock.length
+        return self._timeline.length
 
     def __iter__(self) -> Iterator[Reference | None]:
         return map(self._find, range(len(self)))
 
     def _find(self, step: int) -> Reference | None:
-        if max(0, self._clock.length - self._keep) <= step < self._end:
+        if max(0, self._timeline.length - self._keep) <= step < self._end:
             back = self._end - step
             return self._steps[-back] if back <= len(self._steps) else None
         return None
 
     def __getitem__(self, index: int | slice | Sequence[int]) -> TrajectoryColumn:
-        length = self._clock.length
+        length = self._timeline.length
         if type(index) is int and self._end == length and -len(self._steps) <= index < 0:
-            if (reference := self._steps[index]) is not None:
+            reference = self._steps[index]  # the usual case, and so the short way
+            if reference is not None:
                 return column_of([reference], True)
         elif isinstance(index, slice):
             # Unlike a list's, this slice is never quietly shorter than its start asks for.
@@ -70,18 +73,20 @@ class ColumnHistory:
         return column_of(self._select(steps, index), squeeze)
 
     def _select(self, steps: Sequence[int], index: Any) -> list[Reference]:
-        held, first = self._steps, self._end - len(self._steps)
-        oldest = max(first, self._clock.length - self._keep)
+        held = self._steps
+        first = self._end - len(held)
+        oldest = max(first, self._timeline.length - self._keep)
         references = []
         for step in steps:
-            if not (oldest <= step < self._end and (reference := held[step - first])):
+            reference = held[step - first] if oldest <= step < self._end else None
+            if reference is None:
                 raise self._missing(step, index)
             references.append(reference)
         return references
 
     def _last(self, offsets: range) -> list[Reference] | None:
-        """The steps at these negative indices, or None unless they all have values."""
-        found: list[Any] = [self._find(self._clock.length + offset) for offset in offsets]
+        """Returns the steps at these negative indices, or None unless they all have values."""
+        found: list[Any] = [self._find(self._timeline.length + offset) for offset in offsets]
         return found if all(found) else None
 
     def _missing(self, step: int, index: Any) -> Exception:
@@ -121,11 +126,11 @@ class ColumnHistory:
 
 
 class _Columns(dict[Path, ColumnHistory]):
-    def __init__(self, keep: int, clock: Clock) -> None:
-        self._keep, self._clock = keep, clock
+    def __init__(self, keep: int, timeline: Timeline) -> None:
+        self._keep, self._timeline = keep, timeline
 
     def __missing__(self, path: Path) -> ColumnHistory:
-        return self.setdefault(path, ColumnHistory(path, self._keep, self._clock))
+        return self.setdefault(path, ColumnHistory(path, self._keep, self._timeline))
 
     def plan(self, numbers: Nest, paths: list[Path]) -> StepPlan:
         columns = [self[path] for path in paths]
@@ -142,8 +147,8 @@ class StepPlan:
 
 class History:
     def __init__(self, keep: int) -> None:
-        self._clock = Clock()
-        self._columns = _Columns(keep, self._clock)
+        self._timeline = Timeline()
+        self._columns = _Columns(keep, self._timeline)
         self._flatten = Flattener(self._columns.plan).flatten
         self._structure: _core.Structure | None = None
         self._shown: list[ColumnHistory] = []
@@ -152,16 +157,16 @@ class History:
         self.step_is_open = False
 
     def __len__(self) -> int:
-        return self._clock.length
+        return self._timeline.length
 
     def nest(self) -> Nest:
-        """The columns, in the union of all the structures seen."""
+        """Returns the columns, in the union of all the structures seen."""
         if self._structure is None:
             raise RuntimeError("there is no history before the first append")
         return self._structure.unflatten(self._shown)
 
     def append(self, data: Nest, partial_step: bool) -> None:
-        """If it raises, nothing has changed."""
+        """Adds a step. If it is refused, nothing has changed."""
         plan, given = self._flatten(data)
         self.append_leaves(plan, given, partial_step)
 
@@ -169,18 +174,18 @@ class History:
         return self._columns.plan(numbers, paths)
 
     def append_leaves(self, plan: StepPlan, given: list[Any], partial_step: bool) -> None:
-        step = self._clock.length - self.step_is_open
-        familiar = plan.merged
+        step = self._timeline.length - self.step_is_open
+        is_known = plan.merged
         cells = []
         for column, leaf in zip(plan.columns, given):  # noqa: B905 (strict= doubles the cost)
             if leaf is not None:
                 value = copy_of(leaf, column._path)
                 if (value.dtype, value.shape) != column._kind or column._end > step:
                     column._check(value, step)
-                    familiar = False
+                    is_known = False
                 cells.append((column, value))
-        if not familiar:
-            self._admit(plan, cells)
+        if not is_known:
+            self._add_columns(plan, cells)
         episode_steps = self.episode_steps + (not partial_step)
         try:
             self._store(cells, step, episode_steps, bool(partial_step))
@@ -206,11 +211,11 @@ class History:
             column._alive.append(reference)
             while len(column._alive) > column._keep:
                 column._alive.popleft().value = None
-        self._clock.length = step + 1
+        self._timeline.length = step + 1
         self.step_is_open = is_open
         self.episode_steps = episode_steps
 
-    def _admit(self, plan: StepPlan, cells: list[tuple[ColumnHistory, Value]]) -> None:
+    def _add_columns(self, plan: StepPlan, cells: list[tuple[ColumnHistory, Value]]) -> None:
         """Takes in a step's new fields, and the first values of columns."""
         union = plan.nest
         if self._structure is not None:
@@ -238,13 +243,13 @@ class History:
             raise
 
     def _clear(self) -> None:
-        self._clock.length = 0
+        self._timeline.length = 0
         for column in self._columns.values():
             column._clear()
 
 
 def _merge(old: Nest, new: Nest, filled: set[ColumnHistory], path: Path) -> Nest:
-    """The union of two nests of columns. One that has only ever held None yields to a nest."""
+    """Unites two nests of columns. A column that has only ever held None yields to a nest."""
     if old is new:
         return old
     for one, other in ((old, new), (new, old)):

@@ -27,7 +27,7 @@ _NONE = object()
 
 
 def take_apart(nest: Nest) -> tuple[Nest, list[Path], list[Any]]:
-    """The nest with each leaf's number in its place, the leaves' paths, and the leaves."""
+    """Returns the nest with each leaf's number in its place, the leaves' paths, and the leaves."""
     paths: list[Path] = []
     leaves: list[Any] = []
 
@@ -41,7 +41,7 @@ def take_apart(nest: Nest) -> tuple[Nest, list[Path], list[Any]]:
 
 
 def map_leaves(nest: Nest, make: Callable[[int], Any]) -> Nest:
-    """The same structure, with `make(number)` for each leaf."""
+    """Returns a nest of the same structure, with `make(number)` for each leaf."""
     numbers, paths, _ = take_apart(nest)
     return _core.Structure(numbers).unflatten([make(number) for number in range(len(paths))])
 
@@ -59,10 +59,10 @@ class Flattener(Generic[Plan]):
 
     def flatten(self, nest: Nest) -> tuple[Plan, list[Any]]:
         for root_type, structure, plan in self._known:
-            if type(nest) is root_type and (leaves := structure.flatten(nest)) is not None:  # noqa: SIM102
-                # The core takes whatever lies at a leaf's place for a leaf, even another nest.
-                if self._leaf_types.issuperset(map(type, leaves)):
-                    return plan, leaves
+            leaves = structure.flatten(nest) if type(nest) is root_type else None
+            # The core takes whatever lies at a leaf's place for a leaf, even another nest.
+            if leaves is not None and self._leaf_types.issuperset(map(type, leaves)):
+                return plan, leaves
         numbers, paths, leaves = take_apart(nest)
         plan = self._make_plan(numbers, paths)
         self._leaf_types.update(map(type, leaves))
@@ -72,12 +72,12 @@ class Flattener(Generic[Plan]):
 
 
 def outline(numbers: Nest, paths: list[Path]) -> tuple[_core.Structure, list[Path]]:
-    """The plan of an owner who only names leaves, and puts nests together again."""
+    """Makes the plan for a `Flattener` whose owner only names leaves, and rebuilds nests."""
     return _core.Structure(numbers), paths
 
 
 def copy_of(leaf: Any, path: Path) -> Value:
-    """The value that Reverb would store for the leaf."""
+    """Returns the value that Reverb would store for the leaf."""
     kind = type(leaf)
     if kind is np.ndarray:
         if leaf.dtype in _NUMBER_DTYPES:
@@ -107,12 +107,12 @@ def _as_bytes(element: Any) -> bytes:
 
 
 def as_value(leaf: Any) -> Array:
-    """For a leaf that was read. A lone string becomes an object array with no axes."""
+    """Makes an array of a leaf that was read. A lone string becomes one with no axes."""
     return np.array(leaf, object) if isinstance(leaf, str | bytes) else np.asarray(leaf)
 
 
 def stack(values: Sequence[Value], name: str) -> Array:
-    """Refuses values of several kinds, where NumPy would cast."""
+    """Stacks values, and refuses those of several kinds, which NumPy would cast."""
     kinds = dict.fromkeys((value.dtype, value.shape) for value in values)
     if len(kinds) > 1:
         first, second, *_ = map(describe, kinds)

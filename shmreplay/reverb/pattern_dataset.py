@@ -15,10 +15,19 @@ __all__ = ["PatternDataset", "pattern_dataset_with_info"]
 
 
 class PatternDataset(Dataset):
-    """Yields the bare patterns.
+    """Yields the items that a `StructuredWriter` would make of some steps, with no server.
 
-    An episode ends after a step for which `is_end_of_episode` is true. With
-    `respect_episode_boundaries`, no pattern spans two episodes.
+    Args:
+        input_dataset: Any iterable of steps.
+        configs: The rules, from `structured.create_config`, all for one table and of one structure.
+        respect_episode_boundaries: Whether to keep a pattern from spanning two episodes.
+        is_end_of_episode: Says of a step whether it is its episode's last.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> config = structured.create_config(structured.create_reference_step(0)[-2:], "unused")
+        >>> list(shmreplay.PatternDataset(range(4), [config], True, lambda step: step == 1))
+        [array([0, 1]), array([2, 3])]
     """
 
     def __init__(
@@ -63,7 +72,19 @@ def pattern_dataset_with_info(
     respect_episode_boundaries: bool,
     is_end_of_episode: Callable[[Any], Any],
 ) -> Dataset:
-    """The same patterns, each in a `ReplaySample` whose info is zeros."""
+    """Makes a `PatternDataset` whose items come as `ReplaySample`s, with an info of zeros.
+
+    Args:
+        input_dataset, configs, respect_episode_boundaries, is_end_of_episode: As for that class.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> config = structured.create_config(structured.create_reference_step(0)[-2:], "unused")
+        >>> from shmreplay.pattern_dataset import pattern_dataset_with_info
+        >>> (sample,) = pattern_dataset_with_info([5, 6], [config], True, lambda step: False)
+        >>> sample.data
+        array([5, 6])
+    """
     patterns = PatternDataset(input_dataset, configs, respect_episode_boundaries, is_end_of_episode)
     zeros = SampleInfo(*(dtype.type(0) for dtype in SampleInfo.tf_dtypes()))
     return patterns.map(lambda data: ReplaySample(zeros, data))

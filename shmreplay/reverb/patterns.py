@@ -30,8 +30,10 @@ class PatternNode:
     step: int | None
 
     def offsets(self) -> range:
-        """The steps, counted back from the end. Like Reverb, it checks only when it is used."""
-        start, stop, step = self.start, self.stop or 0, 1 if self.step is None else self.step
+        """Returns the steps as negative indices. As in Reverb, bad bounds are found only now."""
+        start = self.start
+        stop = self.stop or 0
+        step = 1 if self.step is None else self.step
         if start is None:
             if stop >= 0:
                 raise ValueError(f"a pattern counts back from the newest step, -1; got [{stop}]")
@@ -75,7 +77,7 @@ class Comparison:
             return False
         return bool(self.compare(value % self.modulus if self.modulus else value, self.number))
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self.modulus is not None and (self.modulus <= 0 or self.number < 0):
             raise ValueError(
                 "a condition 'x % m == r' needs m above 0 and r at least 0; got "
@@ -121,26 +123,47 @@ class _Quantity:
 
 
 class Condition:
-    """What the conditions of a config can test."""
+    """The quantities that a config's conditions can test.
+
+    Compare one with an integer, perhaps after `% m`, to make a condition.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> conditions = [
+        ...     structured.Condition.step_index() % 4 == 3,
+        ...     structured.Condition.steps_since_applied() >= 2,
+        ...     structured.Condition.data({"lives": 0})["lives"] > 0,
+        ...     structured.Condition.is_end_episode(),
+        ... ]
+    """
 
     @staticmethod
     def step_index() -> _Quantity:
-        """The newest step's place in its episode, from 0."""
+        """Stands for the newest step's place in its episode, from 0."""
         return _Quantity("step_index")
 
     @staticmethod
     def steps_since_applied() -> _Quantity:
-        """The steps since the config last made an item, the newest included, across episodes."""
+        """Stands for the steps since the config last made an item, the newest included.
+
+        The count runs on across episodes.
+        """
         return _Quantity("steps_since_applied")
 
     @staticmethod
     def is_end_episode() -> Comparison:
-        """True only inside `end_episode`."""
+        """Makes a condition that holds only inside `end_episode`."""
         return Comparison("is_end_episode", None, operator.eq, 1)
 
     @staticmethod
     def data(step_structure: Nest) -> Nest:
-        """A nest like a step, for testing those leaves of the newest that are one int or bool."""
+        """Returns a nest of quantities, one for each leaf of the newest step.
+
+        A condition on a leaf that is not one integer or bool never holds.
+
+        Args:
+            step_structure: A nest like a step. Its values are unused.
+        """
         return map_leaves(step_structure, _Quantity)
 
 
@@ -151,13 +174,35 @@ class TdError:
 
 
 def constant_priority_fn(value: float) -> float:
+    """Makes the `priority` of a config whose items all get the same one.
+
+    Args:
+        value: That priority.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> structured.constant_priority_fn(2)
+        2.0
+    """
     return real_number("a priority", value)
 
 
 def td_error(
     max_priority_weight: float, step_structure: Nest, get_field_from_step_fn: Callable[[Any], Any]
 ) -> TdError:
-    """The priority `w * max|x| + (1 - w) * mean|x|`, over one field's values in the item."""
+    """Makes the `priority` of a config from the values x of one field in each item.
+
+    The priority is `w * max|x| + (1 - w) * mean|x|`. The pattern must hold the field.
+
+    Args:
+        max_priority_weight: The weight w.
+        step_structure: A nest like a step. Its values are unused.
+        get_field_from_step_fn: Picks the field out of such a nest.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> priority = structured.td_error(0.9, {"obs": 0, "error": 0}, lambda step: step["error"])
+    """
     leaf = get_field_from_step_fn(map_leaves(step_structure, int))
     if not isinstance(leaf, int):
         raise TypeError(f"get_field_from_step_fn must return one leaf of the step, not {leaf!r}")
@@ -166,7 +211,14 @@ def td_error(
 
 @dataclass(frozen=True)
 class Config:
-    """Made by `create_config`."""
+    """A rule by which items are cut from steps. `create_config` makes it.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> step = structured.create_reference_step({"obs": 0, "reward": 0})
+        >>> structured.create_config(step["obs"][-1], "replay").table
+        'replay'
+    """
 
     flat: tuple[PatternNode, ...]
     pattern_structure: Nest
@@ -174,24 +226,45 @@ class Config:
     conditions: list[Comparison]
     priority: float | TdError
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if not self.flat:
             raise ValueError("a pattern needs at least one leaf")
         for node in self.flat:
             whole_number("the depth of a pattern", -node.offsets()[0], 1)
         for condition in self.conditions:
-            condition.check()
+            condition._check()
         used = {node.flat_source_index for node in self.flat}
         if isinstance(self.priority, TdError) and self.priority.flat_source_index not in used:
             raise ValueError("td_error reads its field from the item, so the pattern must hold it")
 
 
 def create_reference_step(step_structure: Nest) -> ReferenceStep:
-    """A nest like a step. Index its leaves, as in `[-1]` or `[-3:]`, to build a pattern."""
+    """Returns a nest like a step, whose leaves are indexed to build a pattern.
+
+    An index counts back from the newest step: `[-1]` is that step, and `[-3:]` the last three.
+
+    Args:
+        step_structure: A nest like a step. Its values are unused.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> step = structured.create_reference_step({"obs": 0, "reward": 0})
+        >>> pattern = {"frames": step["obs"][-4:], "reward": step["reward"][-1]}
+    """
     return map_leaves(step_structure, _ReferenceLeaf)
 
 
 def pattern_from_transform(step_structure: Nest, transform: PatternTransform) -> Pattern:
+    """Returns the pattern that a function makes of a reference step.
+
+    Args:
+        step_structure: A nest like a step. Its values are unused.
+        transform: Takes `create_reference_step(step_structure)`, and returns a pattern.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> pattern = structured.pattern_from_transform({"obs": 0}, lambda step: step["obs"][-4:])
+    """
     return transform(create_reference_step(step_structure))
 
 
@@ -201,7 +274,23 @@ def create_config(
     conditions: Sequence[Comparison] = (),
     priority: float | TdError | None = None,
 ) -> Config:
-    """Writes the pattern to the table at each step where it is whole and all conditions hold."""
+    """Makes a rule that writes a pattern at each step where it is whole and the conditions hold.
+
+    Args:
+        pattern: A nest of indexed leaves of a reference step.
+        table: The name of the table to write to.
+        conditions: Comparisons of `Condition`'s quantities, which must all hold.
+        priority: From `constant_priority_fn` or `td_error`. By default, 1.
+
+    Raises:
+        TypeError: A leaf of the pattern is not indexed, or a condition is no comparison.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> step = structured.create_reference_step({"obs": 0, "reward": 0})
+        >>> every_other = structured.Condition.step_index() % 2 == 1
+        >>> config = structured.create_config(step["obs"][-2:], "replay", [every_other])
+    """
     numbers, paths, nodes = take_apart(pattern)
     for path, node in zip(paths, nodes, strict=True):
         if not isinstance(node, PatternNode):
@@ -218,6 +307,18 @@ def create_config(
 
 
 def unpack_pattern(config: Config) -> Pattern:
+    """Returns the pattern that a config was made from.
+
+    Args:
+        config: From `create_config`.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> step = structured.create_reference_step({"obs": 0, "reward": 0})
+        >>> pattern = {"frames": step["obs"][-4:]}
+        >>> structured.unpack_pattern(structured.create_config(pattern, "replay")) == pattern
+        True
+    """
     return _core.Structure(config.pattern_structure).unflatten(list(config.flat))
 
 
@@ -228,12 +329,13 @@ def checked_configs(configs: Sequence[Config]) -> list[Config]:
     for config in configs:
         if not isinstance(config, Config):
             raise TypeError(f"configs come from structured.create_config; got {config!r}")
-        config.check()
+        config._check()
     return configs
 
 
 def require_alike(configs: Sequence[Config]) -> None:
-    if len(tables := {config.table for config in configs}) > 1:
+    tables = {config.table for config in configs}
+    if len(tables) > 1:
         raise ValueError(f"the configs must all be for one table, not for {sorted(tables)}")
     first, *others = (take_apart(config.pattern_structure) for config in configs)
     if any(other != first for other in others):
@@ -241,12 +343,31 @@ def require_alike(configs: Sequence[Config]) -> None:
 
 
 def infer_signature(configs: Sequence[Config], step_spec: Nest) -> Nest:
-    """The signature of the configs' table. A length on which they differ becomes None."""
+    """Works out the signature of the items that some configs make.
+
+    Args:
+        configs: Rules for one table, whose patterns have one structure.
+        step_spec: A nest with the spec of each leaf of a step.
+
+    Returns:
+        A nest of `Spec`s. A length on which the configs differ is None.
+
+    Raises:
+        ValueError: The configs differ in anything but lengths.
+
+    Example:
+        >>> from shmreplay import structured
+        >>> spec = {"obs": shmreplay.Spec((3,), "float32")}
+        >>> last_four = structured.create_reference_step(spec)["obs"][-4:]
+        >>> structured.infer_signature([structured.create_config(last_four, "replay")], spec)
+        Spec((4, 3), 'float32')
+    """
     configs = checked_configs(configs)
     require_alike(configs)
     _, _, declared = take_apart(step_spec)
+    _, paths, _ = take_apart(configs[0].pattern_structure)
     specs = []
-    for number, path in enumerate(take_apart(configs[0].pattern_structure)[1]):
+    for number, path in enumerate(paths):
         first, *others = (_spec_of(config.flat[number], declared) for config in configs)
         for other in others:
             if _without_length(other) != _without_length(first):

@@ -15,7 +15,7 @@ from shmreplay.data.values import Array
 from shmreplay.reverb import forms, leaves
 
 
-class Stored(NamedTuple):
+class StoredItem(NamedTuple):
     """An item's leaves, as they were stored."""
 
     columns: list[Array]
@@ -40,17 +40,17 @@ class Stored(NamedTuple):
 
 
 def has_steps(attachment: Attachment) -> bool:
-    """Whether the table itself gives every item a time axis."""
+    """Says whether the table itself gives every item a time axis."""
     items = attachment.config.items
     return items is not None and items.kind != "transitions"
 
 
 def item_schema(attachment: Attachment) -> Schema | None:
-    """Of a sampled item. None if the table has no signature, or none yet."""
+    """Returns the schema of a sampled item, or None if the table has no signature yet."""
     return attachment.format.output if attachment.schema and attachment.format else None
 
 
-def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
+def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[StoredItem]:
     batch = mixed.read_pinned(attachment, pinned, unpickle=True)
     item_forms = [forms.STEPS] * len(pinned) if has_steps(attachment) else pinned.forms().tolist()
     items = []
@@ -58,15 +58,15 @@ def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[Stored]:
     for place, form in enumerate(item_forms):
         if place in batch.described:
             item = batch.described[place]
-            items.append(Stored([leaves.as_value(leaf) for leaf in item.leaves], item.form))
+            items.append(StoredItem([leaves.as_value(leaf) for leaf in item.leaves], item.form))
         else:
-            items.append(Stored([_row(leaf, row) for leaf in batch.fitting_leaves], form))
+            items.append(StoredItem([_row(leaf, row) for leaf in batch.fitting_leaves], form))
             row += 1
     return items
 
 
 def gathers_as(item_format: Format, specs: list[Spec]) -> bool:
-    """Whether `item_format.gather` gives plain batches that fit these specs."""
+    """Says whether `item_format.gather` gives plain batches that fit these specs."""
     own = item_format.output.specs
     return len(own) == len(specs) and all(
         None not in ours.shape

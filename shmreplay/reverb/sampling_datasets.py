@@ -46,14 +46,14 @@ class _SampleDataset(Dataset):
         rate_limiter_timeout_ms: int = -1,
         max_samples: int = -1,
     ) -> None:
-        """There are no workers, streams or samples in flight, so those counts are only checked."""
         whole_number("max_in_flight_samples_per_worker", max_in_flight_samples_per_worker, 1)
         _limit("num_workers_per_iterator", num_workers_per_iterator)
         _limit("max_samples_per_stream", max_samples_per_stream)
         timeout_ms = whole_number("rate_limiter_timeout_ms", rate_limiter_timeout_ms, -1, 2**63)
         self._timeout = seconds_of(timeout_ms)
         self._most = _limit("max_samples", max_samples)
-        self._connection, self._table = Connection(server_address), table
+        self._connection = Connection(server_address)
+        self._table = table
         scalars = Schema(nests.transform(dtypes, lambda _, dtype: Spec((), dtype), _list_to_tuple))
         self._numbers, self._names = scalars.numbers, scalars.names
         try:
@@ -74,11 +74,29 @@ class _SampleDataset(Dataset):
         get_signature_timeout_secs: float | None = None,
         max_samples: int = -1,
     ) -> Self:
-        """Takes the dtypes and shapes from the table. An inferred signature is waited for."""
+        """Makes a dataset with the dtypes and shapes of the table's signature.
+
+        Args:
+            server_address, table, rate_limiter_timeout_ms, max_samples: As for the constructor.
+            max_in_flight_samples_per_worker, num_workers_per_iterator: Likewise.
+            max_samples_per_stream: Likewise.
+            get_signature_timeout_secs: How long to wait for the server, and for the first insert
+                into a table that infers its signature.
+
+        Raises:
+            ValueError: The table has no signature.
+            DeadlineExceededError: The time ran out.
+
+        Example:
+            >>> dataset = shmreplay.TrajectoryDataset.from_table_signature(server.name, "replay", 1)
+            >>> dataset.element_spec.data["obs"]
+            Spec((3,), 'float32')
+        """
         deadline = Deadline(get_signature_timeout_secs)
         attachment = Connection(server_address).table(table, deadline.left())._attached()
         attachment.await_format(deadline)
-        if (schema := reading.item_schema(attachment)) is None:
+        schema = reading.item_schema(attachment)
+        if schema is None:
             raise ValueError(
                 f"table {table!r} has no signature; give it one, or pass dtypes and shapes to "
                 f"{cls.__name__}"
@@ -98,6 +116,7 @@ class _SampleDataset(Dataset):
 
     @property
     def element_spec(self) -> ReplaySample:
+        """A `ReplaySample` with the `Spec` of each leaf of an element."""
         info = SampleInfo(*(Spec((), dtype) for dtype in SampleInfo.tf_dtypes()))
         return ReplaySample(info, _core.Structure(self._numbers).unflatten(list(self._specs)))
 
@@ -121,8 +140,8 @@ class _SampleDataset(Dataset):
         return Chained(elements_of_next_item)
 
     @abc.abstractmethod
-    def _elements(self, item: reading.Stored) -> list[list[Array]]:
-        """The leaves of each element that the item gives, checked against the specs."""
+    def _elements(self, item: reading.StoredItem) -> list[list[Array]]:
+        """Returns the leaves of each element that the item gives, checked against the specs."""
 
     def _fits(self, columns: list[Array]) -> bool:
         return len(columns) == len(self._specs) and all(
@@ -141,15 +160,33 @@ class _SampleDataset(Dataset):
 
 
 class TrajectoryDataset(_SampleDataset):
-    """One `ReplaySample` for each sampled item. `batch(n)` reads n items in one gather.
+    """Yields a `ReplaySample` for each sampled item. `batch(n)` reads n items in one call.
 
-    It ends after `max_samples` items, when the rate limiter has admitted none for
-    `rate_limiter_timeout_ms`, or when a finished table has no more.
+    Args:
+        server_address: "localhost:PORT", or the server's name.
+        table: The table's name.
+        dtypes, shapes: Nests that describe the leaves of an item. None is a size that varies.
+        max_in_flight_samples_per_worker, num_workers_per_iterator, max_samples_per_stream: Only
+            checked, as there are no workers, and nothing is read ahead.
+        rate_limiter_timeout_ms: The iteration ends when no item has come for this long; -1 is
+            never. It also ends when a finished table has no more.
+        max_samples: The iteration ends after this many items; -1 is never.
+
+    Raises:
+        SignatureError: From the iterator, for an item that contradicts `dtypes` or `shapes`.
+
+    Example:
+        >>> with client.writer(max_sequence_length=2) as writer:
+        ...     writer.append_sequence(np.array([7, 8]))
+        ...     writer.create_item("queue", num_timesteps=2, priority=1.0)
+        >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (2,), 1)
+        >>> next(iter(dataset)).data
+        array([7, 8])
     """
 
     _of_steps = False
 
-    def _elements(self, item: reading.Stored) -> list[list[Array]]:
+    def _elements(self, item: reading.StoredItem) -> list[list[Array]]:
         # Specs with no time axis take a one-step item as it was written.
         return [item.columns if self._fits(item.columns) else self._checked(item.whole())]
 
@@ -158,15 +195,37 @@ class TrajectoryDataset(_SampleDataset):
 
 
 class TimestepDataset(_SampleDataset):
-    """One `ReplaySample` for each step of each sampled item. The specs describe a step."""
+    """Yields a `ReplaySample` for each step of each sampled item.
+
+    Args:
+        server_address: "localhost:PORT", or the server's name.
+        table: The table's name.
+        dtypes, shapes: Nests that describe the leaves of a step. None is a size that varies.
+        max_in_flight_samples_per_worker, num_workers_per_iterator, max_samples_per_stream: Only
+            checked, as there are no workers, and nothing is read ahead.
+        rate_limiter_timeout_ms: The iteration ends when no item has come for this long; -1 is
+            never. It also ends when a finished table has no more.
+        max_samples: The iteration ends after this many items; -1 is never.
+
+    Raises:
+        SignatureError: From the iterator, for an item that contradicts `dtypes` or `shapes`.
+
+    Example:
+        >>> with client.writer(max_sequence_length=2) as writer:
+        ...     writer.append_sequence(np.array([7, 8]))
+        ...     writer.create_item("queue", num_timesteps=2, priority=1.0)
+        >>> dataset = shmreplay.TimestepDataset(server.name, "queue", "int64", (), 1, max_samples=1)
+        >>> [int(step.data) for step in dataset]
+        [7, 8]
+    """
 
     _of_steps = True
 
-    def _elements(self, item: reading.Stored) -> list[list[Array]]:
+    def _elements(self, item: reading.StoredItem) -> list[list[Array]]:
         if item.form == forms.WHOLE and not self._fits(item.columns):
             # The handle does not say which axis is time, but the specs do.
             timed = all(column.ndim for column in item.columns)
-            item = reading.Stored(item.columns, forms.STEPS if timed else forms.WHOLE)
+            item = reading.StoredItem(item.columns, forms.STEPS if timed else forms.WHOLE)
         return [self._checked(step) for step in item.steps()]
 
 

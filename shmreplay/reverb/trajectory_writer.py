@@ -17,7 +17,24 @@ __all__ = ["TrajectoryColumn", "TrajectoryWriter"]
 
 
 class TrajectoryWriter:
-    """Made by `Client.trajectory_writer`. It is for one thread at a time."""
+    """Keeps recent steps, and writes items that are cut from them, column by column.
+
+    `Client.trajectory_writer` makes it. It is for one thread at a time. Leaving a `with` block
+    flushes it.
+
+    Example:
+        >>> writer = client.trajectory_writer(num_keep_alive_refs=3)
+        >>> for step in range(3):
+        ...     writer.append({"obs": step, "action": -step})
+        >>> history = writer.history
+        >>> item = {"obs": history["obs"][-3:], "action": history["action"][-1]}
+        >>> writer.create_item("queue", priority=1.0, trajectory=item)
+        >>> writer.flush()
+        >>> writer.end_episode()
+        >>> writer.close()
+        >>> next(client.sample("queue", emit_timesteps=False)).data
+        [array(-2), array([0, 1, 2])]
+    """
 
     def __init__(self, connection: Connection, num_keep_alive_refs: int, validate: bool) -> None:
         self._history = History(whole_number("num_keep_alive_refs", num_keep_alive_refs, 1))
@@ -39,7 +56,17 @@ class TrajectoryWriter:
     def configure(
         self, path: Sequence[int | str], *, num_keep_alive_refs: int, max_chunk_length: int | None
     ) -> None:
-        """Sets how many steps one column keeps. There are no chunks, so their length is unused."""
+        """Sets how many steps one column keeps.
+
+        Args:
+            path: The keys and positions that lead to the column's leaf in a step.
+            num_keep_alive_refs: How many of its last steps an item can refer to.
+            max_chunk_length: Only checked, as there are no chunks.
+
+        Example:
+            >>> writer = client.trajectory_writer(num_keep_alive_refs=3)
+            >>> writer.configure(("reward",), num_keep_alive_refs=100, max_chunk_length=None)
+        """
         if not isinstance(path, tuple | list):
             raise TypeError(f"a path is a tuple of keys and positions, not {path!r}")
         keep = whole_number("num_keep_alive_refs", num_keep_alive_refs, 1)
@@ -48,18 +75,33 @@ class TrajectoryWriter:
         self._history.resize(tuple(path), keep)
 
     def append(self, data: Nest, *, partial_step: bool = False) -> None:
-        """Copies a step, which may omit fields or bring new ones.
+        """Copies a step into the history.
 
-        With `partial_step`, the next append adds to the same step.
+        Args:
+            data: A nest, which may omit fields or bring new ones.
+            partial_step: Whether the next append adds to the same step.
+
+        Raises:
+            ValueError: A field has changed its dtype or shape, or is set twice in one step.
+                Nothing has changed.
         """
         if self._closed:
             raise RuntimeError("the writer is closed")
         self._history.append(data, partial_step)
 
     def create_item(self, table: str, priority: float, trajectory: Nest) -> None:
-        """Inserts a nest of columns as soon as the rate limiter admits it.
+        """Inserts an item as soon as the rate limiter admits it.
 
-        It waits only while the writer's backlog is full.
+        The call itself waits only while the writer's backlog is full.
+
+        Args:
+            table: The table's name.
+            priority: The item's priority.
+            trajectory: A nest of `TrajectoryColumn`s, taken from `history`.
+
+        Raises:
+            SignatureError: The item does not fit the table, and the writer validates items.
+            ValueError: A column is empty, or refers to a step that has expired.
         """
         if self._closed:
             raise RuntimeError("the writer is closed")
@@ -71,16 +113,32 @@ class TrajectoryWriter:
         )
 
     def flush(self, block_until_num_items: int = 0, timeout_ms: float | None = None) -> None:
-        """Waits until at most that many items are left in the backlog."""
+        """Waits for the items that rate limiters have held back.
+
+        Args:
+            block_until_num_items: How many may still be left.
+            timeout_ms: How long to wait. None waits for ever.
+
+        Raises:
+            DeadlineExceededError: The time ran out. The items stay queued.
+        """
         self._backlog.flush(block_until_num_items, timeout_ms)
 
     def end_episode(self, clear_buffers: bool = True, timeout_ms: float | None = None) -> None:
-        """Flushes, and starts a new episode. If it times out, the episode goes on."""
+        """Flushes, and starts a new episode.
+
+        Args:
+            clear_buffers: Whether to forget the steps, so that no item spans two episodes.
+            timeout_ms: How long to wait for the flush. None waits for ever.
+
+        Raises:
+            DeadlineExceededError: The time ran out. The episode goes on.
+        """
         self._backlog.flush(0, timeout_ms)
         self._history.end_episode(clear_buffers)
 
     def close(self) -> None:
-        """Takes no more steps or items. Those that wait for the rate limiter still go in."""
+        """Refuses further steps and items. Those that wait for a rate limiter still go in."""
         self._closed = True
         self._backlog.close()
 

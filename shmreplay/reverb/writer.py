@@ -28,7 +28,20 @@ class StepCopier:
 
 
 class Writer:
-    """Made by `Client.writer`. All its steps are one episode. It is for one thread at a time."""
+    """Writes items that are the last steps in full. All its steps are one episode.
+
+    `Client.writer` makes it. It is for one thread at a time. Leaving a `with` block closes it.
+
+    Example:
+        >>> writer = client.writer(max_sequence_length=3)
+        >>> writer.append({"x": 0})
+        >>> writer.append_sequence({"x": np.array([1, 2])})
+        >>> writer.create_item("queue", num_timesteps=3, priority=1.0)
+        >>> writer.flush()
+        >>> writer.close()
+        >>> next(client.sample("queue", emit_timesteps=False)).data
+        [array([0, 1, 2])]
+    """
 
     def __init__(self, connection: Connection, max_sequence_length: int, most_waiting: int) -> None:
         self._steps: collections.deque[list[Value]] = collections.deque(maxlen=max_sequence_length)
@@ -41,12 +54,21 @@ class Writer:
         self._closed = False
 
     def append(self, data: Nest) -> None:
+        """Copies a step.
+
+        Args:
+            data: A nest with as many leaves as earlier steps had.
+        """
         structure, step = self._copy(data)
         self._structure = structure
         self._steps.append(step)
 
     def append_sequence(self, sequence: Nest) -> None:
-        """Appends each slice along the first axis of the leaves."""
+        """Copies several steps.
+
+        Args:
+            sequence: A nest whose leaves all have a first axis of the same size, which is time.
+        """
         structure, columns = self._copy(sequence)
         shapes = [column.shape for column in columns]
         if not all(shapes) or len({shape[0] for shape in shapes}) > 1:
@@ -66,7 +88,17 @@ class Writer:
         return structure, values
 
     def create_item(self, table: str, num_timesteps: int, priority: float) -> None:
-        """Inserts the last `num_timesteps` steps as soon as the rate limiter admits them."""
+        """Inserts the last steps as an item, as soon as the rate limiter admits it.
+
+        Args:
+            table: The table's name.
+            num_timesteps: How many steps.
+            priority: The item's priority.
+
+        Raises:
+            SignatureError: The table's signature describes neither a step nor the item.
+            ValueError: The writer holds fewer steps, or they differ in dtype or shape.
+        """
         self._check_open()
         count = whole_number("num_timesteps", num_timesteps, 1)
         if count > len(self._steps):
@@ -87,7 +119,14 @@ class Writer:
         self._backlog.flush(0, None)
 
     def close(self, retry_on_unavailable: bool = True) -> None:
-        """Flushes. A server that has stopped is an error whatever the argument says."""
+        """Flushes, and refuses further steps and items.
+
+        Args:
+            retry_on_unavailable: Unused. A server that has stopped is an error either way.
+
+        Raises:
+            ValueError: The writer has already been closed.
+        """
         if self._closed:
             raise ValueError("the writer has already been closed")
         self._closed = True

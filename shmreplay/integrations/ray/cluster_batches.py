@@ -11,7 +11,7 @@ from shmreplay.replay_sample import ReplaySample
 
 
 class ClusterBatches(Batches):
-    """Each call to a shard is for up to `at_once` batches, since a call costs more than a batch."""
+    """Asks each shard for up to `at_once` batches, since a call costs more than a batch."""
 
     def __init__(
         self,

@@ -32,10 +32,23 @@ from shmreplay.storage.kinds import absolute_path
 
 
 class ClusterHandle:
-    """Made by `attach`. It is thread-safe, and can be passed to Ray's tasks and actors.
+    """A handle of all the shards of a table, with the calls of `shmreplay.Handle`.
 
-    Its calls mean what those of a `TableHandle` do. A timeout is for the rate limiters; a shard is
-    always given the server's `patience` to answer.
+    `attach` makes it. It is thread-safe, and can be passed to Ray's tasks and actors. Timeouts are
+    in seconds. Whatever the timeout, a shard is given the server's `patience` to answer.
+
+    Example:
+        >>> from shmreplay.integrations.ray import attach
+        >>> replay = attach("replay")
+        >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+        >>> keys = replay.extend({"obs": np.zeros((4, 3)), "reward": np.ones(4)})
+        >>> batch = replay.sample(32)
+        >>> replay.update_priorities(batch.info.key, np.ones(32), wait=False)
+        >>> replay.delete(keys)
+        4
+        >>> replay.finish()
+        >>> replay.reset()
+        >>> replay.close()
     """
 
     def __init__(self, plan: Plan, table: str, actors: list[Any], seed: int | None = None) -> None:
@@ -43,8 +56,10 @@ class ClusterHandle:
             raise TableNotFoundError(
                 f"sharded server {plan.name!r} has no table {table!r}; it has {list(plan.tables)}"
             )
-        self._plan, self._actors = plan, actors
-        self._config = config = plan.tables[table]
+        config = plan.tables[table]
+        self._plan = plan
+        self._actors = actors
+        self._config = config
         self._schema = Schema.from_json(config.signature) if config.signature else None
         self._format = make_format(self._schema, config.items)
         self._links = Links(plan, table, actors)
@@ -60,11 +75,27 @@ class ClusterHandle:
         return self._links
 
     def local(self, *, timeout: float | None = 30.0, seed: int | None = None) -> TableHandle:
-        """The ordinary handle of this node's shard. After that shard's restart, ask again."""
-        links, pauses = self._open_links(), Pauses(timeout)
+        """Returns the ordinary handle of this node's shard. After that shard's restart, ask again.
+
+        Args:
+            timeout: How long to wait for a shard that is down.
+            seed: Makes the handle's draws repeatable.
+
+        Raises:
+            TableNotFoundError: This node has no shard.
+            ServerStoppedError: Its shard stayed down.
+
+        Example:
+            >>> key = replay.local().insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> len(replay)
+            1
+        """
+        links = self._open_links()
+        pauses = Pauses(timeout)
         while True:
             links.ask(links.nearby() or links.all, "ping")
-            if (handle := self._attach_nearby(seed)) is not None:
+            handle = self._attach_nearby(seed)
+            if handle is not None:
                 return handle
             if not links.nearby():
                 raise TableNotFoundError(
@@ -88,35 +119,73 @@ class ClusterHandle:
                 f"table {self._config.name!r} holds {items.kind}, so it takes steps through "
                 f"handle.local().stream(), not {call}()"
             )
-        if (local := self._local) is not None:
+        local = self._local
+        if local is not None:
             try:
                 local._running()
                 return local
             except ServerStoppedError:
                 pass
         links.current()
-        self._local = local = self._attach_nearby()
+        local = self._attach_nearby()
+        self._local = local
         return local
 
     def insert(
         self, item: Nest, priority: float | None = None, *, timeout: float | None = None
     ) -> int:
-        """Into this node's shard or, where there is none, into the others in turn."""
-        if (local := self._local_for_writing("insert")) is not None:
+        """Inserts an item into this node's shard or, where there is none, into the others in turn.
+
+        Args:
+            item: A nest that fits the signature.
+            priority: By default, the highest in the shard that gets the item, or 1.
+            timeout: How long to wait for a rate limiter. None waits for ever.
+
+        Returns:
+            The item's key.
+
+        Raises:
+            ServerStoppedError: The shard was lost on the way, and may or may not have the item.
+        """
+        local = self._local_for_writing("insert")
+        if local is not None:
             return local.insert(item, priority, timeout=timeout)
         keys = self._writer.write(item, (), priority, Pauses(timeout, self._open_links))
         return int(keys[0])
 
     def extend(self, items: Nest, priorities: Any = None, *, timeout: float | None = None) -> Keys:
-        """If it raises on the way, the error's `keys` are those of the items that went in."""
-        if (local := self._local_for_writing("extend")) is not None:
+        """Inserts many items, into the shards that `insert` would choose.
+
+        Args:
+            items: A nest with a leading batch axis.
+            priorities: One for all items or one each. By default, as for `insert`.
+            timeout: How long to wait for the rate limiters. None waits for ever.
+
+        Returns:
+            The keys. After an error, its `keys` are those of the items that went in.
+        """
+        local = self._local_for_writing("extend")
+        if local is not None:
             return local.extend(items, priorities, timeout=timeout)
         return self._writer.write(items, (None,), priorities, Pauses(timeout, self._open_links))
 
     def sample(
         self, batch_size: int, *, out: Nest = None, timeout: float | None = None
     ) -> ReplaySample:
-        """A whole batch. What it has drawn when it raises goes into this handle's next one."""
+        """Draws a batch from all the shards.
+
+        Args:
+            batch_size: How many items.
+            out: A nest of arrays, shaped like the data, to fill in place.
+            timeout: How long to wait for the rate limiters. None waits for ever.
+
+        Returns:
+            A `ReplaySample`, whose probabilities and sizes are those of the whole table.
+
+        Raises:
+            DeadlineExceededError: The time ran out. What was drawn comes with the next batch.
+            TableFinishedError: The table is finished, and has too few samples left.
+        """
         self._open_links()
         count = _core.batch_size(batch_size)
         outputs = None if out is None else Outputs(self._format.output, out, count)
@@ -137,9 +206,20 @@ class ClusterHandle:
         drop_last: bool = False,
         timeout: float | None = None,
     ) -> Batches:
-        """Until every shard is finished and drained.
+        """Returns an iterator of batches, which ends when every shard is finished and drained.
 
-        With `prefetch`, a thread draws up to that many ahead, half of them with each call.
+        Args:
+            batch_size: How many items make a batch.
+            prefetch: A thread draws up to this many batches ahead, half of them with each call.
+            drop_last: Whether to drop a last batch that is smaller.
+            timeout: How long to wait for each batch. None waits for ever.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> batches = replay.batches(32, prefetch=16)
+            >>> next(batches).data["obs"].shape
+            (32, 3)
+            >>> batches.close()
         """
         self._open_links()
         ahead = whole_number("prefetch", prefetch, 0)
@@ -150,10 +230,20 @@ class ClusterHandle:
     def update_priorities(
         self, keys: Any, priorities: Any, *, wait: bool = True, timeout: float | None = None
     ) -> int | None:
-        """Returns how many of the keys were live, which those of a lost shard are not.
+        """Sets the priorities of items, each in its own shard.
 
-        Without `wait` it returns None, and other nodes get their part with this handle's next call
-        to them, or after 50 ms.
+        Args:
+            keys, priorities: Arrays of one shape.
+            wait: If False, other nodes get their part with this handle's next call to them, or
+                after 50 ms.
+            timeout: How long to wait for a silent shard, if that is longer than `patience`.
+
+        Returns:
+            How many of the keys were live, which those of a lost shard are not. Without `wait`,
+            None.
+
+        Raises:
+            TypeError, ValueError: A key or a priority is bad. No shard has changed.
         """
         _check_timeout(timeout)
         keys, priorities = checked_keys(keys), checked_priorities(self._config, priorities)
@@ -173,7 +263,15 @@ class ClusterHandle:
         return None
 
     def delete(self, keys: Any, *, timeout: float | None = None) -> int:
-        """Returns how many of the keys were live, which those of a lost shard are not."""
+        """Removes items, each from its own shard.
+
+        Args:
+            keys: The items' keys.
+            timeout: How long to wait for a silent shard, if that is longer than `patience`.
+
+        Returns:
+            How many of the keys were live, which those of a lost shard are not.
+        """
         _check_timeout(timeout)
         keys = checked_keys(keys)
         calls = [link.start("delete", keys[own]) for link, own in self._owners(keys)]
@@ -182,15 +280,30 @@ class ClusterHandle:
     def _owners(self, keys: Array) -> Iterator[tuple[Link, Array]]:
         numbers = keys // KEYS_PER_SHARD
         for link in self._open_links().working():
-            if np.count_nonzero(own := numbers == link.number):
+            own = numbers == link.number
+            if np.count_nonzero(own):
                 yield link, own
 
     def _total(self, calls: list[Call], timeout: float | None) -> int:
-        self._links.settle(calls, timeout)
+        self._links.await_answers(calls, timeout)
         return sum(call.value() or 0 for call in calls)
 
     def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        """Each shard writes a checkpoint of its own within `path`, as its node sees that folder."""
+        """Has each shard write a checkpoint of its own.
+
+        Args:
+            path: The folder for them all, as each shard's node sees it.
+            timeout: How long to wait for a silent shard, and for a shard's lock.
+
+        Raises:
+            ServerStoppedError: A shard is lost.
+            DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
+
+        Example:
+            >>> replay.save("saved")
+            >>> import os; sorted(os.listdir("saved"))
+            ['shard-0-of-2', 'shard-1-of-2']
+        """
         _check_timeout(timeout)
         places = self._open_links().places("nothing was saved", timeout)
         saving.on_each(places, saving.save, self._config.name, absolute_path(path), timeout)
@@ -202,7 +315,22 @@ class ClusterHandle:
         allow_pickle: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """Replaces the contents. No shard loads until all have checked their part."""
+        """Replaces the contents with a checkpoint, once every shard has checked its part.
+
+        Args:
+            path: A folder that `save` wrote, with as many shards.
+            allow_pickle: Needed for a table of Python objects, since sampling one can run any code.
+            timeout: How long to wait for a silent shard, and for a shard's lock.
+
+        Raises:
+            ServerStoppedError: A shard is lost.
+            DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
+            CheckpointError: A part is damaged, or does not fit.
+
+        Example:
+            >>> replay.save("saved")
+            >>> replay.load("saved")
+        """
         _check_timeout(timeout)
         places = self._open_links().places("nothing was loaded", timeout)
         arguments = (self._config.name, absolute_path(path), allow_pickle)
@@ -212,12 +340,28 @@ class ClusterHandle:
         self._links.ask_all("ping")
 
     def finish(self, *, timeout: float | None = None) -> None:
-        """Ends the run on every shard."""
+        """Ends the run on every shard.
+
+        Args:
+            timeout: How long to wait for a silent shard, if that is longer than `patience`.
+
+        Raises:
+            ServerStoppedError: A shard is lost.
+            DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
+        """
         _check_timeout(timeout)
         self._open_links().require_all("finish", "not every shard was finished", timeout)
 
     def reset(self, *, timeout: float | None = None) -> None:
-        """Empties and reopens every shard."""
+        """Empties and reopens every shard.
+
+        Args:
+            timeout: How long to wait for a silent shard, if that is longer than `patience`.
+
+        Raises:
+            ServerStoppedError: A shard is lost.
+            DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
+        """
         _check_timeout(timeout)
         links = self._open_links()
         self._sampler.forget()
@@ -225,23 +369,29 @@ class ClusterHandle:
 
     @property
     def info(self) -> ClusterInfo:
+        """The state of each shard, and the sums over those that answer."""
         return cluster_info(self._open_links(), self._config, self.signature)
 
     @property
     def signature(self) -> Nest:
+        """The table's nest of `Spec`s, or None if it has none."""
         return self._schema and self._schema.signature
 
     def __len__(self) -> int:
-        """Without the items of lost shards."""
+        """Counts the items, without those of lost shards."""
         return sum(link.status.size for link in self._open_links().fresh())
 
     def close(self) -> None:
-        """Delivers the updates that were not waited for. Iterators that it made live on."""
+        """Delivers the updates that were not waited for, and ends calls that wait for a limiter.
+
+        Iterators that the handle has made live on.
+        """
         self._closed = True
         local, self._local = self._local, None
         if local is not None:
             local.close()
-        self._links.settle([call for link in self._links.all if (call := link.flush())])
+        calls = [link.flush() for link in self._links.all]
+        self._links.await_answers([call for call in calls if call])
 
     def __enter__(self) -> ClusterHandle:
         return self

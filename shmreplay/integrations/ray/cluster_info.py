@@ -14,12 +14,25 @@ from shmreplay.integrations.ray.links import Links
 
 @dataclass(frozen=True)
 class ShardInfo:
-    """Of a lost shard, `table` is None, `fault` says why, and the rest is as last heard."""
+    """The state of one shard. For a lost shard, it is what was last heard.
+
+    Attributes:
+        number: The shard's place among the server's nodes.
+        node_id: Ray's id of the node that it is on.
+        server: Its server's name, for `shmreplay.attach` and the command line on that node.
+        table: Its `TableInfo`, or None if it is lost.
+        fault: Why it counts as lost, or None.
+        restarted: Whether it has died and come back.
+        restored_from: Where its items came from at its start: "memory", a path or None.
+
+    Example:
+        >>> [shard.table.current_size for shard in replay.info.shards]
+        [0, 0]
+    """
 
     number: int
     node_id: str
     server: str
-    """Its server's name, for `shmreplay.attach` and the command line on its node."""
     table: TableInfo | None
     fault: str | None
     restarted: bool
@@ -28,13 +41,21 @@ class ShardInfo:
 
 @dataclass(frozen=True)
 class ClusterInfo(TableInfo):
-    """The counts and `max_size` are sums over the shards that answered."""
+    """A `TableInfo` whose counts and `max_size` are sums over the shards that answered.
+
+    Attributes:
+        shards: A `ShardInfo` for each shard.
+
+    Example:
+        >>> len(replay.info.shards), replay.info.lost
+        (2, ())
+    """
 
     shards: tuple[ShardInfo, ...] = ()
 
     @property
     def lost(self) -> tuple[int, ...]:
-        """The numbers of the shards that did not."""
+        """The numbers of the shards that did not answer."""
         return tuple(shard.number for shard in self.shards if shard.table is None)
 
 
@@ -42,7 +63,8 @@ def cluster_info(links: Links, config: TableConfig, signature: Any) -> ClusterIn
     totals: collections.Counter[str] = collections.Counter()
     shards = []
     for call in links.ask_all("counters"):
-        link, table = call.link, None
+        link = call.link
+        table = None
         if answer := call.value():
             totals.update(answer[0])
             table = make_info(config, signature, *answer)

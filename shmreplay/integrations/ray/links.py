@@ -33,7 +33,7 @@ _MOST_INLINE_BYTES = 9 << 20
 
 
 def require_cluster() -> None:
-    """Otherwise Ray would start a cluster of its own accord."""
+    """Raises unless Ray is connected, as it would otherwise start a cluster of its own."""
     if not ray.is_initialized():
         raise RuntimeError("this process is not connected to Ray; call ray.init() first")
 
@@ -44,7 +44,10 @@ def this_node() -> str:
 
 
 class Call:
-    """Once `done`, `result` is what the operation returned or raised, or None if it was lost."""
+    """One operation on one shard. Once `done`, `result` is its result, its error or None.
+
+    None means that the shard was lost.
+    """
 
     def __init__(self, link: Link, references: list[Any], work: tuple[Any, ...] = ()) -> None:
         self.link, self.references, self.work = link, references, work
@@ -62,8 +65,10 @@ class Link:
     """The way to one shard: shared memory while it is on this node and well, else its actor."""
 
     def __init__(self, plan: Plan, table: str, number: int, actor: Any) -> None:
-        self.number, self.server = number, plan.server_name(number)
-        self._table, self._actor = table, actor
+        self.number = number
+        self.server = plan.server_name(number)
+        self._table = table
+        self._actor = actor
         self.node: str = plan.homes[number]
         self.restarted = False
         self.restored_from: str | None = None
@@ -75,7 +80,7 @@ class Link:
         self.attachment: Attachment | None = None
         self._direct: ShardTable | None = None
         self.has_ended = actor is None
-        """For good. A call that is under way when an actor dies says so even if Ray restarts it."""
+        """Whether the actor is gone for good, which only a call made after its death can show."""
         self._died_at = math.inf
         self._methods: dict[int, Any] = {}
         self._probe: Call | None = None
@@ -84,7 +89,10 @@ class Link:
         self._lock = threading.RLock()
 
     def start(self, operation: str, *arguments: Any, reply_bytes: int = 0) -> Call:
-        """Deferred updates go along. `collect` makes direct calls, while the others travel."""
+        """Begins a call, and sends the deferred updates with it.
+
+        A call to this node's shard is made later, by `collect`, while the others travel.
+        """
         if direct := self._direct:
             return Call(self, [], (direct, operation, arguments))
         if self._actor is None:
@@ -102,6 +110,7 @@ class Link:
             return Call(self, references if parts > 1 else [references])
 
     def defer(self, update: Update) -> None:
+        """Keeps an update for the next call, or for a timer."""
         if self._direct:
             self.complete(self.start("update", *update))
             return
@@ -113,6 +122,7 @@ class Link:
                 self._timer = timer
 
     def flush(self) -> Call | None:
+        """Sends the deferred updates now, if there are any."""
         with self._lock:
             timer, self._timer = self._timer, None
             if timer:
@@ -120,7 +130,7 @@ class Link:
             return self.start("ping") if self._deferred and ray.is_initialized() else None
 
     def complete(self, call: Call) -> None:
-        """For a direct call, or one that Ray has ready."""
+        """Makes a direct call, or takes an answer that Ray has ready."""
         if call.work:
             direct, operation, arguments = call.work
             status, call.result = direct.serve([], operation, arguments)
@@ -139,6 +149,7 @@ class Link:
         self.note(call, status)
 
     def note(self, call: Call, status: tuple[Any, ...] | str) -> None:
+        """Records the shard's status or fault, unless a later call has told of it."""
         with self._lock:
             if call.began < self.heard_at:
                 return
@@ -179,7 +190,8 @@ def collect(calls: Sequence[Call], timeout: float | None) -> None:
     for call in calls:
         if call.work and not call.done:
             call.link.complete(call)
-    if travelling := [call for call in calls if not call.done]:
+    travelling = [call for call in calls if not call.done]
+    if travelling:
         require_cluster()
         references = [reference for call in travelling for reference in call.references]
         missing = set(ray.wait(references, num_returns=len(references), timeout=timeout)[1])
@@ -189,13 +201,13 @@ def collect(calls: Sequence[Call], timeout: float | None) -> None:
 
 
 class Links:
-    """One for each shard."""
+    """The links to all the shards of a table."""
 
     def __init__(self, plan: Plan, table: str, actors: list[Any]) -> None:
         self.all = [Link(plan, table, number, actor) for number, actor in enumerate(actors)]
         self._plan = plan
 
-    def settle(self, calls: Sequence[Call], timeout: float | None = None) -> None:
+    def await_answers(self, calls: Sequence[Call], timeout: float | None = None) -> None:
         """Waits for answers for the patience, or a longer timeout. A silent shard is then lost."""
         waited = seconds(max(timeout or 0, self._plan.patience))
         collect(calls, waited)
@@ -207,11 +219,11 @@ class Links:
         self, links: Sequence[Link], operation: str, timeout: float | None = None
     ) -> list[Call]:
         calls = [link.start(operation) for link in links]
-        self.settle(calls, timeout)
+        self.await_answers(calls, timeout)
         return calls
 
     def working(self) -> list[Link]:
-        """Those not known to be lost. Never waits."""
+        """Returns the links that are not known to be lost, without waiting."""
         for link in self.all:
             if link.fault is not None:
                 link.probe()
@@ -221,27 +233,28 @@ class Links:
         return links
 
     def current(self, since: float | None = None, empty_since: float = -math.inf) -> list[Link]:
-        """The working ones, each with a status from after `since`: by default, a recent one.
+        """Returns the working links, each with a status from after `since`, or a recent one.
 
         One that had nothing to give must also have said so after `empty_since`.
         """
         since = time.monotonic() - _OLDEST_STATUS if since is None else since
         links = self.working()
-        doubtful = [
+        stale = [
             link
             for link in links
             if link.attachment
             or link.heard_at < since
             or (link.heard_at < empty_since and not (link.status.credit and link.status.mass))
         ]
-        self.ask(doubtful, "ping")
+        self.ask(stale, "ping")
         return [link for link in links if link.fault is None]
 
     def fresh(self) -> list[Link]:
+        """Returns the working links, having asked each for its status."""
         return self.current(math.inf)
 
     def nearby(self) -> list[Link]:
-        """Those last heard of on this node: first its own, then any that Ray has moved here."""
+        """Returns the links to this node: its own shard, then any that Ray has moved here."""
         node = this_node()
         links = [link for link in self.all if link.node == node]
         return sorted(links, key=lambda link: self._plan.homes[link.number] != node)

@@ -81,7 +81,8 @@ class RemoteWriter:
     def _next_with_room(self, pauses: Pauses, missing: int) -> Link:
         links = self._links.current()
         for looks in itertools.count():
-            if ready := [link for link in links if link.status.room and not link.status.finished]:
+            ready = [link for link in links if link.status.room and not link.status.finished]
+            if ready:
                 break
             if looks and links and all(link.status.finished for link in links):
                 raise TableFinishedError(f"table {self._config.name!r} is finished")
@@ -93,7 +94,7 @@ class RemoteWriter:
     def _send(self, link: Link, pauses: Pauses, *arguments: Any) -> tuple[Any, ReplayError | None]:
         call = link.start("extend", *arguments)
         left = pauses.left()
-        self._links.settle([call], math.inf if left is None else left)
+        self._links.await_answers([call], math.inf if left is None else left)
         if call.value() is None:  # To send them elsewhere could insert them twice.
             raise (ServerStoppedError if call.done else DeadlineExceededError)(
                 f"shard {link.number} of table {self._config.name!r} was lost during a write "

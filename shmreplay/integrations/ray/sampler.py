@@ -30,7 +30,7 @@ _INFO_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int32)
 
 
 class Sampler:
-    """Whatever a shard has given is kept until it is handed out, whichever call drew it."""
+    """Draws from all the shards, and keeps what they have given until some call hands it out."""
 
     def __init__(
         self, links: Links, config: TableConfig, item_format: Format, seed: int | None
@@ -57,7 +57,7 @@ class Sampler:
         or_rest: bool = False,
         while_waiting: Callable[[], object] = lambda: None,
     ) -> list[ReplaySample]:
-        """One batch, or up to `most` if no wait is needed for them.
+        """Draws one batch, or up to `most` if no wait is needed for them.
 
         With `or_rest`, a finished table gives whatever it has left. `while_waiting` may raise.
         """
@@ -106,9 +106,10 @@ class Sampler:
             self._unanswered = []
 
     def _drawable(self, since: float | None, began: float) -> list[Link]:
-        """No weight could make up for a shard left out, so old news never leaves one out.
+        """Returns the shards to draw from.
 
-        A shard that owes an answer is asked for no more, which keeps a queue in order.
+        No weight could make up for a shard left out, so an old status never leaves one out. A shard
+        that owes an answer is asked for no more, which keeps a queue in order.
         """
         owing = [call.link for call in self._unanswered]
         links = [link for link in self._links.current(since, began) if link not in owing]
@@ -123,8 +124,10 @@ class Sampler:
         return bool(links) and not self._unanswered and all(link.status.finished for link in links)
 
     def _advance(self, links: list[Link], batch_size: int, most: int, or_rest: bool) -> None:
+        """Draws a round, if the limiters allow whole batches or pieces are needed."""
         held, credit = self._held.count, _credit(links)
-        if whole := min((held + credit) // batch_size, most, _core.MAX_BATCH // batch_size):
+        whole = min((held + credit) // batch_size, most, _core.MAX_BATCH // batch_size)
+        if whole:
             self._round(links, whole * batch_size - held)
         elif credit and (
             or_rest if self._is_finished(links) else self._needs_pieces(links, batch_size - held)
@@ -150,17 +153,17 @@ class Sampler:
                 link.start("draw", part, int(seed * 2**53), reply_bytes=part * self._item_bytes)
             )
         calls = self._unanswered[owed:]
-        self._links.settle(calls)
+        self._links.await_answers(calls)
         self._keep([pair for pair in zip(calls, expected, strict=True) if pair[0].done])
 
     def _keep_late_answers(self) -> None:
-        """Each is a round of its own, in which its shard was the only one."""
+        """Keeps the answers that have come since their round, each as a round of its own."""
         collect(self._unanswered, 0)
         for call in [call for call in self._unanswered if call.done]:
             self._keep([(call, 1.0)])
 
     def _keep(self, answers: list[tuple[Call, float]]) -> None:
-        """Takes each call with the count that was expected of it.
+        """Keeps the items of a round, given each call with the count that was expected of it.
 
         A shard that turns out to be lost, or to allow less, gives that much on average however its
         count was rounded. The shares of the others grow by what it did not give.

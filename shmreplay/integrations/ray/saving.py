@@ -27,9 +27,14 @@ _SHARD_FOLDER = re.compile(r"shard-[0-9]+-of-([0-9]+)")
 
 
 def shard_folder(root: str, number: int, shards: int) -> str:
-    """A key names its shard, so items cannot be dealt out among another number of them."""
-    for name in os.listdir(root) if os.path.isdir(root) else ():
-        if (match := _SHARD_FOLDER.fullmatch(name)) and int(match[1]) != shards:
+    """Returns the folder of one shard's checkpoint.
+
+    A key names its shard, so a root that was saved by another number of shards is refused.
+    """
+    names = os.listdir(root) if os.path.isdir(root) else []
+    for name in names:
+        match = _SHARD_FOLDER.fullmatch(name)
+        if match and int(match[1]) != shards:
             raise CheckpointError(
                 f"{root!r} holds the checkpoints of {match[1]} shards, and this server has "
                 f"{shards}; start as many with nodes=, or choose another path"
@@ -84,7 +89,7 @@ def _run(work: Callable[..., None], *arguments: Any) -> None:
 
 
 def on_each(places: list[tuple[str, str]], work: Callable[..., None], *arguments: Any) -> None:
-    """Given each shard's node and server. Waits for them all, and raises the first one's error."""
+    """Runs `work` on each (node, server), waits for them all, and raises the first error."""
     tasks = [
         _run.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
             work, Shard(server, number, len(places)), *arguments

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
 
 class ShardActor:
-    """Has one thread, so that each caller's calls take effect in their order."""
+    """Owns one shard's server. It has one thread, so each caller's calls keep their order."""
 
     def __init__(self, plan: Plan, number: int, tables: list[Table], checkpointer: Any) -> None:
         for table in tables:
@@ -61,12 +61,12 @@ class ShardActor:
         self._keep_running()
 
     def _keep_running(self) -> None:
-        """Ray restarts this process, but not a coordinator, nor an actor whose start failed."""
+        """Starts the server if it has ended, since Ray restarts only this process."""
         if self._server and not self._server._coordinator.runs():
-            ended, self._server, self._restarted = self._server, None, True
-            with contextlib.suppress(
-                Exception
-            ):  # of its last checkpoint, and no reason not to go on
+            ended, self._server = self._server, None
+            self._restarted = True
+            # An error is that of its last checkpoint, and no reason not to start again.
+            with contextlib.suppress(Exception):
                 ended.stop()
         if self._server or not self._next_start.passed():
             return
@@ -91,7 +91,7 @@ class ShardActor:
         return self._failure
 
     def call(self, request: bytes, parts: int) -> bytes | list[bytes]:
-        """Ray passes bytes as they are, which is faster than its own serialization."""
+        """Serves a pickled request. Ray passes bytes faster than it serializes objects."""
         table, *work = pickle.loads(request)
         self._keep_running()
         if self._server is None:
@@ -106,7 +106,8 @@ class ShardActor:
         return [reply[part * step : (part + 1) * step] for part in range(parts)]
 
     def stop(self) -> None:
-        server, self._server, self._next_start = self._server, None, Deadline(None)
+        server, self._server = self._server, None
+        self._next_start = Deadline(None)
         self._failure = RuntimeError("it was stopped")
         try:
             if server:

@@ -43,7 +43,7 @@ class Status(NamedTuple):
 
 
 class ShardTable:
-    """No operation waits for the limiter, so that a blocked caller never holds up the actor."""
+    """The operations on one shard. None waits for the limiter, so none holds up the actor."""
 
     def __init__(self, attachment: Attachment) -> None:
         assert attachment.format
@@ -55,7 +55,10 @@ class ShardTable:
     def serve(
         self, updates: list[Update], operation: str, arguments: tuple[Any, ...]
     ) -> tuple[tuple[Any, ...] | str, Any]:
-        """The fields of a `Status`, or why the shard is of no use; and the result or the error."""
+        """Applies the updates, and then runs the operation.
+
+        Returns the fields of a `Status` or why the shard is of no use, and the result or the error.
+        """
         result = None
         try:
             for update in updates:
@@ -90,9 +93,10 @@ class ShardTable:
         return True
 
     def draw(self, count: int, seed: int) -> tuple[int, list[Any]]:
-        """How many samples were allowed, and the columns of up to `count`: info, then data."""
+        """Draws up to `count` items. Returns how many were allowed, and the columns of a batch."""
         allowed = self._credit()
-        if not (count := min(count, allowed)):
+        count = min(count, allowed)
+        if not count:
             return allowed, []
         try:
             pinned = self._core.draw(_core.Random(seed), count, 0, piecewise=True)
@@ -109,7 +113,7 @@ class ShardTable:
     def extend(
         self, count: int, fixed: list[Array], blobs: Any, priorities: Array | None
     ) -> tuple[Any, ReplayError | None]:
-        """The keys of the items that went in, and the error, unless it is the limiter's."""
+        """Inserts what fits. Returns those keys, and the error unless it is the limiter's."""
         row = self._format.row
         packer = row.list_packer(row.fixed)
         try:

@@ -45,9 +45,31 @@ _Actor: Any = ray.remote(  # type: ignore[call-overload]
 class ShardedServer:
     """Starts a Ray actor on each node, which owns an ordinary `Server` with all the tables.
 
-    `nodes` are Ray's node ids, by default those of all live nodes. A shard that takes more than
-    `patience` seconds to answer counts as lost until it does. `timeout` is for the start. The
-    shards end on `stop()`, or with this process.
+    The shards end on `stop()`, or with this process. Call `ray.init()` first.
+
+    Args:
+        tables: The tables. `max_size` and the rate limiter apply to each shard.
+        checkpointer: A `DefaultCheckpointer`, in whose folder each shard keeps its checkpoints.
+        name: `attach("NAME/TABLE")` finds a table within the Ray namespace.
+        nodes: The "NodeID"s of `ray.nodes()` that get a shard. By default, every live node.
+        patience: The seconds that a shard may take to answer, before it counts as lost until it
+            does.
+        timeout: The seconds that the shards may take to start.
+
+    Raises:
+        ValueError: A table has no right meaning across shards, or the name is taken.
+        DeadlineExceededError: A shard did not start in time.
+
+    Example:
+        >>> from shmreplay import Table, checkpointers
+        >>> from shmreplay.integrations.ray import ShardedServer
+        >>> checkpointer = checkpointers.DefaultCheckpointer("run-1")
+        >>> tables = [Table.queue("unrolls", 100)]
+        >>> server = ShardedServer(tables, checkpointer=checkpointer, name="impala", patience=30)
+        >>> key = server.attach("unrolls").insert([1, 2, 3])
+        >>> server.checkpoint()
+        '/.../run-1'
+        >>> server.stop()
     """
 
     def __init__(
@@ -112,6 +134,7 @@ class ShardedServer:
 
     @property
     def name(self) -> str:
+        """The name that `attach` finds the server by."""
         return self._plan.name
 
     def _running(self) -> list[Any]:
@@ -120,10 +143,24 @@ class ShardedServer:
         return self._actors
 
     def attach(self, table: str, *, seed: int | None = None) -> ClusterHandle:
+        """Returns a `ClusterHandle` of one of the server's tables.
+
+        Args:
+            table: The table's name.
+            seed: Makes the handle's draws repeatable.
+
+        Raises:
+            TableNotFoundError: The server has no such table.
+        """
         return ClusterHandle(self._plan, table, self._running(), seed)
 
     def checkpoint(self) -> str:
-        """Has every shard save its tables now, and returns the checkpointer's folder."""
+        """Has every shard save its tables now, and returns the checkpointer's folder.
+
+        Raises:
+            ValueError: The server has no checkpointer.
+            ServerStoppedError: A shard is lost.
+        """
         if self._checkpointer is None:
             raise ValueError("this server has no checkpointer=; give it one, or use handle.save")
         links = Links(self._plan, next(iter(self._plan.tables)), self._running())
@@ -131,9 +168,9 @@ class ShardedServer:
         return self._checkpointer.path
 
     def stop(self) -> None:
-        """Returns when the shards that answer have freed everything. Can be repeated.
+        """Ends the shards, and waits until those that answer have freed everything.
 
-        Raises the error of a last checkpoint that failed.
+        It can be repeated. It raises the error of a last checkpoint that failed.
         """
         if os.getpid() != self._owner_pid:
             return
@@ -150,8 +187,9 @@ class ShardedServer:
             for actor in actors:  # The coordinator of one that was silent ends with it.
                 ray.kill(actor)
         pauses = Pauses(self._plan.patience)
-        while self.name in _shard_actors() and pauses.sleep():  # so that the name can be reused
-            pass
+        while self.name in _shard_actors():  # so that the name can be reused
+            if not pauses.sleep():
+                break
         for stop in stops:
             try:
                 ray.get(stop)
@@ -191,7 +229,7 @@ def _checked_nodes(nodes: Sequence[str] | None) -> list[str]:
 
 
 def _shard_actors() -> dict[str, dict[int, str]]:
-    """The names of the actors in this Ray namespace, by server and shard."""
+    """Lists the names of the actors in this Ray namespace, by server and shard."""
     servers: dict[str, dict[int, str]] = {}
     for name in ray.util.list_named_actors():
         server, _, number = name.removeprefix(_ACTOR_PREFIX).partition("/")
@@ -201,9 +239,23 @@ def _shard_actors() -> dict[str, dict[int, str]]:
 
 
 def attach(table: str, *, timeout: float | None = 10.0, seed: int | None = None) -> ClusterHandle:
-    """Finds "SERVER/TABLE", or the "TABLE" of the server that was given no name.
+    """Finds a sharded table in this process's Ray namespace.
 
-    It looks in this process's Ray namespace, and waits up to `timeout` seconds.
+    Args:
+        table: "SERVER/TABLE", or the "TABLE" of the server that was given no name.
+        timeout: The seconds to wait for it to appear. None waits for ever.
+        seed: Makes the handle's draws repeatable.
+
+    Returns:
+        A `ClusterHandle`.
+
+    Raises:
+        TableNotFoundError: It did not appear. The message lists the servers that there are.
+
+    Example:
+        >>> from shmreplay.integrations.ray import attach
+        >>> attach("replay")
+        ClusterHandle('default/replay', shards=2)
     """
     if not isinstance(table, str):
         raise TypeError(f"a table is found by its name, not by a {type(table).__name__}")
@@ -229,7 +281,7 @@ def attach(table: str, *, timeout: float | None = 10.0, seed: int | None = None)
 
 
 def _ask_for_plan(actors: list[Any], deadline: Deadline) -> Plan | None:
-    """From whichever shard answers first."""
+    """Returns the plan from whichever shard answers first, or None if none does."""
     asked = [actor.plan.remote() for actor in actors]
     while asked:
         left = deadline.left()
