@@ -43,7 +43,17 @@ NEVER_CONSTRUCTED = {
     *("TableInfo", "ClusterInfo", "ShardInfo", "Config", "WorkerError", "Handle"),
 }
 # The source modules, or packages, whose docstrings are not checked yet.
-UNCHECKED = ("shmreplay",)
+UNCHECKED = (
+    "shmreplay.checkpointers",
+    "shmreplay.data",
+    "shmreplay.handle.reservation",
+    "shmreplay.handle.streams",
+    "shmreplay.handle.table_handle",
+    "shmreplay.integrations.gymnasium",
+    "shmreplay.integrations.torch",
+    "shmreplay.server",
+    "shmreplay.storage",
+)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import Array
 
-FOREIGN = 2
+_FOREIGN = int(_core.Form.foreign)  # NumPy compares with a plain int much faster
 
 
 class DescribedItem(NamedTuple):
@@ -27,7 +27,7 @@ class DescribedItem(NamedTuple):
     item: Nest
     leaves: list[Any]
     form: int
-    """Which leaves have a time axis in Reverb's calls. It is never FOREIGN."""
+    """Which leaves have a time axis in Reverb's calls. It is never `foreign`."""
 
 
 class MixedBatch(NamedTuple):
@@ -42,7 +42,7 @@ class MixedBatch(NamedTuple):
 
 def describes_itself(schema: Schema | None, forms: Any) -> Any:
     """Says which items of these forms describe themselves, in a table with this schema."""
-    return (forms == FOREIGN) | (schema is None)
+    return (forms == _FOREIGN) | (schema is None)
 
 
 def encode_foreign(item: Nest, form: int) -> Pieces:
@@ -54,7 +54,7 @@ def decode_item(blob: Array, form: int) -> DescribedItem:
     """Reads an item that describes itself, given the form that the table keeps for it."""
     schema, leaves = described.decode_flat(blob)
     item = schema.unflatten(leaves)
-    if form != FOREIGN:
+    if form != _FOREIGN:
         return DescribedItem(item, leaves, form)
     own_form, item = item
     return DescribedItem(item, leaves[1:], int(own_form))
@@ -63,12 +63,15 @@ def decode_item(blob: Array, form: int) -> DescribedItem:
 def read_pinned(attachment: Attachment, pinned: _core.Pinned, *, unpickle: bool) -> MixedBatch:
     """Copies pinned items of a live table, whether or not they fit its signature."""
     core, item_format = attachment.core, attachment.format
-    assert item_format
+    if item_format is None:  # nothing has been inserted yet
+        return MixedBatch(np.arange(0), [], {})
     forms = pinned.forms()
+    if attachment.schema is not None and _FOREIGN not in forms.tobytes():
+        leaves = item_format.gather(core, pinned, None, unpickle)
+        return MixedBatch(np.arange(len(forms)), leaves, {})
     alone = describes_itself(attachment.schema, forms)
-    fitting_places, places = (~alone).nonzero()[0], alone.nonzero()[0]
-    if not len(places):
-        return MixedBatch(fitting_places, item_format.gather(core, pinned, None, unpickle), {})
+    places = np.flatnonzero(alone)
+    fitting_places = np.flatnonzero(~alone)
     rows = pinned.rows()  # only a table whose items are single rows gets this far
     items = map(decode_item, core.copy_blobs(rows[places]), forms[places].tolist())
     leaves = []

@@ -119,7 +119,7 @@ class TableBatches(Batches):
         core = self._attachment.core
         reason = core.missing_for_sample(max(1, self._batch_size - self._pieces.count))
         holder = core.lock_holder()
-        if holder and _is_stopped(holder):
+        if holder > 0 and _is_stopped(holder):  # another PID namespace's is negative
             reason = f"process {holder} holds its lock and is stopped; resume or kill it"
         return DeadlineExceededError(
             f"timed out after {self._timeout:g} s waiting for a batch from table "

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmreplay import _core
 from shmreplay.common.arguments import Deadline, whole_number
 from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.data.nests import Nest
+from shmreplay.data.values import as_array
 from shmreplay.errors import SignatureError
 from shmreplay.handle.info import TableInfo
 from shmreplay.replay_sample import ReplaySample, SampleInfo
@@ -27,6 +29,7 @@ from shmreplay.reverb.writer import StepCopier, Writer
 __all__ = ["Client", "Writer"]
 
 _KEY_LIMIT = np.uint64(2**63)
+_WIDE_KEY_TYPES = frozenset({int, np.uint64, np.int64})
 
 
 class Client:
@@ -274,6 +277,10 @@ class Client:
 
 
 def _as_keys(keys: Iterable[int]) -> NDArray[np.uint64]:
+    keys = list(keys)
+    if not _WIDE_KEY_TYPES.issuperset(map(type, keys)):
+        for dtype in {as_array(key).dtype for key in keys if hasattr(key, "dtype")}:
+            _core.checked_keys(np.zeros(1, dtype))  # which refuses keys that have lost bits
     numbers = list(map(operator.index, keys))
     if numbers and not (min(numbers) >= 0 and max(numbers) < 2**64):
         raise TypeError("keys are unsigned 64-bit integers, as sampling gives them")

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay._core import Form
 from shmreplay.data.nests import Path
 from shmreplay.data.values import Array
-from shmreplay.reverb import forms, leaves
+from shmreplay.reverb import leaves
 from shmreplay.reverb.destination import Episode
 from shmreplay.reverb.leaves import Kind, Value
 
@@ -184,5 +185,6 @@ def collect(columns: list[Any]) -> tuple[list[Value], int, list[Episode]]:
             raise ValueError(f"column {len(values)} of the trajectory is empty")
     if not values:
         raise ValueError("a trajectory needs at least one column")
-    form = forms.WHOLE if squeezed == len(values) else forms.MIXED if squeezed else forms.STEPS
-    return values, form, list(episodes)
+    if squeezed == len(values):
+        return values, Form.fitting, list(episodes)
+    return values, Form.mixed if squeezed else Form.steps, list(episodes)

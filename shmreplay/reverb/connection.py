@@ -88,7 +88,7 @@ class Connection:
         return handle
 
     def ends_with_this_process(self) -> bool:
-        return self._server is not None and self._server.owner_pid == os.getpid()
+        return self._server is not None and self._server.is_owned_by(os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.address,)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmreplay import _core
+from shmreplay._core import Form
 from shmreplay.data import described, mixed
 from shmreplay.data.blobs import Pieces
 from shmreplay.data.formats import Format
@@ -17,7 +18,7 @@ from shmreplay.data.spec import Spec
 from shmreplay.data.values import as_array, object_array
 from shmreplay.errors import SignatureError
 from shmreplay.handle.table_handle import TableHandle
-from shmreplay.reverb import forms, leaves
+from shmreplay.reverb import leaves
 from shmreplay.reverb.leaves import Value
 
 
@@ -107,7 +108,7 @@ class Destination:
             raise SignatureError(fault)
         else:
             blob = mixed.encode_foreign(structure.unflatten(values), form)
-            form = forms.FOREIGN
+            form = Form.foreign
         return Item(self, NO_LEAVES.packer, [], [blob], priority, form, tokens)
 
     def _format(self, structure: _core.Structure, values: list[Value], priority: float) -> Format:
@@ -149,7 +150,7 @@ class Destination:
         """Encodes whole steps as an item. The signature may describe a step, or the item."""
         if len(steps) == 1:
             try:
-                return self.make_item(structure, steps[0], forms.ONE_STEP, priority, episodes, True)
+                return self.make_item(structure, steps[0], Form.one_step, priority, episodes, True)
             except SignatureError:
                 if not self.misfit(steps[0]):
                     raise
@@ -159,7 +160,7 @@ class Destination:
             leaves.stack(column, f"leaf {number} of the steps")
             for number, column in enumerate(zip(*steps, strict=True))
         ]
-        return self.make_item(structure, columns, forms.STEPS, priority, episodes, False)
+        return self.make_item(structure, columns, Form.steps, priority, episodes, False)
 
 
 def _encode(

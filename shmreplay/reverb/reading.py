@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from shmreplay import _core
+from shmreplay._core import Form
 from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.formats import Format
@@ -12,7 +13,7 @@ from shmreplay.data.ragged import Ragged
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, is_boxed
 from shmreplay.data.values import Array
-from shmreplay.reverb import forms, leaves
+from shmreplay.reverb import leaves
 
 
 class StoredItem(NamedTuple):
@@ -22,14 +23,14 @@ class StoredItem(NamedTuple):
     form: int
 
     def whole(self) -> list[Array]:
-        if self.form == forms.ONE_STEP:
+        if self.form == Form.one_step:
             return [column[None] for column in self.columns]
         return self.columns
 
     def steps(self) -> list[list[Array]]:
-        if self.form in (forms.WHOLE, forms.ONE_STEP):
+        if self.form in (Form.fitting, Form.one_step):
             return [self.columns]
-        if self.form == forms.MIXED or len(set(map(len, self.columns))) > 1:
+        if self.form == Form.mixed or len(set(map(len, self.columns))) > 1:
             raise ValueError(
                 f"an item whose columns differ in length, with shapes "
                 f"{[column.shape for column in self.columns]}, cannot be split into steps; use "
@@ -52,7 +53,7 @@ def item_schema(attachment: Attachment) -> Schema | None:
 
 def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[StoredItem]:
     batch = mixed.read_pinned(attachment, pinned, unpickle=True)
-    item_forms = [forms.STEPS] * len(pinned) if has_steps(attachment) else pinned.forms().tolist()
+    item_forms = [Form.steps] * len(pinned) if has_steps(attachment) else pinned.forms().tolist()
     items = []
     row = 0
     for place, form in enumerate(item_forms):

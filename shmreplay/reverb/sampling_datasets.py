@@ -10,6 +10,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from shmreplay import _core
+from shmreplay._core import Form
 from shmreplay.common.arguments import Deadline, whole_number
 from shmreplay.common.threads import call_locked
 from shmreplay.data import nests
@@ -21,7 +22,7 @@ from shmreplay.errors import DeadlineExceededError, SignatureError, TableFinishe
 from shmreplay.handle.batches import PartialBatch, TableBatches
 from shmreplay.handle.table_handle import TableHandle
 from shmreplay.replay_sample import ReplaySample, SampleInfo
-from shmreplay.reverb import forms, leaves, reading
+from shmreplay.reverb import leaves, reading
 from shmreplay.reverb.backlog import seconds_of
 from shmreplay.reverb.connection import Connection
 from shmreplay.reverb.dataset import Chained, Dataset
@@ -222,10 +223,10 @@ class TimestepDataset(_SampleDataset):
     _of_steps = True
 
     def _elements(self, item: reading.StoredItem) -> list[list[Array]]:
-        if item.form == forms.WHOLE and not self._fits(item.columns):
+        if item.form == Form.fitting and not self._fits(item.columns):
             # The handle does not say which axis is time, but the specs do.
             timed = all(column.ndim for column in item.columns)
-            item = reading.StoredItem(item.columns, forms.STEPS if timed else forms.WHOLE)
+            item = reading.StoredItem(item.columns, Form.steps if timed else Form.fitting)
         return [self._checked(step) for step in item.steps()]
 
 
@@ -305,7 +306,7 @@ class _TrajectoryBatches(TableBatches):
             self._gathers = reading.gathers_as(item_format, dataset._specs)
             if self._gathers and item_format.direct:
                 self._packer = item_format.row.packer_as(dataset._numbers)
-        if self._gathers and forms.FOREIGN not in pinned.forms().tobytes():
+        if self._gathers and Form.foreign not in pinned.forms().tobytes():
             return item_format.gather(attachment.core, pinned, None, True)
         items = [dataset._elements(item)[0] for item in reading.read_items(attachment, pinned)]
         return list(map(leaves.stack, zip(*items, strict=True), dataset._names))

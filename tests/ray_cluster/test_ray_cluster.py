@@ -302,15 +302,28 @@ def test_updates_and_deletes_reach_the_shard_of_each_key(server):
     wait_until(lambda: far.get(keys[2]).info.priority == [11])
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0, 1e300, "high"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, -1.0, 1e300, "high", 1j])
 def test_one_bad_priority_changes_no_shard(server, bad):
     replay, near, far = opened(server, "prioritized")
     keys = [near.insert(0, 1.0), far.insert(1, 1.0)]
     with pytest.raises((ValueError, TypeError)) as alone:
         far.update_priorities(keys, [5.0, bad])
-    with pytest.raises(alone.type, match="priorit"):
+    with pytest.raises(alone.type) as sharded:
         replay.update_priorities(keys, [5.0, bad])
+    assert str(sharded.value).replace(".0", "") == str(alone.value).replace(".0", "")
     assert near.get(keys).info.priority == far.get(keys).info.priority == [1]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "float64"])
+def test_keys_that_have_lost_bits_are_refused_as_on_one_machine(server, dtype):
+    replay, near, _ = opened(server, "prioritized")
+    keys = near.extend([0, 1], 1.0).astype(dtype)
+    with pytest.raises(TypeError) as alone:
+        near.delete(keys)
+    for call in (lambda: replay.delete(keys), lambda: replay.update_priorities(keys, [2, 2])):
+        with pytest.raises(TypeError) as sharded:
+            call()
+        assert str(sharded.value) == str(alone.value)
 
 
 def test_both_handles_take_the_arguments_of_their_protocol(server):

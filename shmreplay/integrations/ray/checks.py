@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.data.values import Array, as_array
 from shmreplay.engine.config import TableConfig
 
@@ -40,20 +41,15 @@ def check_shardable(config: TableConfig) -> None:
 
 
 def checked_keys(keys: Any) -> Array:
+    """Returns the keys as int64, or raises as a local handle would."""
     array = as_array(keys)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"keys must be integers, as insert and sample give them, not {array.dtype}")
-    array = array.astype(np.int64, copy=False)
-    if array.size and array.min() < 0:
-        raise ValueError("keys lie between 0 and 2**63; one of these does not")
-    return array
+    return _core.checked_keys(array).reshape(array.shape)
 
 
 def checked_priorities(config: TableConfig, priorities: Any) -> Array:
-    array = as_array(priorities)
-    if not np.can_cast(array.dtype, np.float64):
-        raise TypeError(f"priorities must be real numbers, not {array.dtype}")
-    array = array.astype(np.float64, copy=False)
+    """Returns the priorities as float64, or raises as a local handle of this table would."""
+    given = as_array(priorities)
+    array = _core.checked_priorities(given).reshape(given.shape)
     if not array.size:
         return array
     lowest, highest = float(array.min()), float(array.max())

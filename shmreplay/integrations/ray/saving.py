@@ -16,7 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shmreplay.checkpoint import fitting
-from shmreplay.checkpoint.reading import Checkpoint
+from shmreplay.checkpoint.reading import Checkpoint, read_checkpoint
 from shmreplay.checkpointers import DefaultCheckpointer
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.checkpointing import request_checkpoint
@@ -66,9 +66,14 @@ def save(shard: Shard, table: str, root: str, timeout: float | None) -> None:
 
 
 def verify(shard: Shard, table: str, root: str, allow_pickle: bool) -> None:
-    saved = Checkpoint(shard.folder(root)).table(table)
-    fitting.check_fit(saved, TableHandle(shard.server, table)._attached(), allow_pickle)
-    saved.verify()
+    attachment = TableHandle(shard.server, table)._attached()
+
+    def check(found: Checkpoint) -> None:
+        saved = found.table(table)
+        fitting.check_fit(saved, attachment, allow_pickle)
+        saved.verify()
+
+    read_checkpoint(shard.folder(root), check)
 
 
 def load(shard: Shard, table: str, root: str, allow_pickle: bool, timeout: float | None) -> None:

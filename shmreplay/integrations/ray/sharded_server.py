@@ -61,11 +61,16 @@ class ShardedServer:
         DeadlineExceededError: A shard did not start in time.
 
     Example:
+        >>> import ray
         >>> from shmreplay import Table, checkpointers
         >>> from shmreplay.integrations.ray import ShardedServer
-        >>> checkpointer = checkpointers.DefaultCheckpointer("run-1")
-        >>> tables = [Table.queue("unrolls", 100)]
-        >>> server = ShardedServer(tables, checkpointer=checkpointer, name="impala", patience=30)
+        >>> server = ShardedServer(
+        ...     [Table.queue("unrolls", 100)],
+        ...     checkpointer=checkpointers.DefaultCheckpointer("run-1"),
+        ...     name="impala",
+        ...     nodes=[ray.get_runtime_context().get_node_id()],
+        ...     patience=30,
+        ... )
         >>> key = server.attach("unrolls").insert([1, 2, 3])
         >>> server.checkpoint()
         '/.../run-1'
