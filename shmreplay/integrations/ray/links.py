@@ -15,7 +15,7 @@ from ray.exceptions import ActorDiedError, RayError
 
 from shmreplay.common.arguments import Deadline, seconds
 from shmreplay.common.log import logger
-from shmreplay.common.threads import start_thread
+from shmreplay.common.threads import Wakeup, start_thread
 from shmreplay.coordinator import finding
 from shmreplay.data.attachment import Attachment
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError
@@ -85,7 +85,8 @@ class Link:
         self._methods: dict[int, Any] = {}
         self._probe: Call | None = None
         self._deferred: list[Update] = []
-        self._timer: threading.Timer | None = None
+        self._timer: Wakeup | None = None
+        """Ends the wait of the thread that is to send the deferred updates."""
         self._lock = threading.RLock()
 
     def start(self, operation: str, *arguments: Any, reply_bytes: int = 0) -> Call:
@@ -117,16 +118,21 @@ class Link:
         with self._lock:
             self._deferred.append(update)
             if self._timer is None:
-                timer = threading.Timer(_LONGEST_DEFERRAL, self.flush)
-                start_thread(timer)
+                timer = Wakeup()
+                start_thread(threading.Thread(target=self._flush_later, args=[timer]))
                 self._timer = timer
+
+    def _flush_later(self, timer: Wakeup) -> None:
+        was_flushed = timer.wait(_LONGEST_DEFERRAL)
+        if not was_flushed:
+            self.flush()
 
     def flush(self) -> Call | None:
         """Sends the deferred updates now, if there are any."""
         with self._lock:
             timer, self._timer = self._timer, None
             if timer:
-                timer.cancel()
+                timer.notify()
             return self.start("ping") if self._deferred and ray.is_initialized() else None
 
     def complete(self, call: Call) -> None:
