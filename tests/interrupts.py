@@ -46,13 +46,13 @@ def interrupts_at(place, call):
     return False
 
 
-def each_place(least=5):
+def each_place(step=1):
     """`for interrupt in each_place():` goes on until `interrupt(call)` has no place left."""
     outcomes = [True]
-    for place in itertools.count():
+    for place in itertools.count(step=step):
         yield lambda call, place=place: outcomes.append(interrupts_at(place, call))
         if not outcomes[-1]:
-            assert place >= least
+            assert place >= 5
             return
 
 

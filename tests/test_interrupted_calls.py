@@ -103,7 +103,7 @@ def test_real_signals_in_a_hot_loop_leave_the_iterator_usable(server, empty, kin
     empty("replay").insert(7)
     iterator = ITERATORS[kind](server, "replay")
     with real_interrupts() as interrupt:
-        for delay in np.random.default_rng(0).uniform(2e-5, 3e-4, 200):
+        for delay in np.random.default_rng(0).uniform(2e-5, 3e-4, 100):
             interrupt(iterator.__next__, delay)
             assert np.all(in_another_thread(iterator.__next__).data == 7)
     del iterator

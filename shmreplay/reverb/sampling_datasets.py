@@ -12,7 +12,6 @@ import numpy as np
 from shmreplay import _core
 from shmreplay._core import Form
 from shmreplay.common.arguments import Deadline, whole_number
-from shmreplay.common.threads import call_locked
 from shmreplay.data import nests
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
@@ -29,6 +28,7 @@ from shmreplay.reverb.dataset import Chained, Dataset
 
 Self = TypeVar("Self", bound="_SampleDataset")
 
+_KEY_DTYPE = np.dtype(np.uint64)
 _NO_DEADLINE = Deadline(None)
 
 
@@ -270,7 +270,8 @@ class _Sampler:
         if batch is None:
             return None
         self._left -= count
-        return ReplaySample(_reverb_info(batch.info), batch.data)
+        info, data = batch
+        return ReplaySample(_reverb_info(info), data)
 
 
 class _TrajectoryBatches(TableBatches):
@@ -288,7 +289,8 @@ class _TrajectoryBatches(TableBatches):
 
     def __next__(self) -> ReplaySample:
         # Unlike the handle's, it works after a fork, and a timeout ends it.
-        return call_locked(self._in_use, self._complete_batch, _NO_DEADLINE)
+        with self._in_use:
+            return self._complete_batch(_NO_DEADLINE)
 
     def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
         piece = self._sampler.read_if_ready(self._packer, most) if self._packer else None
@@ -321,7 +323,9 @@ class _TrajectoryBatches(TableBatches):
 
 
 def _reverb_info(info: SampleInfo) -> SampleInfo:
-    return SampleInfo(info[0].view(np.uint64), *info[1:])
+    """Gives the keys Reverb's type."""
+    key, probability, table_size, priority, times_sampled = info
+    return SampleInfo(key.view(_KEY_DTYPE), probability, table_size, priority, times_sampled)
 
 
 def _limit(name: str, value: int) -> int:

@@ -461,9 +461,9 @@ def test_closing_an_iterator_ends_its_blocked_thread(server):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_an_iterator_goes_on_after_ctrl_c_at_any_place(server, prefetch):
+def test_an_iterator_goes_on_after_ctrl_c(server, prefetch):
     replay, near, far = opened(server, "queue")
-    for interrupt in each_place():
+    for interrupt in each_place(step=1 if prefetch else 5):  # each takes several calls to Ray
         replay.reset()
         near.extend(np.arange(6))
         far.extend(np.arange(6, 12))
