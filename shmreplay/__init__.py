@@ -48,10 +48,12 @@ if TYPE_CHECKING:
     from shmreplay import structured_writer as structured
     from shmreplay.handle.info import TableInfo
     from shmreplay.handle.protocol import Handle
-    from shmreplay.reverb.client import Client, Writer
+    from shmreplay.reverb.client import Client
+    from shmreplay.reverb.columns import TrajectoryColumn
     from shmreplay.reverb.pattern_dataset import PatternDataset
     from shmreplay.reverb.sampling_datasets import TimestepDataset, TrajectoryDataset
-    from shmreplay.reverb.trajectory_writer import TrajectoryColumn, TrajectoryWriter
+    from shmreplay.reverb.trajectory_writer import TrajectoryWriter
+    from shmreplay.reverb.writer import Writer
 else:
     _LATE_CLASSES = {
         "Client": "reverb.client",
@@ -59,10 +61,10 @@ else:
         "PatternDataset": "reverb.pattern_dataset",
         "TableInfo": "handle.info",
         "TimestepDataset": "reverb.sampling_datasets",
-        "TrajectoryColumn": "reverb.trajectory_writer",
+        "TrajectoryColumn": "reverb.columns",
         "TrajectoryDataset": "reverb.sampling_datasets",
         "TrajectoryWriter": "reverb.trajectory_writer",
-        "Writer": "reverb.client",
+        "Writer": "reverb.writer",
     }
     _LATE_MODULES = (
         "client",

@@ -1,12 +1,11 @@
-"""Reverb's path to `shmreplay.reverb.structured_writer`."""
+"""Reverb's patterns, and the writer that applies them. Also known as `structured`."""
 
-from shmreplay.reverb.structured_writer import (
+from shmreplay.reverb.patterns import (
     Condition,
     Config,
     Pattern,
     PatternTransform,
     ReferenceStep,
-    StructuredWriter,
     constant_priority_fn,
     create_config,
     create_reference_step,
@@ -15,6 +14,7 @@ from shmreplay.reverb.structured_writer import (
     td_error,
     unpack_pattern,
 )
+from shmreplay.reverb.structured_writer import StructuredWriter
 
 __all__ = [
     "Condition",

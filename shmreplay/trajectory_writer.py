@@ -1,5 +1,6 @@
 """Reverb's path to `shmreplay.reverb.trajectory_writer`."""
 
-from shmreplay.reverb.trajectory_writer import TrajectoryColumn, TrajectoryWriter
+from shmreplay.reverb.columns import TrajectoryColumn
+from shmreplay.reverb.trajectory_writer import TrajectoryWriter
 
 __all__ = ["TrajectoryColumn", "TrajectoryWriter"]

@@ -26,8 +26,6 @@ from shmreplay.reverb.structured_writer import StructuredWriter
 from shmreplay.reverb.trajectory_writer import TrajectoryWriter
 from shmreplay.reverb.writer import StepCopier, Writer
 
-__all__ = ["Client", "Writer"]
-
 _KEY_LIMIT = np.uint64(2**63)
 _WIDE_KEY_TYPES = frozenset({int, np.uint64, np.int64})
 

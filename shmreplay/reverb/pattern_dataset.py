@@ -11,8 +11,6 @@ from shmreplay.reverb.cutter import Cutter
 from shmreplay.reverb.dataset import Chained, Dataset
 from shmreplay.reverb.patterns import Config, checked_configs, require_alike
 
-__all__ = ["PatternDataset", "pattern_dataset_with_info"]
-
 
 class PatternDataset(Dataset):
     """Yields the items that a `StructuredWriter` would make of some steps, with no server.

@@ -1,4 +1,4 @@
-"""Reverb's writer that makes items by itself, from patterns. Also known as `structured`."""
+"""Reverb's writer that makes items by itself, from patterns."""
 
 from __future__ import annotations
 
@@ -9,37 +9,7 @@ from shmreplay.reverb.backlog import Backlog
 from shmreplay.reverb.columns import collect
 from shmreplay.reverb.connection import Connection
 from shmreplay.reverb.cutter import Cutter
-from shmreplay.reverb.patterns import (
-    Condition,
-    Config,
-    Pattern,
-    PatternTransform,
-    ReferenceStep,
-    checked_configs,
-    constant_priority_fn,
-    create_config,
-    create_reference_step,
-    infer_signature,
-    pattern_from_transform,
-    td_error,
-    unpack_pattern,
-)
-
-__all__ = [
-    "Condition",
-    "Config",
-    "Pattern",
-    "PatternTransform",
-    "ReferenceStep",
-    "StructuredWriter",
-    "constant_priority_fn",
-    "create_config",
-    "create_reference_step",
-    "infer_signature",
-    "pattern_from_transform",
-    "td_error",
-    "unpack_pattern",
-]
+from shmreplay.reverb.patterns import Config, checked_configs
 
 
 class StructuredWriter:

@@ -8,12 +8,10 @@ from typing import Any
 from shmreplay.common.arguments import whole_number
 from shmreplay.data.nests import Nest
 from shmreplay.reverb.backlog import Backlog, may_flush_after
-from shmreplay.reverb.columns import TrajectoryColumn, collect
+from shmreplay.reverb.columns import collect
 from shmreplay.reverb.connection import Connection
 from shmreplay.reverb.history import History
 from shmreplay.reverb.leaves import Flattener, outline
-
-__all__ = ["TrajectoryColumn", "TrajectoryWriter"]
 
 
 class TrajectoryWriter:

@@ -2,6 +2,7 @@
 
 import subprocess
 import threading
+import time
 
 import pytest
 from reverb_support import drain
@@ -28,6 +29,7 @@ PRELUDE = """
         from shmreplay.reverb import backlog
 
         backlog.EXIT_PATIENCE = backlog._SLICE = 0.02
+        backlog.MOST_ITEMS = 50
 """
 
 
@@ -71,7 +73,12 @@ def test_an_exit_handler_can_read_with_old_iterators_and_new_ones(module_server,
 def test_a_daemon_threads_writer_does_not_keep_the_process(module_server, fresh, has_reader):
     table = fresh("short_queue")
     queue = module_server.attach(table)
-    reader = threading.Thread(target=lambda: has_reader and list(queue.batches(1)))
+
+    def read_slowly():
+        for _ in queue.batches(1) if has_reader else ():
+            time.sleep(0.002)  # so that the backlog never empties by itself
+
+    reader = threading.Thread(target=read_slowly)
     reader.start()
     program = (
         PRELUDE
@@ -79,7 +86,7 @@ def test_a_daemon_threads_writer_does_not_keep_the_process(module_server, fresh,
     be_impatient()
     written = threading.Semaphore(0)
     threading.Thread(target=write, args=[itertools.count(), written.release], daemon=True).start()
-    for _ in range(500):
+    for _ in range(40):
         written.acquire()
     """
     )
