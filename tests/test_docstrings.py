@@ -44,15 +44,9 @@ NEVER_CONSTRUCTED = {
 }
 # The source modules, or packages, whose docstrings are not checked yet.
 UNCHECKED = (
-    "shmreplay.checkpointers",
-    "shmreplay.data",
     "shmreplay.handle.reservation",
     "shmreplay.handle.streams",
     "shmreplay.handle.table_handle",
-    "shmreplay.integrations.gymnasium",
-    "shmreplay.integrations.torch",
-    "shmreplay.server",
-    "shmreplay.storage",
 )
 
 
