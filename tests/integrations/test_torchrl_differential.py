@@ -15,7 +15,7 @@ from support import make_table
 pytest.importorskip("torchrl")
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
 from tensordict.utils import is_non_tensor
 from torchrl.data import (
     LazyTensorStorage,
@@ -247,6 +247,26 @@ def test_items_of_a_lazy_stack_may_differ_in_length(new_table):
     buffer = ReplayBuffer(new_table())
     buffer.extend(lazy_stack([TensorDict({"tokens": torch.arange(n)}) for n in (1, 3)]))
     assert [row.tolist() for row in buffer[:]["tokens"].unbind()] == [[0], [0, 1, 2]]
+
+
+def test_a_tensorclass_is_read_as_a_tensordict_of_its_fields(new_table):
+    @tensorclass
+    class Note:
+        score: torch.Tensor
+        text: str
+
+    buffer, note = ReplayBuffer(new_table()), Note(torch.ones(2, 3), "a", batch_size=[2, 3])
+    buffer.extend(TensorDict({"note": note}, [2]))
+    found = buffer[:]["note"]
+    assert (found.batch_size, found["score"].sum()) == ((2, 3), 6)
+    assert found.get("text").tolist() == [["a"] * 3] * 2
+
+
+def test_a_whole_item_may_be_a_lazy_stack_of_agents(new_table):
+    buffer = ReplayBuffer(new_table(), item_ndim=1)
+    agents = lazy_stack([numbers(0, 2), numbers(2, 2).set("more", torch.ones(2))], 1)
+    buffer.extend(agents)
+    assert contents(buffer[:]) == contents(agents)
 
 
 def test_only_non_tensor_values_other_than_text_are_pickled(new_table):

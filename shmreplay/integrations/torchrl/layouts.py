@@ -7,7 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    is_tensorclass,
+)
 
 from shmreplay.data import nests
 from shmreplay.data.nests import Nest
@@ -38,9 +44,11 @@ def layout_of(data: Any, nest: Nest, lead_axes: int) -> Layout:
         return Layout(shape, names, nest.axis - lead_axes, children)
     children = {}
     if isinstance(nest, dict):
+        # A tensorclass's own `get` would unwrap its non-tensor values.
+        entries = dict(data.items()) if is_tensorclass(data) else data
         for key, child in nest.items():
             if isinstance(child, dict | Members) or getattr(child, "dtype", None) == np.object_:
-                children[key] = layout_of(data.get(key), child, lead_axes)
+                children[key] = layout_of(entries.get(key), child, lead_axes)
     return Layout(shape, names, None, children)
 
 
