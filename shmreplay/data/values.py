@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array as array_module
+import itertools
 import math
 import numbers
 import sys
@@ -48,8 +49,8 @@ def as_array(value: Any) -> Array:
 
 def _is_list(value: Any) -> bool:
     """Whether NumPy reads it element by element, as it does a list."""
-    if isinstance(value, list | tuple):
-        return True
+    if isinstance(value, (list, tuple, np.ndarray)):  # faster than a check against Sequence
+        return not isinstance(value, np.ndarray)
     return isinstance(value, Sequence) and not isinstance(value, _READ_WHOLE)
 
 
@@ -70,9 +71,19 @@ def _read_elements(value: Any, axes: int) -> Any:
             return value
     if axes == 0:
         raise ValueError("it has more levels of lists than the shape has axes")
-    if _SCALAR_TYPES.issuperset(map(type, value)):
+    if _is_plain(value, axes):
         return value
     return [_read_elements(part, axes - 1) for part in value]
+
+
+def _is_plain(values: Any, axes: int) -> bool:
+    """Whether a list holds only scalars, lists of scalars or arrays. It spares a Python loop."""
+    types = set(map(type, values))
+    if types == {np.ndarray}:
+        return not any(dtype.hasobject for dtype in {part.dtype for part in values})
+    if axes > 1 and types <= {list, tuple}:
+        types = set(map(type, itertools.chain.from_iterable(values)))
+    return types <= _SCALAR_TYPES
 
 
 def rows_of(value: Any) -> Any:
@@ -139,6 +150,8 @@ def check_size(size: int, name: str) -> None:
 
 def _numbers(value: Any, dtype: np.dtype[Any], shape: Lead) -> Array:
     """Reads the value as an array of numbers, which has yet to be cast to the dtype."""
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return value
     if value is None or isinstance(value, str | bytes | Mapping):
         raise TypeError(f"it is {'None' if value is None else 'a ' + type(value).__name__}")
     # One level too many is let through, to get the error that shows both shapes.

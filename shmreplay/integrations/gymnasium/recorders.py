@@ -168,12 +168,15 @@ class _Fields:
             for name in ("reward", "terminated", "truncated")
             if not getattr(self.declared.get(name), "shape", ())
         }
+        self._converted = {*self._spaces, *self._scalars}.intersection(self._names)
 
     def of(self, step: Step) -> Nest:
         """Returns what to store for this step."""
         if step.final_observation is not None and "next_observation" in self._names:
             step = step._replace(next_observation=self._with_final_observations(step))
-        fields = {name: self.convert(name, getattr(step, name)) for name in self._names}
+        fields = {name: getattr(step, name) for name in self._names}
+        for name in self._converted:
+            fields[name] = self.convert(name, fields[name])
         if step.extras is None:
             fields.pop("extras", None)
         return self._transform(fields) if self._transform else fields

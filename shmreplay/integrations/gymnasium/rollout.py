@@ -108,7 +108,7 @@ class Rollout:
         resetting, self._ended = self._ended, None
         stepped = None if resetting is None else ~resetting
         self._starting = resetting
-        reward = _converted(reward, np.float64)
+        reward = _converted(reward, float)
         terminated, truncated = _converted(terminated, bool), _converted(truncated, bool)
         self._returns += self._total(reward)
         self._lengths += 1
@@ -176,8 +176,10 @@ class Rollout:
         return self.observation, where
 
 
-def _converted(value: Any, dtype: Any) -> Any:
+def _converted(value: Any, dtype: type[float | bool]) -> Any:
     """Converts a reward or a flag to an array, a Python scalar, or a dict of them by agent."""
+    if isinstance(value, float | int):
+        return dtype(value)
     if isinstance(value, Mapping):
         return {agent: _converted(part, dtype) for agent, part in value.items()}
     array = as_array(value).astype(dtype, copy=False)
