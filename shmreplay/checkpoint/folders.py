@@ -40,8 +40,8 @@ def data_folder(folder: str) -> str | None:
     """Returns the path of the data folder that the checkpoint's manifest names now."""
     if not is_checkpoint(folder):
         return None
-    name = manifest.parse(os.path.join(folder, manifest.NAME)).get("data")
-    return os.path.join(folder, name) if isinstance(name, str) else None
+    name = str(manifest.parse(os.path.join(folder, manifest.NAME)).get("data"))
+    return os.path.join(folder, name) if _DATA.fullmatch(name) else None
 
 
 @contextlib.contextmanager

@@ -91,7 +91,8 @@ def _resolve(name: str) -> tuple[Record | None, str]:
     if server and table in server.table_names():
         return server, table
     chosen = os.environ.get(SERVER_VARIABLE)
-    return live_server(chosen) if chosen else _nearest_server(name), name
+    server = live_server(chosen) if chosen else _nearest_server(name)
+    return server, name
 
 
 def _nearest_server(table: str) -> Record | None:

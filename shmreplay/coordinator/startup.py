@@ -103,7 +103,7 @@ def plan(request: dict[str, Any], survivor: Record | None) -> Record:
         tables=table_fields,
         segment_numbers=numbers,
         pid_namespace=registry.pid_namespace(),
-        checkpoint_folder=request["checkpoints"]["folder"],
+        checkpoint_folder=os.path.realpath(request["checkpoints"]["folder"]),
     )
 
 

@@ -12,16 +12,8 @@ from shmreplay.common.arguments import LARGEST_COUNT
 from shmreplay.errors import OutOfSpaceError
 from shmreplay.storage import segments
 
-SELECTOR_KINDS = (
-    "uniform",
-    "prioritized",
-    "fifo",
-    "lifo",
-    "min_heap",
-    "max_heap",
-    "without_replacement",
-)
-ITEM_KINDS = ("windows", "episodes", "transitions")
+SELECTOR_KINDS = tuple(_core.SelectorKind.__members__)
+ITEM_KINDS = tuple(_core.ItemKind.__members__)
 KEY_SPAN = 2**63
 
 _SPARE_SLOTS = 1 << 22  # for items that are being written, or are evicted and still pinned
@@ -51,7 +43,7 @@ class ItemsConfig(NamedTuple):
 
     kind: str
     length: int
-    """Of a window; of the longest episode item; n_step."""
+    """A window's length, the most steps in an episode's item, or a transition's n_step."""
     stride: int = 1
     pad: bool = False
     discount: float = 1.0
@@ -62,6 +54,8 @@ class ItemsConfig(NamedTuple):
 
 @dataclass(frozen=True)
 class TableConfig:
+    """A table's definition. Pickles and checkpoints hold its fields, so they keep their names."""
+
     name: str
     sampler: SelectorConfig
     remover: SelectorConfig
@@ -124,8 +118,8 @@ class TableConfig:
         return _core.EngineConfig(
             max_size=self.max_size,
             max_times_sampled=self.max_times_sampled,
-            sampler=(SELECTOR_KINDS.index(self.sampler.kind), self.sampler.exponent),
-            remover=(SELECTOR_KINDS.index(self.remover.kind), self.remover.exponent),
+            sampler=(_core.SelectorKind[self.sampler.kind], self.sampler.exponent),
+            remover=(_core.SelectorKind[self.remover.kind], self.remover.exponent),
             limiter=self.limiter,
             sequenced=self.items is not None,
             slot_limit=slots,

@@ -343,6 +343,7 @@ def test_a_full_dev_shm_allows_a_checkpoint_and_refuses_a_load_that_does_not_fit
 
 
 def test_two_servers_that_share_a_folder_are_warned(serve, tmp_path, capfd):
-    for _ in range(2):
-        serve(make_table(), checkpointer=DefaultCheckpointer(tmp_path))
+    (tmp_path / "alias").symlink_to(tmp_path)
+    for folder in (tmp_path, tmp_path / "alias"):
+        serve(make_table(), checkpointer=DefaultCheckpointer(folder))
     assert capfd.readouterr().err.count("each will prune the other's") == 1

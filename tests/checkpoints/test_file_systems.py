@@ -37,7 +37,7 @@ def run_on(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("way", ["no-locks", "busy-rename", "silly-unlink"])
+@pytest.mark.parametrize("way", ["no-locks", "busy-rename silly-unlink"])
 def test_saving_pruning_loading_and_memmap_work(run_on, way):
     code = """
         place = storage.Memmap(f"{folder}/files")
