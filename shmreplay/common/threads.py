@@ -53,17 +53,18 @@ class Wakeup:
         return self._lock.acquire(True, -1 if timeout is None else timeout)
 
 
-def start_thread(thread: threading.Thread) -> None:
-    """Starts the thread from a short-lived one, where no signal handler runs.
+def start_thread(make_thread: Callable[[], threading.Thread]) -> None:
+    """Makes and starts a thread from a short-lived one, where no signal handler runs.
 
-    `Thread.start` waits on an Event. Interrupted there, it can block the new thread for good.
+    `Thread.start` waits on an Event. Interrupted there, it can block the new thread for good. And
+    dropping a Thread runs a callback, which would swallow the interrupt. Always pass `daemon=`.
     """
     done = Wakeup()
     errors: list[Exception] = []
 
     def start() -> None:
         try:
-            thread.start()
+            make_thread().start()
         except Exception as error:
             errors.append(error)
         done.notify()

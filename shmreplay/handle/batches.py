@@ -189,7 +189,7 @@ class PrefetchedBatches(Batches):
         self._thread = threading.Thread(
             target=self._queue.fill, name="shmreplay prefetch", daemon=True
         )
-        start_thread(self._thread)
+        start_thread(lambda: self._thread)
 
     def _draw(self, timeout: float | None) -> ReplaySample:
         patience = None if timeout is None else max(timeout, _WAKE_UP_TIME)

@@ -23,6 +23,7 @@ EXIT_PATIENCE = 5.0
 """How long a process that is ending waits for an item of a writer that was not closed."""
 
 _FAILED_WAITS = (DeadlineExceededError, ServerStoppedError, TableFinishedError)
+_NAME = "shmreplay writer"
 _SLICE = 1.0
 _POLL_AT_EXIT = 0.01
 _WARN_AFTER = 30.0
@@ -180,8 +181,7 @@ class Backlog:
 
     def _start_sender(self, to: Destination) -> None:
         if to not in self._sending and not _process_is_ending():
-            sender = _Sender(target=self._send, args=[to], name="shmreplay writer", daemon=False)
-            start_thread(sender)
+            start_thread(lambda: _Sender(target=self._send, args=[to], name=_NAME, daemon=False))
 
     def _remove_first(self, items: collections.deque[_Queued]) -> None:
         """Forgets an item that has gone in. Needs the lock."""

@@ -119,7 +119,9 @@ class Link:
             self._deferred.append(update)
             if self._timer is None:
                 timer = Wakeup()
-                start_thread(threading.Thread(target=self._flush_later, args=[timer]))
+                start_thread(
+                    lambda: threading.Thread(target=self._flush_later, args=[timer], daemon=False)
+                )
                 self._timer = timer
 
     def _flush_later(self, timer: Wakeup) -> None:
