@@ -97,7 +97,8 @@ class Destination:
         self.core.check_priorities(priority, 1)
         tokens = [episode.token(self) for episode in episodes]
         if [(value.dtype, value.shape) for value in values] == self._fixed_kinds:
-            return Item(self, self._fixed_packer, values, None, priority, form, tokens)
+            fields = (self, self._fixed_packer, values, None, priority, form, tokens)
+            return tuple.__new__(Item, fields)  # the usual case, without Item's Python constructor
         item_format = self._format(structure, values, priority)
         fault = self.misfit(values)
         if self.attachment.schema is None:
