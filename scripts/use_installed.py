@@ -13,7 +13,15 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from shmreplay import Server, Spec, Table, Transitions, rate_limiters, selectors
+from shmreplay import (
+    DeadlineExceededError,
+    Server,
+    Spec,
+    Table,
+    Transitions,
+    rate_limiters,
+    selectors,
+)
 from shmreplay.integrations.gymnasium import Collector
 
 COMMANDS = "ls info top peek metrics doctor serve stop clean save load export".split()  # noqa: SIM905
@@ -36,7 +44,10 @@ def use_the_collector(replay):
 
 
 def use_objects_and_narrow_floats(queue):
-    queue.insert({"function": lambda: 7, "number": 1.5})
+    try:
+        queue.extend({"function": [lambda: 7] * 2, "number": [1.5] * 2}, timeout=0)
+    except DeadlineExceededError as error:  # an error that the core adds to on its way out
+        assert error.keys.tolist() == queue.keys().tolist()
     assert queue.get(queue.keys()).data["function"][0]() == 7
 
 
