@@ -10,6 +10,8 @@ from shmreplay.replay_sample import ReplaySample, SampleInfo
 
 _Array = NDArray[Any]
 _Timeout = float | None
+# Called now and then while a call waits. What it raises ends the wait.
+_WhileWaiting = Callable[[], None] | None
 _Lead = tuple[int | None, ...]
 # For each row, the bytes and C-contiguous arrays that make up its blob.
 _Blobs = Sequence[Sequence[Any]] | None
@@ -28,6 +30,7 @@ class SelectorKind(enum.IntEnum):
     without_replacement = ...
 
 class ItemKind(enum.IntEnum):
+    plain = ...
     windows = ...
     episodes = ...
     transitions = ...
@@ -46,30 +49,44 @@ class Form(enum.IntEnum):
     mixed = ...
     """Only some leaves have a time axis."""
 
+class Source(enum.Enum):
+    """From which of an item's rows a leaf of a batch comes."""
+
+    row = ...
+    window = ...
+    mask = ...
+    observation = ...
+    observation_stack = ...
+    next_observation = ...
+    next_observation_stack = ...
+    action = ...
+    reward = ...
+    bootstrap_discount = ...
+
 def checked_keys(keys: _Array) -> _Array:
     """A flat int64 copy. Raises TypeError or ValueError for what cannot be keys."""
 
-def checked_priorities(priorities: _Array) -> _Array:
-    """A flat float64 copy. Raises TypeError for what are not real numbers."""
+def checked_priorities(priorities: _Array, exponents: Sequence[float] = ()) -> _Array:
+    """A flat float64 copy, checked as a table whose Prioritized selectors have these would."""
 
-def try_lock_byte(fd: int, byte: int, /) -> bool: ...
-def byte_is_locked(fd: int, byte: int, /) -> bool: ...
-def importance_weights(chances: _Array, beta: float, normalize: bool, /) -> _Array: ...
-def batch_size(value: Any, /) -> int:
+def try_lock_byte(fd: int, byte: int) -> bool: ...
+def byte_is_locked(fd: int, byte: int) -> bool: ...
+def importance_weights(chances: _Array, beta: float, normalize: bool) -> _Array: ...
+def batch_size(value: Any) -> int:
     """The value, checked."""
 
 class LifeLine:
     """A descriptor to hold file locks through, which a forked child does not share."""
 
-    def __init__(self, fd: int, /) -> None: ...
+    def __init__(self, fd: int) -> None: ...
     def fd(self) -> int: ...
 
 class Structure:
-    def __init__(self, numbers: Any, /) -> None:
+    def __init__(self, numbers: Any) -> None:
         """From a nest whose leaves are the numbers from 0, each once."""
-    def flatten(self, nest: Any, /, same_types: bool = False) -> list[Any] | None:
+    def flatten(self, nest: Any, same_types: bool = False) -> list[Any] | None:
         """None unless the nest is plainly of this structure."""
-    def unflatten(self, leaves: list[Any], /) -> Any: ...
+    def unflatten(self, leaves: list[Any]) -> Any: ...
 
 class RowPacker:
     def __init__(
@@ -78,21 +95,20 @@ class RowPacker:
         leaves: list[Any],
         flatten: Callable[[Any], list[Any]],
         coerce: Callable[[int, Any, _Lead], _Array],
-        /,
     ) -> None:
-        """Each leaf is (dtype, shape, offset in the row). The functions take the uncommon cases."""
+        """Each leaf is (dtype, shape, offset in a row, Source). The functions take rare cases."""
 
 class BlobPacker:
-    def __init__(self, leaves: list[Any], prefix: bytes, most_bytes: int, /) -> None:
+    def __init__(self, leaves: list[Any], prefix: bytes, most_bytes: int) -> None:
         """Each leaf is (dtype, shape). With dtype None, its value is (lengths, bytes)."""
-    def pack(self, values: list[Any], boxes_are_encoded: bool, /) -> list[Any] | None:
+    def pack(self, values: list[Any], boxes_are_encoded: bool) -> list[Any] | None:
         """The pieces of a blob, or None unless each value can be stored just as it is."""
-    def unpack(self, blob: _Array, start: int, /) -> list[Any]: ...
-    def unpack_run(self, structure: Structure, blobs: list[_Array], items: list[Any], /) -> None:
+    def unpack(self, blob: _Array, start: int) -> list[Any]: ...
+    def unpack_run(self, structure: Structure, blobs: list[_Array], items: list[Any]) -> None:
         """Appends the nests of the blobs from len(items) on, while they have this prefix."""
 
 class Random:
-    def __init__(self, seed: int, /) -> None: ...
+    def __init__(self, seed: int) -> None: ...
 
 class EpisodeToken:
     """A writer's name for one episode in one table."""
@@ -105,21 +121,23 @@ class EngineConfig:
         sampler: tuple[int, float],
         remover: tuple[int, float],
         limiter: tuple[float, int, float, float, bool],
-        sequenced: bool,
+        item_kind: ItemKind,
+        items: Any,
         slot_limit: int,
         row_limit: int,
         full_rows: int,
         max_bytes: int,
+        preallocate: bool,
         key_floor: int,
         key_span: int,
     ) -> None: ...
     def control_bytes(self) -> int: ...
     def full_index_bytes(self) -> int: ...
-    def format(self, control_fd: int, /) -> None: ...
+    def format(self, control_fd: int) -> None: ...
 
 class Engine:
     def __init__(
-        self, name: str, control: int, rows: int, arena: int, bells: list[str], /
+        self, name: str, control: int, rows: int, arena: int, semaphores: list[str]
     ) -> None: ...
 
     # These take no lock.
@@ -127,36 +145,43 @@ class Engine:
     def server_runs(self) -> bool: ...
     def check_server(self) -> None: ...
     def refuse_if_finished(self) -> None: ...
-    def check_priorities(self, priorities: Any, count: int, /) -> None: ...
+    def check_priorities(self, priorities: Any, count: int) -> None: ...
     def signature(self) -> str:
         """Empty until it is published."""
     def size(self) -> int: ...
     def counters(self) -> dict[str, int]: ...
     def finished(self) -> bool: ...
-    def can_insert(self, count: int, /) -> bool: ...
-    def can_sample(self, count: int, /) -> bool: ...
-    def missing_for_sample(self, count: int, /) -> str: ...
+    def can_insert(self, count: int) -> bool: ...
+    def can_sample(self, count: int) -> bool: ...
+    def missing_for_sample(self, count: int) -> str: ...
     def largest_batch(self) -> int: ...
     def waiters(self) -> list[tuple[int, str, int, str]]:
         """Each is (pid, "insert" or "sample", how many, what is missing)."""
     def clients(self) -> list[tuple[int, bool, dict[str, int]]]:
         """Each is (pid, whether it lives, its pins by purpose)."""
     def usage(self) -> dict[str, int]: ...
-    def survey(self, most: int, /) -> tuple[_Array, _Array, _Array]:
+    def survey(self, most: int) -> tuple[_Array, _Array, _Array]:
         """The keys, priorities and ages in seconds of about `most` items."""
-    def lock_holder(self) -> int: ...
-    def gather(self, packer: RowPacker, rows: _Array, out: Any, /) -> Any:
+    def lock_holder(self) -> int:
+        """A pid, or 0. Here and above, that of another PID namespace's process is negated."""
+    def time_lock(self, on: bool) -> tuple[int, int, int]:
+        """This process's holds since the last call: their count, total and longest nanoseconds."""
+    def wake_waiters(self) -> None: ...
+    def gather(self, packer: RowPacker, rows: _Array, out: Any) -> Any:
         """Copies pinned rows; row 0 is zeros. None if `out` cannot be used as it is."""
-    def copy_blobs(self, rows: _Array, /) -> list[Any]:
+    def copy_blobs(self, rows: _Array) -> list[Any]:
         """Copies of the blobs of pinned rows, with None for a row that has none."""
-    def blobs(self, rows: _Array, owner: object, /) -> list[_Array | None]:
+    def blobs(self, rows: _Array, owner: object) -> list[_Array | None]:
         """Read-only views of the blobs of pinned rows, which keep `owner` alive."""
 
     # Writing.
-    def publish_signature(self, text: str, row_bytes: int, timeout: _Timeout, /) -> None: ...
-    def insert(
-        self, random: Random, packer: RowPacker, item: Any, priority: Any, timeout: _Timeout, /
-    ) -> int: ...
+    def publish_signature(
+        self, text: str, row_bytes: int, chunk_bits: int, timeout: _Timeout
+    ) -> None: ...
+    def bind_insert(
+        self, random: Random, packer: RowPacker, while_waiting: _WhileWaiting
+    ) -> Callable[[Any, Any, _Timeout], int]:
+        """Makes `insert(item, priority, timeout)` for items whose leaves all have a fixed size."""
     def insert_any(
         self,
         random: Random,
@@ -167,10 +192,8 @@ class Engine:
         timeout: _Timeout,
         form: int,
         episodes: Sequence[EpisodeToken],
-        /,
-    ) -> int:
-        """Form 2 does not fit the signature, and describes itself in its blob. The others fit, and
-        tell Reverb's calls about time axes."""
+        while_waiting: _WhileWaiting = None,
+    ) -> int: ...
     def extend(
         self,
         random: Random,
@@ -180,7 +203,7 @@ class Engine:
         blobs: _Blobs,
         priorities: Any,
         timeout: _Timeout,
-        /,
+        while_waiting: _WhileWaiting = None,
     ) -> _Array: ...
     def mutate(
         self,
@@ -188,14 +211,19 @@ class Engine:
         keys: _Array | None,
         priorities: _Array | None,
         timeout: _Timeout,
-        /,
     ) -> int: ...
-    def finish(self, timeout: _Timeout, /) -> None: ...
-    def reset(self, timeout: _Timeout, /) -> None: ...
+    def finish(self, timeout: _Timeout) -> None: ...
+    def reset(self, timeout: _Timeout) -> None: ...
 
     # Reading.
     def sample(
-        self, random: Random, packer: RowPacker, count: int, out: Any, timeout: _Timeout, /
+        self,
+        random: Random,
+        packer: RowPacker,
+        count: int,
+        out: Any,
+        timeout: _Timeout,
+        while_waiting: _WhileWaiting,
     ) -> ReplaySample | None:
         """None, having drawn nothing, if `out` cannot be used as it is."""
     def sample_if_ready(
@@ -204,8 +232,7 @@ class Engine:
         packer: RowPacker,
         count: int,
         timeout: _Timeout,
-        while_waiting: Callable[[], None] | None,
-        /,
+        while_waiting: _WhileWaiting,
     ) -> ReplaySample | None:
         """None if the limiter does not admit the batch now, or the table holds a foreign item."""
     def draw(
@@ -213,27 +240,29 @@ class Engine:
         random: Random,
         count: int,
         timeout: _Timeout,
-        /,
         piecewise: bool = False,
         fitting_only: bool = True,
         borrowing: bool = False,
-        while_waiting: Callable[[], None] | None = None,
+        while_waiting: _WhileWaiting = None,
     ) -> Pinned: ...
-    def look_up(self, keys: _Array, timeout: _Timeout, /, fitting_only: bool = True) -> Pinned: ...
-    def keys(self, timeout: _Timeout, /) -> _Array: ...
-    def total_weight(self, timeout: _Timeout, /) -> float: ...
-    def audit(self, timeout: _Timeout, /) -> list[str]:
+    def look_up(self, keys: _Array, timeout: _Timeout, fitting_only: bool = True) -> Pinned: ...
+    def keys(self, timeout: _Timeout, limit: int | None = None, newest: bool = False) -> _Array:
+        """Oldest first: all, or the oldest or the newest `limit`."""
+    def total_weight(self, timeout: _Timeout) -> float: ...
+    def audit(self, timeout: _Timeout) -> list[str]:
         """Checks every invariant, and returns the faults."""
 
     # The coordinator's part.
-    def serve(self, timeout: _Timeout, /) -> None: ...
+    def serve(self, timeout: _Timeout) -> None: ...
     def preallocate(self) -> None: ...
-    def give_head_start(self, in_arena: bool, /) -> None: ...
+    def give_head_start(self, in_arena: bool) -> None: ...
     def reap(self) -> None: ...
-    def allocate_ahead(self) -> bool:
+    def manage_memory(self) -> bool:
         """True while there is more to do."""
     def stop(self) -> None:
         """Shuts out every attachment but this one."""
+    def dismantle(self) -> None:
+        """Frees every page that nobody pins."""
 
 class Pinned:
     """Items whose rows stay as they are for as long as this, or a view that it gave, exists."""
@@ -242,67 +271,83 @@ class Pinned:
     def info(self) -> SampleInfo: ...
     def forms(self) -> _Array: ...
     def rows(self) -> _Array: ...
-    def window_rows(self, length: int, /) -> _Array: ...
+    def window_rows(self) -> _Array: ...
     def episode_rows(self) -> tuple[_Array, _Array]: ...
-    def transition_rows(
-        self, frame_stack: int, zero_padding: bool, /
-    ) -> tuple[_Array, _Array, _Array, _Array, _Array]:
+    def transition_rows(self) -> tuple[_Array, _Array, _Array, _Array, _Array]:
         """The rows of observations, next observations and actions; rewards; discounts."""
-    def borrow(self, packer: RowPacker, with_blobs: bool, /) -> list[ReplaySample]: ...
+    def borrow(self, packer: RowPacker, with_blobs: bool) -> list[ReplaySample]: ...
 
 class Reservation:
-    def __init__(self, table: Engine, priority: Any, timeout: _Timeout, /) -> None: ...
-    def views(self, packer: RowPacker, /) -> Any: ...
-    def commit(self, random: Random, priority: Any, timeout: _Timeout, /) -> int: ...
-    def abandon(self, timeout: _Timeout, /) -> None: ...
+    def __init__(
+        self, engine: Engine, priority: Any, timeout: _Timeout, while_waiting: _WhileWaiting
+    ) -> None: ...
+    def views(self, packer: RowPacker) -> Any: ...
+    def commit(self, random: Random, priority: Any, timeout: _Timeout) -> int: ...
+    def abandon(self, timeout: _Timeout) -> None: ...
 
 class Stream:
-    def __init__(
-        self,
-        table: Engine,
-        environments: int,
-        kind: int,
-        length: int,
-        stride: int,
-        pad: bool,
-        frame_stack: int,
-        discount: float,
-        /,
+    """Each write returns the keys of the items that it completed. `where` is a mask, or None."""
+
+    def __init__(self, engine: Engine, random: Random, lead: _Lead) -> None: ...
+    def set_autoreset(
+        self, next_step: bool, same_step: bool, final_packer: RowPacker | None
     ) -> None: ...
-    def write(
+    def append(
         self,
-        random: Random,
         packer: RowPacker,
         values: Any,
         lead: _Lead,
         blobs: _Blobs,
-        events: int | _Array,
-        sources: _Array | None,
-        rewards: Any,
+        where: _Array | None,
         priority: Any,
         timeout: _Timeout,
-        /,
     ) -> _Array: ...
+    def end(self, where: _Array | None, priority: Any, timeout: _Timeout) -> _Array: ...
+    def start(
+        self, packer: RowPacker, values: Any, blobs: _Blobs, where: _Array | None, timeout: _Timeout
+    ) -> _Array: ...
+    def step(
+        self,
+        packer: RowPacker,
+        values: Any,
+        blobs: _Blobs,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        final_observation: Any,
+        final_rows: Any,
+        priority: Any,
+        timeout: _Timeout,
+    ) -> _Array | None:
+        """None, having stored nothing, unless rewards, flags and final observations are plain.
+
+        `final_rows`, a payload with a row for each ended environment, stands for the latter.
+        """
     def close(self) -> None: ...
 
 class Snapshot:
     """The table at one instant. Its rows stay pinned until they are released."""
 
-    def __init__(self, table: Engine, timeout: _Timeout, /) -> None: ...
+    def __init__(self, engine: Engine, timeout: _Timeout) -> None: ...
     def counters(self) -> dict[str, int]: ...
     def finished(self) -> bool: ...
     def fields(self) -> dict[str, _Array]: ...
     def rows(self) -> _Array: ...
-    def release_before(self, row_index: int, /) -> None: ...
+    def release_before(self, row_index: int) -> None: ...
+    def close(self) -> None:
+        """Releases the rest, and gives back what the table has grown by meanwhile."""
 
 class Loader:
     """Builds new contents beside the old, and swaps them in at `commit`."""
 
-    def __init__(self, table: Engine, /) -> None: ...
-    def allocate(self, rows: int, /) -> None:
+    def __init__(self, engine: Engine, row_bytes: int, chunk_bits: int, signature: str) -> None:
+        """`signature` is the text of one that the table is to get with the items, or empty."""
+    def close(self) -> None:
+        """Lets go of all that it holds, and gives back the memory that is then free."""
+    def allocate(self, rows: int) -> None:
         """Best effort, for that many rows in all. Another thread may be adding rows."""
     def add_rows(
-        self, packer: RowPacker, values: Any, count: int, blobs: _Blobs, timeout: _Timeout, /
+        self, packer: RowPacker, values: Any, count: int, blobs: _Blobs, timeout: _Timeout
     ) -> None: ...
     def commit(
         self,
@@ -310,5 +355,4 @@ class Loader:
         fields: dict[str, _Array],
         counters: dict[str, int],
         timeout: _Timeout,
-        /,
     ) -> None: ...

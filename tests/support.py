@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from shmreplay import Spec, Table, rate_limiters, selectors
+from shmreplay import Spec, Table, _core, rate_limiters, selectors
 
 ROOT = Path(__file__).parent.parent
 NUMBER = Spec((), "int64")
@@ -34,6 +34,17 @@ def usage(handle):
     """The table's bytes and rows in use, after released pins have been applied."""
     assert audit(handle) == []
     return handle._attached().core.usage()
+
+
+def stored_steps(handle):
+    """How many distinct rows the live items cover."""
+    return len(_core.Snapshot(handle._attached().core, 30).rows())
+
+
+def rows_in_chunks(handle, *stretches):
+    """The rows of the chunks that hold stretches of steps of these lengths, each from its start."""
+    size = usage(handle)["chunk_rows"]
+    return sum(-(-length // size) * size for length in stretches)
 
 
 def wait_until(condition, timeout=30):

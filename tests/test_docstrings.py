@@ -42,12 +42,6 @@ NEVER_CONSTRUCTED = {
     *("TableHandle", "ClusterHandle", "StructuredWriter", "TrajectoryWriter", "Writer"),
     *("TableInfo", "ClusterInfo", "ShardInfo", "Config", "WorkerError", "Handle"),
 }
-# The source modules, or packages, whose docstrings are not checked yet.
-UNCHECKED = (
-    "shmreplay.handle.reservation",
-    "shmreplay.handle.streams",
-    "shmreplay.handle.table_handle",
-)
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +130,6 @@ def test_each_public_call_has_a_docstring_with_its_arguments_and_an_example(modu
     faults = [
         f"{thing.__module__}.{thing.__qualname__} lacks {fault}"
         for thing, needs_example in calls
-        if not thing.__module__.startswith(UNCHECKED)
         for fault in faults_of(thing, needs_example=needs_example)
     ]
     assert not faults, "\n".join(dict.fromkeys(faults))

@@ -1,4 +1,4 @@
-// Between arrays of varying size and the pieces of a blob. storage/blobs.py describes the format.
+// Between arrays of varying size and the pieces of a blob. data/blobs.py describes the format.
 #include "binding/row_packer.hpp"
 
 namespace shmreplay {
@@ -42,9 +42,9 @@ class BlobPacker {
       const nb::object array = leaf.boxed         ? value[0]
                                : is_number(value) ? checked(PyArray_FROM_O(value.ptr()))
                                                   : value;
-      if (!fits(leaf, array) ||
-          (bytes += static_cast<u64>(PyArray_NBYTES(as_array(array)))) > most_bytes_)
-        return nb::none();
+      if (!fits(leaf, array)) return nb::none();
+      bytes += static_cast<u64>(PyArray_NBYTES(as_array(array)));
+      if (bytes > most_bytes_) return nb::none();
       for (size_t axis = 0; axis < leaf.shape.size(); ++axis) {
         if (leaf.shape[axis] != kVaries) continue;
         std::memcpy(next_size, PyArray_DIMS(as_array(array)) + axis, sizeof(i64));
@@ -64,7 +64,8 @@ class BlobPacker {
     for (const Leaf& leaf : leaves_) {
       npy_intp shape[kMostDimensions];
       for (size_t axis = 0; axis < leaf.shape.size(); ++axis) {
-        if ((shape[axis] = leaf.shape[axis]) != kVaries) continue;
+        shape[axis] = leaf.shape[axis];
+        if (shape[axis] != kVaries) continue;
         std::memcpy(shape + axis, next_size, sizeof(i64));
         next_size += sizeof(i64);
       }
@@ -168,10 +169,10 @@ class BlobPacker {
 
 void bind_blobs(nb::module_& module) {
   nb::class_<BlobPacker>(module, "BlobPacker")
-      .def(nb::init<nb::list, nb::bytes, u64>())
-      .def("pack", &BlobPacker::pack)
-      .def("unpack", &BlobPacker::unpack)
-      .def("unpack_run", &BlobPacker::unpack_run);
+      .def(nb::init<nb::list, nb::bytes, u64>(), "leaves"_a, "prefix"_a, "most_bytes"_a)
+      .def("pack", &BlobPacker::pack, "values"_a, "boxes_are_encoded"_a)
+      .def("unpack", &BlobPacker::unpack, "blob"_a, "start"_a)
+      .def("unpack_run", &BlobPacker::unpack_run, "structure"_a, "blobs"_a, "items"_a);
 }
 
 }  // namespace shmreplay

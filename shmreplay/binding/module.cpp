@@ -1,7 +1,7 @@
 // The one file that holds NumPy's table of functions, and so the one that may fill it.
 #define SHMREPLAY_IMPORTS_NUMPY
 #include "binding/python.hpp"
-#include "engine/cutter.hpp"
+#include "engine/batch_rows.hpp"
 
 namespace shmreplay {
 namespace {
@@ -16,9 +16,21 @@ void bind_enums(nb::module_& module) {
       .value("max_heap", SelectorKind::max_heap)
       .value("without_replacement", SelectorKind::without_replacement);
   nb::enum_<ItemKind>(module, "ItemKind", nb::is_arithmetic())
+      .value("plain", ItemKind::plain)
       .value("windows", ItemKind::windows)
       .value("episodes", ItemKind::episodes)
       .value("transitions", ItemKind::transitions);
+  nb::enum_<Source>(module, "Source")
+      .value("row", Source::row)
+      .value("window", Source::window)
+      .value("mask", Source::mask)
+      .value("observation", Source::observation)
+      .value("observation_stack", Source::observation_stack)
+      .value("next_observation", Source::next_observation)
+      .value("next_observation_stack", Source::next_observation_stack)
+      .value("action", Source::action)
+      .value("reward", Source::reward)
+      .value("bootstrap_discount", Source::bootstrap_discount);
   nb::enum_<Form>(module, "Form", nb::is_arithmetic())
       .value("fitting", Form::fitting)
       .value("one_step", Form::one_step)
@@ -31,7 +43,12 @@ void bind_checks(nb::module_& module) {
   module.def("checked_keys", [](nb::handle keys) { return to_array(parse_keys(keys)); }, "keys"_a);
   module.def(
       "checked_priorities",
-      [](nb::handle priorities) { return to_array(parse_priorities(priorities)); }, "priorities"_a);
+      [](nb::handle given, const std::vector<double>& exponents) {
+        const std::vector<double> priorities = parse_priorities(given);
+        check_priorities(priorities.data(), priorities.size(), exponents);
+        return to_array(priorities);
+      },
+      "priorities"_a, "exponents"_a = std::vector<double>{});
 }
 
 }  // namespace
@@ -56,16 +73,18 @@ NB_MODULE(_core, module) {
   bind_blobs(module);
   bind_row_packer(module);
   nb::class_<Engine> engine = bind_engine(module);
+  bind_status(engine);
   bind_writing(module, engine);
+  bind_streams(module);
   bind_sampling(module, engine);
   bind_snapshots(module);
 
   module.attr("LAYOUT_VERSION") = kLayoutVersion;
-  module.attr("SEMAPHORES") = WaitQueue::kBells;
+  module.attr("SEMAPHORES") = WaitQueue::kSemaphores;
   module.attr("MAX_BATCH") = kMaxBatch;
-  module.def("try_lock_byte", try_lock_byte);
-  module.def("byte_is_locked", byte_is_locked);
-  nb::class_<LifeLine>(module, "LifeLine").def(nb::init<int>()).def("fd", &LifeLine::fd);
+  module.def("try_lock_byte", try_lock_byte, "fd"_a, "byte"_a);
+  module.def("byte_is_locked", byte_is_locked, "fd"_a, "byte"_a);
+  nb::class_<LifeLine>(module, "LifeLine").def(nb::init<int>(), "fd"_a).def("fd", &LifeLine::fd);
 #ifdef SHMREPLAY_CRASH_POINTS
   module.def("signal_at_point", [](long point, int signal_number) {
     points_until_signal = point;

@@ -146,4 +146,12 @@ void set_python_error(const Error& error) {
   PyErr_SetObject(type.ptr(), nb::make_tuple(error.error_number, error.what()).ptr());
 }
 
+void set_python_error(const std::exception_ptr& thrown) {
+  try {
+    nb::cpp_function([&] { std::rethrow_exception(thrown); })();  // for nanobind to translate
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+}
+
 }  // namespace shmreplay

@@ -164,12 +164,34 @@ class HandleRandom {
 
 // Sets the Python exception that stands for the error.
 void set_python_error(const Error& error);
+// The same for any exception, in a function that nanobind does not wrap.
+void set_python_error(const std::exception_ptr& thrown);
+
+// Calls write(caller), and returns keys_so_far(). If it throws, those are the exception's `keys`.
+template <class Write, class Keys>
+nb::object keys_of(nb::handle timeout, nb::handle while_waiting, Write write, Keys keys_so_far) {
+  try {
+    try {
+      PythonCaller caller(timeout, while_waiting);
+      write(caller);
+    } catch (const Error& error) {
+      set_python_error(error);
+      throw nb::python_error();
+    }
+  } catch (const nb::python_error& error) {
+    nb::setattr(error.value(), "keys", keys_so_far());
+    throw;
+  }
+  return keys_so_far();
+}
 
 void bind_structures(nb::module_& module);
 void bind_blobs(nb::module_& module);
 void bind_row_packer(nb::module_& module);
 nb::class_<Engine> bind_engine(nb::module_& module);
+void bind_status(nb::class_<Engine>& engine);
 void bind_writing(nb::module_& module, nb::class_<Engine>& engine);
+void bind_streams(nb::module_& module);
 void bind_sampling(nb::module_& module, nb::class_<Engine>& engine);
 void bind_snapshots(nb::module_& module);
 

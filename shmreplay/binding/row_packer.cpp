@@ -58,9 +58,27 @@ RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatte
     leaf.bytes = nb::cast<u64>(leaf.dtype.attr("itemsize"));
     for (const npy_intp size : leaf.shape) leaf.bytes *= static_cast<u64>(size);
     end_ = std::max(end_, leaf.offset + leaf.bytes);
+    sources.push_back(nb::cast<Source>(entry[3]));
+    has_sources_ |= sources.back() != Source::row;
     leaves.push_back(std::move(leaf));
   }
   if (leaf_count() != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
+}
+
+void RowPacker::check_fits_batches(const Engine& engine) const {
+  const ItemShape& shape = engine.memory.config.items;
+  if (shape.kind == ItemKind::plain) return check_fits_rows(engine.header.rows.bytes);
+  for (size_t number = 0; number < leaves.size(); ++number) {
+    const Leaf& leaf = leaves[number];
+    const Source source = sources[number];
+    const bool is_stack =
+        source == Source::observation_stack || source == Source::next_observation_stack;
+    const u64 rows = source == Source::window ? shape.length : is_stack ? shape.frame_stack : 1;
+    bool fits = leaf.offset + leaf.bytes / rows <= engine.header.rows.bytes;
+    if (source == Source::mask) fits = leaf.bytes == shape.length;
+    if (source >= Source::reward) fits = leaf.bytes == sizeof(float);
+    if (!fits || source == Source::row) refuse();
+  }
 }
 
 nb::object RowPacker::array(size_t number, const Lead& lead, char* data, nb::handle owner,
@@ -75,9 +93,9 @@ nb::object RowPacker::array(size_t number, const Lead& lead, char* data, nb::han
 Values::Values(const RowPacker& packer, Lead leading_axes) : lead(leading_axes), packer_(packer) {
   if (packer.leaves.size() <= kInline) return;
   more_columns_.resize(packer.leaves.size());
-  more_sources_.resize(packer.leaves.size());
+  more_given_.resize(packer.leaves.size());
   columns_ = more_columns_.data();
-  sources_ = more_sources_.data();
+  given_ = more_given_.data();
 }
 
 void Values::point(size_t leaf, void* values) {
@@ -100,7 +118,7 @@ bool Values::has_shape(size_t number, PyArrayObject* array) {
 }
 
 bool Values::take_array(size_t leaf) {
-  const nb::handle object = sources_[leaf].object;
+  const nb::handle object = given_[leaf].object;
   if (!is_array_of(packer_.leaves[leaf].dtype, object) || !has_shape(leaf, as_array(object)))
     return false;
   point(leaf, PyArray_DATA(as_array(object)));
@@ -109,8 +127,8 @@ bool Values::take_array(size_t leaf) {
 
 // Many environments observe in float64.
 bool Values::narrow_doubles(size_t leaf) {
-  PyArrayObject* const array = as_array(sources_[leaf].object);
-  if (!PyArray_CheckExact(sources_[leaf].object.ptr()) ||
+  PyArrayObject* const array = as_array(given_[leaf].object);
+  if (!PyArray_CheckExact(given_[leaf].object.ptr()) ||
       packer_.leaves[leaf].descr()->type_num != NPY_FLOAT32 || PyArray_TYPE(array) != NPY_FLOAT64 ||
       !PyArray_ISBEHAVED_RO(array) || !has_shape(leaf, array)) {
     return false;
@@ -124,7 +142,7 @@ bool Values::narrow_doubles(size_t leaf) {
     fits &= !overflowed(wide[i], narrow[i]);
   }
   if (!fits) return false;
-  sources_[leaf].object = std::move(narrowed);
+  given_[leaf].object = std::move(narrowed);
   point(leaf, narrow);
   return true;
 }
@@ -135,10 +153,13 @@ bool Values::take_scalar(size_t number) {
   if (lead.rank || !leaf.shape.empty() || leaf.bytes > sizeof(u64) ||
       !PyTypeNum_ISNUMBER(type_number))
     return false;
-  PyObject* const value = sources_[number].object.ptr();
-  u64& scalar = sources_[number].scalar;
+  PyObject* const value = given_[number].object.ptr();
+  u64& scalar = given_[number].scalar;
   point(number, &scalar);
-  if (Py_TYPE(value) == leaf.descr()->typeobj) return PyArray_ScalarAsCtype(value, &scalar), true;
+  if (Py_TYPE(value) == leaf.descr()->typeobj) {
+    PyArray_ScalarAsCtype(value, &scalar);
+    return true;
+  }
   if (PyFloat_Check(value)) return store_real(scalar, type_number, PyFloat_AS_DOUBLE(value));
   if (!PyLong_Check(value)) return false;
   int overflow;
@@ -146,36 +167,45 @@ bool Values::take_scalar(size_t number) {
   return !overflow && store_integer(scalar, type_number, leaf.bytes, integer);
 }
 
+bool Values::walk(nb::handle nest) {
+  const auto note = [this](size_t leaf, PyObject* value) {
+    given_[leaf].object = nb::borrow(value);
+  };
+  return packer_.walk(nest.ptr(), note);
+}
+
 void Values::read(nb::handle nest) {
   const size_t count = packer_.leaves.size();
-  if (!packer_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
-        sources_[leaf].object = nb::borrow(value);
-      })) {
+  if (!walk(nest)) {
     const nb::object found = packer_.flatten(nest);
-    for (size_t leaf = 0; leaf < count; ++leaf) sources_[leaf].object = found[leaf];
+    for (size_t leaf = 0; leaf < count; ++leaf) given_[leaf].object = found[leaf];
   }
   for (size_t leaf = 0; leaf < count; ++leaf) {
     if (take_array(leaf) || take_scalar(leaf) || narrow_doubles(leaf)) continue;
-    sources_[leaf].object = packer_.coerce(leaf, sources_[leaf].object, lead.to_tuple());
+    given_[leaf].object = packer_.coerce(leaf, given_[leaf].object, lead.to_tuple());
     if (!take_array(leaf)) fail(Fault::signature, "leaf ", leaf, " could not be converted");
   }
 }
 
-bool Values::adopt(nb::handle nest) {
-  if (!packer_.walk(nest.ptr(), [this](size_t leaf, PyObject* value) {
-        sources_[leaf].object = nb::borrow(value);
-      }))
-    return false;
-  for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) {
-    if (!take_array(leaf) || !PyArray_ISWRITEABLE(as_array(sources_[leaf].object))) return false;
-    const Column& own = columns_[leaf];
-    for (const Column& other : Columns{columns_, leaf}) {
-      if (own.values < other.values + other.bytes * lead.count() &&
-          other.values < own.values + own.bytes * lead.count())
-        return false;
-    }
+bool Values::columns_overlap() const {
+  std::vector<std::pair<const char*, const char*>> ranges;
+  for (const Column& column : columns()) {
+    if (column.bytes)
+      ranges.emplace_back(column.values, column.values + column.bytes * lead.count());
   }
-  return true;
+  std::sort(ranges.begin(), ranges.end());
+  for (size_t i = 1; i < ranges.size(); ++i) {
+    if (ranges[i].first < ranges[i - 1].second) return true;
+  }
+  return false;
+}
+
+bool Values::adopt(nb::handle nest) {
+  if (!walk(nest)) return false;
+  for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) {
+    if (!take_array(leaf) || !PyArray_ISWRITEABLE(as_array(given_[leaf].object))) return false;
+  }
+  return !columns_overlap();
 }
 
 nb::object Values::allocate() {
@@ -186,10 +216,10 @@ nb::object Values::allocate() {
   });
 }
 
-ParsedPayload::ParsedPayload(const Engine& engine, const RowPacker& packer, nb::handle nest,
-                             Lead lead, nb::handle blobs)
+ParsedPayload::ParsedPayload(u64 row_bytes, const RowPacker& packer, nb::handle nest, Lead lead,
+                             nb::handle blobs)
     : values_(packer, lead) {
-  packer.check_fits(engine);
+  packer.check_fits_rows(row_bytes);
   values_.read(nest);
   if (values_.lead.sizes[0] == Lead::kAny)
     fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
@@ -212,8 +242,8 @@ ParsedPayload::ParsedPayload(const Engine& engine, const RowPacker& packer, nb::
 
 void bind_row_packer(nb::module_& module) {
   nb::class_<RowPacker>(module, "RowPacker")
-      .def(nb::init<nb::handle, nb::list, nb::object, nb::object>(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg());
+      .def(nb::init<nb::handle, nb::list, nb::object, nb::object>(), "numbers"_a.none(), "leaves"_a,
+           "flatten"_a, "coerce"_a);
 }
 
 }  // namespace shmreplay

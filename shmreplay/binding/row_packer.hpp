@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/structure.hpp"
+#include "engine/batch_rows.hpp"
 #include "engine/insert.hpp"
 
 namespace shmreplay {
@@ -20,7 +21,8 @@ struct Lead {
   size_t count() const { return static_cast<size_t>(sizes[0] * sizes[1]); }
 };
 
-// A nest of fixed-size leaves, and their places in a row.
+// A nest of fixed-size leaves, and their places in a row. For the batches of a sequence table, each
+// leaf also has a source, which tells from which of an item's rows it comes.
 class RowPacker : public Structure {
  public:
   struct Leaf {
@@ -39,16 +41,21 @@ class RowPacker : public Structure {
   nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {},
                    bool writable = false) const;
 
-  void check_fits(const Engine& engine) const {
-    if (end_ > engine.header.row_bytes)
-      fail(Fault::value, "the layout does not belong to this table");
+  // Each throws unless the copy loops can take these leaves safely.
+  void check_fits_rows(u64 row_bytes) const {
+    if (has_sources_ || end_ > row_bytes) refuse();
   }
+  void check_fits_batches(const Engine& engine) const;
 
   std::vector<Leaf> leaves;
+  std::vector<Source> sources;
   const nb::object flatten, coerce;
 
  private:
+  [[noreturn]] static void refuse() { fail(Fault::value, "the packer is not for this table"); }
+
   u64 end_ = 0;
+  bool has_sources_ = false;
 };
 
 // The columns of one call, and the arrays that they point into.
@@ -69,7 +76,7 @@ class Values {
 
  private:
   static constexpr size_t kInline = 8;
-  struct Source {
+  struct Given {
     nb::object object;
     u64 scalar;
   };
@@ -78,21 +85,23 @@ class Values {
   bool take_array(size_t leaf);
   bool take_scalar(size_t leaf);
   bool narrow_doubles(size_t leaf);
+  bool walk(nb::handle nest);
+  bool columns_overlap() const;
   void point(size_t leaf, void* values);
 
   const RowPacker& packer_;
   Column inline_columns_[kInline];
-  Source inline_sources_[kInline];
+  Given inline_given_[kInline];
   std::vector<Column> more_columns_;
-  std::vector<Source> more_sources_;
+  std::vector<Given> more_given_;
   Column* columns_ = inline_columns_;
-  Source* sources_ = inline_sources_;
+  Given* given_ = inline_given_;
 };
 
 // A caller's values together with their blobs: None, or for each row a list of bytes and arrays.
 class ParsedPayload {
  public:
-  ParsedPayload(const Engine& engine, const RowPacker& packer, nb::handle nest, Lead lead,
+  ParsedPayload(u64 row_bytes, const RowPacker& packer, nb::handle nest, Lead lead,
                 nb::handle blobs);
   Payload get() const {
     return {values_.columns(), blobs_.empty() ? nullptr : blobs_.data(), values_.lead.count()};

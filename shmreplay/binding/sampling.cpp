@@ -1,4 +1,5 @@
 #include "binding/row_packer.hpp"
+#include "engine/listing.hpp"
 #include "engine/sample.hpp"
 #include "index/selectors/power.hpp"
 
@@ -62,8 +63,9 @@ struct Pinned {
 
   size_t count() const { return pins.slots().size(); }
   const u32* slots() const { return pins.slots().data(); }
-  const Memory& sequenced() const {
-    if (!engine->memory.runs) fail(Fault::value, "the table's items are single rows");
+  const Memory& memory_of(ItemKind kind) const {
+    if (engine->memory.config.items.kind != kind)
+      fail(Fault::value, "the items are of another kind");
     return engine->memory;
   }
 
@@ -72,11 +74,10 @@ struct Pinned {
   InfoArrays info;
 };
 
-void copy_out(Engine& engine, Caller& caller, const u32* rows, size_t count, Columns columns) {
+void let_threads_run_if_long(Caller& caller, size_t count, Columns columns) {
   u64 bytes = 0;
   for (const Column& column : columns) bytes += count * column.bytes;
-  if (bytes >= kLongCopyBytes) caller.let_threads_run();
-  if (bytes) gather(engine.memory.ring(), rows, count, columns);
+  if (bytes >= kLongCopyBytes || count >= kLongCallItems) caller.let_threads_run();
 }
 
 // A batch of fixed-size items in one call. None if `out` needs a closer look, or if draw_into()
@@ -84,7 +85,7 @@ void copy_out(Engine& engine, Caller& caller, const u32* rows, size_t count, Col
 template <class DrawInto>
 nb::object read_fixed(Engine& engine, const RowPacker& packer, size_t count, nb::handle out,
                       nb::handle timeout, nb::handle while_waiting, DrawInto draw_into) {
-  packer.check_fits(engine);
+  packer.check_fits_batches(engine);
   Values values(packer, Lead::of(static_cast<npy_intp>(count)));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
   const nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
@@ -95,18 +96,21 @@ nb::object read_fixed(Engine& engine, const RowPacker& packer, size_t count, nb:
   {
     PythonCaller caller(timeout, while_waiting);
     Pins pins(engine.index.leases, Purpose::reading);
+    if (count >= kLongCallItems) caller.let_threads_run();
     draw_into(caller, info.infos, pins);
     drawn = pins.slots().size();
-    copy_out(engine, caller, pins.slots().data(), drawn, values.columns());
+    let_threads_run_if_long(caller, drawn, values.columns());
+    copy_batch(engine.memory, pins.slots().data(), drawn, values.columns(), packer.sources.data());
   }
   if (!drawn) return nb::none();
   return result;
 }
 
 nb::object sample_fixed(Engine& engine, HandleRandom& random, const RowPacker& packer,
-                        nb::handle batch_size, nb::handle out, nb::handle timeout) {
+                        nb::handle batch_size, nb::handle out, nb::handle timeout,
+                        nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
-  return read_fixed(engine, packer, count, out, timeout, Py_None,
+  return read_fixed(engine, packer, count, out, timeout, while_waiting,
                     [&](Caller& caller, const Infos& infos, Pins& pins) {
                       sample(engine, caller, random.get(), {count, false, true}, infos, pins);
                     });
@@ -132,55 +136,55 @@ std::unique_ptr<Pinned> draw(SharedEngine engine, HandleRandom& random, nb::hand
       std::make_unique<Pinned>(engine, borrowing ? Purpose::borrowing : Purpose::reading, count);
   Random& numbers = random.get();
   PythonCaller caller(timeout, while_waiting);
+  if (count >= kLongCallItems) caller.let_threads_run();
   sample(*engine, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos,
          pinned->pins);
   return pinned;
 }
 
-std::unique_ptr<Pinned> look_up(SharedEngine engine, nb::handle wanted, nb::handle timeout,
-                                bool fitting_only) {
+std::unique_ptr<Pinned> pin_keys(SharedEngine engine, nb::handle wanted, nb::handle timeout,
+                                 bool fitting_only) {
   const std::vector<i64> keys = parse_keys(wanted);
   engine->enter();
   auto pinned = std::make_unique<Pinned>(engine, Purpose::reading, keys.size());
-  pinned->pins.prepare(keys.size());
   PythonCaller caller(timeout);
-  engine->with_lock(caller, [&] {
-    engine->index.look_up(keys.data(), keys.size(), fitting_only, pinned->info.infos, pinned->pins,
-                          engine->client());
-  });
+  look_up(*engine, caller, keys, fitting_only, pinned->info.infos, pinned->pins);
   return pinned;
 }
 
-nb::object list_keys(Engine& engine, nb::handle timeout) {
-  std::vector<i64> keys;
+nb::object keys(Engine& engine, nb::handle timeout, nb::handle limit, bool newest) {
+  const bool wants_all = limit.is_none();
+  const size_t most = wants_all ? 0 : nb::cast<size_t>(limit);
+  std::vector<i64> found;
   engine.enter();
   {
     PythonCaller caller(timeout);
-    const Engine::Locked locked(engine, caller);
-    keys.reserve(engine.header.counters.size);
-    for (u32 slot = engine.header.counters.oldest; slot; slot = engine.memory.order[slot].newer)
-      keys.push_back(engine.memory.items[slot].key);
+    found = wants_all ? list_keys(engine, caller) : list_some_keys(engine, caller, most, newest);
   }
-  return to_array(keys);
+  return to_array(found);
 }
 
 std::vector<u32> parse_rows(const Engine& engine, nb::handle array) {
   std::vector<u32> rows = to_vector<u32>(array);
-  if (!rows.empty() && *std::max_element(rows.begin(), rows.end()) > engine.header.used[kRows])
-    fail(Fault::value, "no such row");
+  const u64 last_owner = engine.memory.used_and_exposed(engine.memory.row_owners());
+  for (const u32 row : rows) {
+    const u32 owner = row >> engine.header.rows.chunk_bits;
+    if (owner > last_owner || (row && !owner)) fail(Fault::value, "no such row");
+  }
   return rows;
 }
 
 nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_array,
                        nb::handle out) {
-  packer.check_fits(engine);
+  packer.check_fits_rows(engine.header.rows.bytes);
   const std::vector<u32> rows = parse_rows(engine, row_array);
   Values values(packer, Lead::parse(row_array.attr("shape")));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
   nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
   {
     PythonCaller caller;
-    copy_out(engine, caller, rows.data(), rows.size(), values.columns());
+    let_threads_run_if_long(caller, rows.size(), values.columns());
+    gather(engine.memory.row_array(), rows.data(), rows.size(), values.columns());
   }
   return data;
 }
@@ -192,10 +196,16 @@ nb::object bytes_view(char* data, u64 bytes, nb::handle owner, bool writable) {
 }
 
 nb::object blob_view(Engine& engine, u32 row, nb::handle owner) {
-  const u64 blob = row ? engine.memory.blobs[row] : 0;
+  const u64 blob = engine.index.blobs.of(row);
   if (!blob) return nb::none();
-  return bytes_view(engine.memory.arena_data().read_only() + blob,
-                    engine.index.rows.arena.length(blob), owner, false);
+  char* const arena = engine.memory.arena_data().read_only(engine.header.backed[kArena]);
+  return bytes_view(arena + blob, engine.index.blobs.arena.length(blob), owner, false);
+}
+
+nb::list blob_views(Engine& engine, nb::handle rows, nb::handle owner) {
+  nb::list views;
+  for (const u32 row : parse_rows(engine, rows)) views.append(blob_view(engine, row, owner));
+  return views;
 }
 
 // The copies lie in one array, as the leaves of a batch do.
@@ -206,10 +216,10 @@ nb::list copy_blobs(Engine& engine, nb::handle row_array) {
   std::vector<Copy> copies;
   u64 total = 0;
   for (const u32 row : parse_rows(engine, row_array))
-    copies.push_back({row ? engine.memory.blobs[row] : 0, 0, 0});
+    copies.push_back({engine.index.blobs.of(row), 0, 0});
   for (Copy& copy : copies) {
     if (!copy.blob) continue;
-    copy = {copy.blob, engine.index.rows.arena.length(copy.blob), total};
+    copy = {copy.blob, engine.index.blobs.arena.length(copy.blob), total};
     total += round_up(copy.bytes, Blob::kAlignment);
   }
   const nb::object batch = new_array<u8>(total);
@@ -242,15 +252,16 @@ nb::object pin_owner(nb::pointer_and_handle<Pinned> pinned, size_t index) {
 
 nb::list borrow(nb::pointer_and_handle<Pinned> self, const RowPacker& packer, bool with_blobs) {
   Engine& engine = *self.p->engine;
-  packer.check_fits(engine);
+  packer.check_fits_rows(engine.header.rows.bytes);
   if (engine.memory.runs) fail(Fault::value, "the table's items are runs of rows");
-  const RowRing ring{engine.memory.row_data().read_only(), engine.header.row_bytes};
+  RowArray rows = engine.memory.row_array();
+  rows.data = engine.memory.row_data().read_only(engine.header.backed[kRowBytes]);
   nb::list samples;
   for (size_t i = 0; i < self.p->count(); ++i) {
     const u32 row = self.p->slots()[i];
     const nb::object owner = pin_owner(self, i);
     nb::object data = packer.build([&](size_t leaf) {
-      return packer.array(leaf, {}, ring.address(row) + packer.leaves[leaf].offset, owner);
+      return packer.array(leaf, {}, rows.address(row) + packer.leaves[leaf].offset, owner);
     });
     if (with_blobs) data = nb::make_tuple(data, blob_view(engine, row, owner));
     samples.append(retype_tuple(replay_sample_type, nb::make_tuple(self.p->info.of_item(i), data)));
@@ -258,22 +269,15 @@ nb::list borrow(nb::pointer_and_handle<Pinned> self, const RowPacker& packer, bo
   return samples;
 }
 
-nb::object window_rows(const Pinned& self, u32 length) {
-  const Memory& memory = self.sequenced();
-  std::vector<u64> starts(self.count());
-  for (size_t i = 0; i < self.count(); ++i) {
-    starts[i] = i * length;
-    if (memory.runs[self.slots()[i]].length > length)
-      fail(Fault::value, "an item is longer than the window");
-  }
-  nb::object rows = new_array<u32>(self.count(), length);
-  std::fill_n(elements<u32>(rows), self.count() * length, 0);
-  list_rows(memory, self.slots(), self.count(), starts.data(), elements<u32>(rows));
+nb::object window_rows(const Pinned& self) {
+  const Memory& memory = self.memory_of(ItemKind::windows);
+  nb::object rows = new_array<u32>(self.count(), memory.config.items.length);
+  list_windows(memory, self.slots(), self.count(), elements<u32>(rows));
   return rows;
 }
 
 nb::object episode_rows(const Pinned& self) {
-  const Memory& memory = self.sequenced();
+  const Memory& memory = self.memory_of(ItemKind::episodes);
   std::vector<u64> starts(self.count() + 1);
   for (size_t i = 0; i < self.count(); ++i)
     starts[i + 1] = starts[i] + memory.runs[self.slots()[i]].length;
@@ -282,14 +286,20 @@ nb::object episode_rows(const Pinned& self) {
   return nb::make_tuple(rows, to_array(starts));
 }
 
-nb::object transition_rows(const Pinned& self, u32 frame_stack, bool zero_padding) {
+nb::object transition_rows(const Pinned& self) {
+  const Memory& memory = self.memory_of(ItemKind::transitions);
   const size_t count = self.count();
-  const nb::object observation = new_array<u32>(count, frame_stack),
-                   next = new_array<u32>(count, frame_stack), action = new_array<u32>(count),
-                   reward = new_array<float>(count), discount = new_array<float>(count);
-  list_transitions(self.sequenced(), self.slots(), count, frame_stack, zero_padding,
-                   {elements<u32>(observation), elements<u32>(next), elements<u32>(action),
-                    elements<float>(reward), elements<float>(discount)});
+  const nb::object observation = new_array<u32>(count, memory.config.items.frame_stack);
+  const nb::object next = new_array<u32>(count, memory.config.items.frame_stack);
+  const nb::object action = new_array<u32>(count);
+  list_transitions(memory, self.slots(), count,
+                   {elements<u32>(observation), elements<u32>(next), elements<u32>(action)});
+  const nb::object reward = new_array<float>(count), discount = new_array<float>(count);
+  for (size_t i = 0; i < count; ++i) {
+    const Run& run = memory.runs[self.slots()[i]];
+    elements<float>(reward)[i] = run.reward;
+    elements<float>(discount)[i] = run.bootstrap_discount;
+  }
   return nb::make_tuple(observation, next, action, reward, discount);
 }
 
@@ -317,25 +327,21 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
   replay_sample_type = nb::object(types.attr("ReplaySample")).release();
   sample_info_type = nb::object(types.attr("SampleInfo")).release();
 
-  const auto any = nb::arg().none();
-  const auto some = nb::arg();
-  engine.def("sample", sample_fixed, some, some, any, any, any)
-      .def("sample_if_ready", sample_fixed_if_ready, some, some, any, any, any)
-      .def("draw", draw, some, any, any, nb::arg("piecewise") = false,
-           nb::arg("fitting_only") = true, nb::arg("borrowing") = false,
-           nb::arg("while_waiting").none() = nb::none())
-      .def("look_up", look_up, some, any, nb::arg("fitting_only") = true)
-      .def("keys", list_keys, any)
-      .def("gather", gather_rows, some, some, any)
-      .def("copy_blobs", copy_blobs)
-      .def("blobs", [](Engine& self, nb::handle rows, nb::handle owner) {
-        nb::list views;
-        for (const u32 row : parse_rows(self, rows)) views.append(blob_view(self, row, owner));
-        return views;
-      });
+  engine
+      .def("sample", sample_fixed, "random"_a, "packer"_a, "count"_a.none(), "out"_a.none(),
+           "timeout"_a.none(), "while_waiting"_a.none())
+      .def("sample_if_ready", sample_fixed_if_ready, "random"_a, "packer"_a, "count"_a.none(),
+           "timeout"_a.none(), "while_waiting"_a.none())
+      .def("draw", draw, "random"_a, "count"_a.none(), "timeout"_a.none(), "piecewise"_a = false,
+           "fitting_only"_a = true, "borrowing"_a = false, "while_waiting"_a.none() = nb::none())
+      .def("look_up", pin_keys, "keys"_a, "timeout"_a.none(), "fitting_only"_a = true)
+      .def("keys", keys, "timeout"_a.none(), "limit"_a.none() = nb::none(), "newest"_a = false)
+      .def("gather", gather_rows, "packer"_a, "rows"_a, "out"_a.none())
+      .def("copy_blobs", copy_blobs, "rows"_a)
+      .def("blobs", blob_views, "rows"_a, "owner"_a);
 
-  module.def("importance_weights", importance_weights);
-  module.def("batch_size", parse_count, any);
+  module.def("importance_weights", importance_weights, "chances"_a, "beta"_a, "normalize"_a);
+  module.def("batch_size", parse_count, "value"_a.none());
   nb::class_<Pinned>(module, "Pinned")
       .def("__len__", &Pinned::count)
       .def("info", [](const Pinned& self) { return self.info.of_batch(self.count()); })
@@ -350,7 +356,7 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
       .def("window_rows", window_rows)
       .def("episode_rows", episode_rows)
       .def("transition_rows", transition_rows)
-      .def("borrow", borrow);
+      .def("borrow", borrow, "packer"_a, "with_blobs"_a);
 }
 
 }  // namespace shmreplay

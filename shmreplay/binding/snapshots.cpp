@@ -1,6 +1,6 @@
 #include "binding/counters.hpp"
 #include "binding/row_packer.hpp"
-#include "engine/snapshot.hpp"
+#include "engine/loader.hpp"
 
 namespace shmreplay {
 namespace {
@@ -25,76 +25,92 @@ void for_each_field(Fields& fields, Visit visit) {
 struct BoundSnapshot {
   BoundSnapshot(SharedEngine shared, Caller& caller)
       : engine(std::move(shared)), snapshot(*engine, caller) {}
-  ~BoundSnapshot() { snapshot.release_before(snapshot.rows.size()); }
+
+  nb::dict fields() const {
+    nb::dict arrays;
+    for_each_field(snapshot.fields,
+                   [&](const char* name, const auto& values) { arrays[name] = to_array(values); });
+    return arrays;
+  }
+
+  // Writers may have taken as many rows again meanwhile.
+  void close() {
+    const nb::gil_scoped_release others_may_run;
+    snapshot.release_before(snapshot.rows.size());
+    const u64 full_rows = engine->memory.config.full_rows;
+    engine->give_back(full_rows + full_rows / 8);
+  }
+
   const SharedEngine engine;
   Snapshot snapshot;
 };
 
 struct BoundLoader {
-  explicit BoundLoader(SharedEngine shared) : engine(std::move(shared)), loader(*engine) {}
+  BoundLoader(SharedEngine shared, u64 row_bytes, u32 chunk_bits, std::string signature)
+      : engine(std::move(shared)), loader(*engine, {row_bytes, chunk_bits}, std::move(signature)) {}
+
+  void add_rows(const RowPacker& packer, nb::handle values, npy_intp count, nb::handle blobs,
+                nb::handle timeout) {
+    const ParsedPayload payload(loader.row_shape.bytes, packer, values, Lead::of(count), blobs);
+    engine->enter();
+    PythonCaller caller(timeout);
+    loader.add_rows(caller, payload.get());
+  }
+
+  void commit(HandleRandom& random, nb::dict arrays, nb::dict saved_counters, nb::handle timeout) {
+    ItemFields fields;
+    for_each_field(fields, [&](const char* name, auto& values) {
+      values = to_vector<typename std::decay_t<decltype(values)>::value_type>(arrays[name]);
+    });
+    const Counters counters = counters_from_dict(saved_counters);
+    engine->enter();
+    Random& numbers = random.get();
+    PythonCaller caller(timeout);
+    loader.commit(caller, numbers, fields, counters);
+  }
+
+  void close() {
+    const nb::gil_scoped_release others_may_run;
+    loader.release();
+    engine->give_back(0);
+  }
+
   const SharedEngine engine;
   Loader loader;
 };
 
+void make_snapshot(BoundSnapshot* self, SharedEngine engine, nb::handle timeout) {
+  engine->enter();
+  PythonCaller caller(timeout);
+  new (self) BoundSnapshot(engine, caller);
+}
+
 }  // namespace
 
 void bind_snapshots(nb::module_& module) {
-  const auto any = nb::arg().none();
-  const auto some = nb::arg();
   nb::class_<BoundSnapshot>(module, "Snapshot")
-      .def(
-          "__init__",
-          [](BoundSnapshot* self, SharedEngine engine, nb::handle timeout) {
-            engine->enter();
-            PythonCaller caller(timeout);
-            new (self) BoundSnapshot(engine, caller);
-          },
-          some, any)
+      .def("__init__", make_snapshot, "engine"_a, "timeout"_a.none())
       .def("counters",
            [](const BoundSnapshot& self) { return counters_to_dict(self.snapshot.counters); })
       .def("finished", [](const BoundSnapshot& self) { return self.snapshot.finished; })
-      .def("fields",
-           [](const BoundSnapshot& self) {
-             nb::dict arrays;
-             for_each_field(self.snapshot.fields, [&](const char* name, const auto& values) {
-               arrays[name] = to_array(values);
-             });
-             return arrays;
-           })
+      .def("fields", &BoundSnapshot::fields)
       .def("rows", [](const BoundSnapshot& self) { return to_array(self.snapshot.rows); })
-      .def("release_before",
-           [](BoundSnapshot& self, size_t row_index) { self.snapshot.release_before(row_index); });
+      .def(
+          "release_before",
+          [](BoundSnapshot& self, size_t row_index) { self.snapshot.release_before(row_index); },
+          "row_index"_a)
+      .def("close", &BoundSnapshot::close);
 
   nb::class_<BoundLoader>(module, "Loader")
-      .def(nb::init<SharedEngine>())
+      .def(nb::init<SharedEngine, u64, u32, std::string>(), "engine"_a, "row_bytes"_a,
+           "chunk_bits"_a, "signature"_a)
       .def(
           "allocate", [](const BoundLoader& self, u64 rows) { self.loader.allocate(rows); },
-          nb::call_guard<nb::gil_scoped_release>())
-      .def(
-          "add_rows",
-          [](BoundLoader& self, const RowPacker& packer, nb::handle values, npy_intp count,
-             nb::handle blobs, nb::handle timeout) {
-            const ParsedPayload payload(*self.engine, packer, values, Lead::of(count), blobs);
-            self.engine->enter();
-            PythonCaller caller(timeout);
-            self.loader.add_rows(caller, payload.get());
-          },
-          some, some, some, any, any)
-      .def(
-          "commit",
-          [](BoundLoader& self, HandleRandom& random, nb::dict arrays, nb::dict saved_counters,
-             nb::handle timeout) {
-            ItemFields fields;
-            for_each_field(fields, [&](const char* name, auto& values) {
-              values = to_vector<typename std::decay_t<decltype(values)>::value_type>(arrays[name]);
-            });
-            const Counters counters = counters_from_dict(saved_counters);
-            self.engine->enter();
-            Random& numbers = random.get();
-            PythonCaller caller(timeout);
-            self.loader.commit(caller, numbers, fields, counters);
-          },
-          some, some, some, any);
+          "rows"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def("add_rows", &BoundLoader::add_rows, "packer"_a, "values"_a, "count"_a, "blobs"_a.none(),
+           "timeout"_a.none())
+      .def("commit", &BoundLoader::commit, "random"_a, "fields"_a, "counters"_a, "timeout"_a.none())
+      .def("close", &BoundLoader::close);
 }
 
 }  // namespace shmreplay

@@ -35,7 +35,10 @@ Structure::Node Structure::parse(nb::handle numbers) {
   } else if (nb::isinstance<nb::dict>(numbers)) {
     node.kind = Node::Kind::dict;
     for (const auto [key, child] : nb::borrow<nb::dict>(numbers)) {
-      node.keys.push_back(nb::borrow(key));
+      PyObject* own_key = key.inc_ref().ptr();
+      // Keys that are written as literals are then the same objects.
+      if (PyUnicode_CheckExact(own_key)) PyUnicode_InternInPlace(&own_key);
+      node.keys.push_back(nb::steal(own_key));
       node.children.push_back(parse(child));
     }
   } else if (PyList_Check(numbers.ptr()) || PyTuple_Check(numbers.ptr())) {
@@ -63,9 +66,9 @@ bool Structure::has_same_fields(const Node& node, PyObject* nest) {
 
 void bind_structures(nb::module_& module) {
   nb::class_<Structure>(module, "Structure")
-      .def(nb::init<nb::handle>(), nb::arg().none())
-      .def("flatten", flatten, nb::arg().none(), nb::arg("same_types") = false)
-      .def("unflatten", unflatten);
+      .def(nb::init<nb::handle>(), "numbers"_a.none())
+      .def("flatten", flatten, "nest"_a.none(), "same_types"_a = false)
+      .def("unflatten", unflatten, "leaves"_a);
 }
 
 }  // namespace shmreplay

@@ -41,14 +41,26 @@ class Structure {
   template <class Found>
   static bool walk(const Node& node, PyObject* nest, Found& found, bool same_types) {
     const auto size = static_cast<Py_ssize_t>(node.children.size());
-    if (node.kind == Node::Kind::leaf) return found(node.leaf, nest), true;
+    if (node.kind == Node::Kind::leaf) {
+      found(node.leaf, nest);
+      return true;
+    }
     if (node.kind == Node::Kind::none) return nest == Py_None;
     if (node.kind == Node::Kind::dict) {
       if (!PyDict_CheckExact(nest) && !PyODict_CheckExact(nest)) return false;
       if (PyDict_GET_SIZE(nest) != size) return false;
+      Py_ssize_t position = 0;
       for (size_t i = 0; i < node.children.size(); ++i) {
-        PyObject* const child = PyDict_GetItem(nest, node.keys[i].ptr());
-        if (!child || !walk(node.children[i], child, found, same_types)) return false;
+        // Most dicts have the signature's own keys in its own order, and need no look-up.
+        PyObject *key, *child;
+        if (!PyDict_Next(nest, &position, &key, &child) || key != node.keys[i].ptr())
+          child = PyDict_GetItem(nest, node.keys[i].ptr());
+        if (!child) return false;
+        if (node.children[i].kind == Node::Kind::leaf) {
+          found(node.children[i].leaf, child);
+        } else if (!walk(node.children[i], child, found, same_types)) {
+          return false;
+        }
       }
       return true;
     }

@@ -1,128 +1,93 @@
+// Inserting into a plain table, and changing items.
 #include "binding/row_packer.hpp"
-#include "engine/stream.hpp"
+#include "engine/update.hpp"
 
 namespace shmreplay {
 namespace {
 
-// If the write throws, the exception's `keys` are those of the items that went in.
-template <class Write, class Keys>
-nb::object keys_of(nb::handle timeout, Write write, Keys keys_so_far) {
-  try {
-    try {
-      PythonCaller caller(timeout);
-      write(caller);
-    } catch (const Error& error) {
-      set_python_error(error);
-      throw nb::python_error();
-    }
-  } catch (const nb::python_error& error) {
-    nb::setattr(error.value(), "keys", keys_so_far());
-    throw;
-  }
-  return keys_so_far();
-}
-
-i64 insert_one(Engine& engine, HandleRandom& random, const NewItems& items, nb::handle timeout) {
-  i64 key;
-  size_t inserted = 0;
+i64 insert_one(Engine& engine, HandleRandom& random, const NewItems& item, nb::handle timeout,
+               nb::handle while_waiting) {
   engine.enter();
   Random& numbers = random.get();
-  PythonCaller caller(timeout);
-  insert(engine, caller, numbers, items, &key, inserted);
+  PythonCaller caller(timeout, while_waiting);
+  i64 key;
+  size_t inserted = 0;
+  insert(engine, caller, numbers, item, &key, inserted);
   return key;
-}
-
-i64 insert_fixed(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle item,
-                 nb::handle priority, nb::handle timeout) {
-  const ParsedPayload payload(engine, packer, item, {}, nb::none());
-  const ParsedPriorities priorities(priority, 1);
-  return insert_one(engine, random, {payload.get(), priorities.get(), Form::fitting, {}}, timeout);
 }
 
 i64 insert_any(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle item,
                nb::handle blobs, nb::handle priority, nb::handle timeout, u8 form,
-               std::vector<EpisodeToken*> episodes) {
-  const ParsedPayload payload(engine, packer, item, {}, blobs);
+               const std::vector<EpisodeToken*>& episodes, nb::handle while_waiting) {
+  const ParsedPayload payload(engine.header.rows.bytes, packer, item, {}, blobs);
   const ParsedPriorities priorities(priority, 1);
-  return insert_one(engine, random,
-                    {payload.get(), priorities.get(), static_cast<Form>(form), std::move(episodes)},
-                    timeout);
+  const NewItems new_item{payload.get(), priorities.get(), static_cast<Form>(form), &episodes};
+  return insert_one(engine, random, new_item, timeout, while_waiting);
 }
+
+// insert(item, priority, timeout) for one handle's items of fixed size. It is a bare CPython
+// function, because finding and converting the other arguments would be a fifth of an insert.
+class BoundInsert {
+ public:
+  static nb::object make(nb::pointer_and_handle<Engine> engine,
+                         nb::pointer_and_handle<HandleRandom> random,
+                         nb::pointer_and_handle<RowPacker> packer, nb::handle while_waiting) {
+    static PyMethodDef definition{
+        "insert", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL, ""};
+    const nb::object owners = nb::make_tuple(engine.h, random.h, packer.h, while_waiting);
+    const nb::capsule self(new BoundInsert{*engine.p, *random.p, *packer.p, while_waiting, owners},
+                           [](void* bound) noexcept { delete static_cast<BoundInsert*>(bound); });
+    return checked(PyCFunction_New(&definition, self.ptr()));
+  }
+
+  Engine& engine;
+  HandleRandom& random;
+  const RowPacker& packer;
+  const nb::handle while_waiting;
+  const nb::object owners;
+
+ private:
+  [[gnu::flatten]] i64 run(nb::handle item, nb::handle priority, nb::handle timeout) const {
+    const ParsedPayload payload(engine.header.rows.bytes, packer, item, {}, Py_None);
+    const ParsedPriorities priorities(priority, 1);
+    return insert_one(engine, random, {payload.get(), priorities.get()}, timeout, while_waiting);
+  }
+
+  static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+    const auto* const bound = static_cast<BoundInsert*>(PyCapsule_GetPointer(self, nullptr));
+    try {
+      if (count != 3) throw nb::type_error("insert takes an item, a priority and a timeout");
+      return PyLong_FromLongLong(bound->run(arguments[0], arguments[1], arguments[2]));
+    } catch (...) {
+      set_python_error(std::current_exception());
+      return nullptr;
+    }
+  }
+};
 
 nb::object extend(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle items,
                   nb::handle lead, nb::handle blobs, nb::handle given_priorities,
-                  nb::handle timeout) {
-  const ParsedPayload payload(engine, packer, items, Lead::parse(lead), blobs);
-  const ParsedPriorities priorities(given_priorities, payload.get().count);
-  const NewItems new_items{payload.get(), priorities.get(), Form::fitting, {}};
-  const nb::object keys = new_array<i64>(new_items.payload.count);
+                  nb::handle timeout, nb::handle while_waiting) {
+  const ParsedPayload payload(engine.header.rows.bytes, packer, items, Lead::parse(lead), blobs);
+  const size_t count = payload.get().count;
+  const ParsedPriorities priorities(given_priorities, count);
+  const nb::object keys = new_array<i64>(count);
   size_t inserted = 0;
   Random& numbers = random.get();
-  return keys_of(
-      timeout,
-      [&](Caller& caller) {
-        engine.enter();
-        insert(engine, caller, numbers, new_items, elements<i64>(keys), inserted);
-      },
-      [&] {
-        return inserted == new_items.payload.count ? keys : to_array(elements<i64>(keys), inserted);
-      });
+  const auto write = [&](Caller& caller) {
+    engine.enter();
+    insert(engine, caller, numbers, {payload.get(), priorities.get()}, elements<i64>(keys),
+           inserted);
+  };
+  const auto keys_so_far = [&] {
+    return inserted == count ? keys : to_array(elements<i64>(keys), inserted);
+  };
+  return keys_of(timeout, while_waiting, write, keys_so_far);
 }
 
-struct BoundReservation {
-  BoundReservation(SharedEngine shared, Caller& caller)
-      : engine(std::move(shared)), reservation(*engine, caller) {}
-  const SharedEngine engine;
-  Reservation reservation;
-};
-
-struct BoundStream {
-  BoundStream(SharedEngine shared, Caller& caller, const ItemShape& shape, size_t environments)
-      : engine(std::move(shared)), stream(*engine, caller, shape, environments) {}
-  ~BoundStream() { stream.close(); }
-  const SharedEngine engine;
-  Stream stream;
-};
-
-nb::object write_steps(BoundStream& self, HandleRandom& random, const RowPacker& packer,
-                       nb::handle values, nb::handle lead, nb::handle blobs,
-                       nb::handle given_events, nb::handle given_sources, nb::handle given_rewards,
-                       nb::handle priority, nb::handle timeout) {
-  const size_t environments = self.stream.environments();
-  const ParsedPayload payload(*self.engine, packer, values, Lead::parse(lead), blobs);
-  const ParsedPriorities priorities(priority, environments);
-  const std::vector<u8> events =
-      PyLong_Check(given_events.ptr())
-          ? std::vector<u8>(payload.get().count, nb::cast<u8>(given_events))
-          : to_vector<u8>(given_events);
-  const std::vector<i64> sources =
-      given_sources.is_none() ? std::vector<i64>{} : to_vector<i64>(given_sources);
-  std::vector<double> rewards(environments);
-  if (!given_rewards.is_none()) {
-    rewards = PyFloat_Check(given_rewards.ptr()) ? std::vector{nb::cast<double>(given_rewards)}
-                                                 : to_vector<double>(given_rewards);
-  }
-  if (events.size() % environments || rewards.size() != environments ||
-      (!sources.empty() && sources.size() != events.size())) {
-    fail(Fault::value, "events, sources and rewards must cover every environment");
-  }
-  const StreamWrite write{events.data(),  events.size() / environments,
-                          payload.get(),  sources.empty() ? nullptr : sources.data(),
-                          rewards.data(), priorities.get()};
-  std::vector<i64> keys;
-  Random& numbers = random.get();
-  return keys_of(
-      timeout,
-      [&](Caller& caller) {
-        self.engine->enter();
-        self.stream.write(caller, numbers, write, keys);
-      },
-      [&] { return to_array(keys); });
-}
-
-// Deletes come first. With neither applied unless both are valid.
-nb::object mutate(Engine& engine, nb::handle deleted_keys, nb::handle updated_keys,
-                  nb::handle new_priorities, nb::handle timeout) {
+// Applies neither the deletes nor the updates unless both are valid.
+size_t mutate_keys(Engine& engine, nb::handle deleted_keys, nb::handle updated_keys,
+                   nb::handle new_priorities, nb::handle timeout) {
   std::vector<i64> deleted, updated;
   std::vector<double> priorities;
   if (!deleted_keys.is_none()) deleted = parse_keys(deleted_keys);
@@ -136,76 +101,66 @@ nb::object mutate(Engine& engine, nb::handle deleted_keys, nb::handle updated_ke
     engine.index.selectors.check_priorities(priorities.data(), priorities.size());
   }
   engine.enter();
-  size_t live;
-  {
+  PythonCaller caller(timeout);
+  return mutate(engine, caller, deleted, updated, priorities);
+}
+
+struct BoundReservation {
+  BoundReservation(SharedEngine shared, Caller& caller)
+      : engine(std::move(shared)), reservation(*engine, caller) {}
+
+  i64 commit(HandleRandom& random, nb::handle priority, nb::handle timeout) {
+    const ParsedPriorities priorities(priority, 1);
+    Random& numbers = random.get();
+    engine->check_server();
     PythonCaller caller(timeout);
-    const Engine::Locked locked(engine, caller);
-    live = engine.index.erase(deleted.data(), deleted.size());
-    live += engine.index.update(updated.data(), priorities.data(), updated.size());
+    return reservation.commit(caller, numbers, priorities.get());
   }
-  return nb::cast(live);
+
+  void abandon(nb::handle timeout) {
+    PythonCaller caller(timeout);
+    reservation.abandon(caller);
+  }
+
+  const SharedEngine engine;
+  Reservation reservation;
+};
+
+void make_reservation(BoundReservation* self, SharedEngine engine, nb::handle priority,
+                      nb::handle timeout, nb::handle while_waiting) {
+  ParsedPriorities(priority, 1).check(*engine, 1);
+  engine->enter();
+  PythonCaller caller(timeout, while_waiting);
+  new (self) BoundReservation(engine, caller);
+}
+
+nb::object reserved_views(nb::pointer_and_handle<BoundReservation> self, const RowPacker& packer) {
+  packer.check_fits_rows(self.p->engine->header.rows.bytes);
+  char* const row = self.p->reservation.row();
+  return packer.build([&](size_t leaf) {
+    return packer.array(leaf, {}, row + packer.leaves[leaf].offset, self.h, true);
+  });
 }
 
 }  // namespace
 
 void bind_writing(nb::module_& module, nb::class_<Engine>& engine) {
-  const auto any = nb::arg().none();
-  const auto some = nb::arg();
+  const auto while_waiting = "while_waiting"_a.none() = nb::none();
   nb::class_<EpisodeToken>(module, "EpisodeToken").def(nb::init<>());
-  engine.def("insert", insert_fixed, some, some, any, any, any)
-      .def("insert_any", insert_any, some, some, any, any, any, any, some, some)
-      .def("extend", extend, some, some, any, some, any, any, any)
-      .def("mutate", mutate, any, any, any, any);
+  engine.def("bind_insert", BoundInsert::make, "random"_a, "packer"_a, "while_waiting"_a)
+      .def("insert_any", insert_any, "random"_a, "packer"_a, "item"_a.none(), "blobs"_a.none(),
+           "priority"_a.none(), "timeout"_a.none(), "form"_a, "episodes"_a, while_waiting)
+      .def("extend", extend, "random"_a, "packer"_a, "items"_a.none(), "lead"_a, "blobs"_a.none(),
+           "priorities"_a.none(), "timeout"_a.none(), while_waiting)
+      .def("mutate", mutate_keys, "deletes"_a.none(), "keys"_a.none(), "priorities"_a.none(),
+           "timeout"_a.none());
 
   nb::class_<BoundReservation>(module, "Reservation")
-      .def(
-          "__init__",
-          [](BoundReservation* self, SharedEngine shared, nb::handle priority, nb::handle timeout) {
-            ParsedPriorities(priority, 1).check(*shared, 1);
-            shared->enter();
-            PythonCaller caller(timeout);
-            new (self) BoundReservation(shared, caller);
-          },
-          some, any, any)
-      .def("views",
-           [](nb::pointer_and_handle<BoundReservation> self, const RowPacker& packer) {
-             packer.check_fits(*self.p->engine);
-             char* const row = self.p->reservation.row();
-             return packer.build([&](size_t leaf) {
-               return packer.array(leaf, {}, row + packer.leaves[leaf].offset, self.h, true);
-             });
-           })
-      .def(
-          "commit",
-          [](BoundReservation& self, HandleRandom& random, nb::handle priority,
-             nb::handle timeout) {
-            const ParsedPriorities priorities(priority, 1);
-            Random& numbers = random.get();
-            self.engine->check_server();
-            PythonCaller caller(timeout);
-            return self.reservation.commit(caller, numbers, priorities.get());
-          },
-          some, any, any)
-      .def("abandon", [](BoundReservation& self, nb::handle timeout) {
-        PythonCaller caller(timeout);
-        self.reservation.abandon(caller);
-      });
-
-  nb::class_<BoundStream>(module, "Stream")
-      .def("__init__",
-           [](BoundStream* self, SharedEngine shared, size_t environments, u32 kind, u32 length,
-              u32 stride, bool pad, u32 frame_stack, double discount) {
-             if (!shared->memory.config.sequenced || !environments)
-               fail(Fault::value, "no such stream");
-             shared->enter();
-             PythonCaller caller;
-             new (self) BoundStream(
-                 shared, caller,
-                 {static_cast<ItemKind>(kind), length, stride, pad, frame_stack, discount},
-                 environments);
-           })
-      .def("write", write_steps, some, some, any, some, any, some, any, any, any, any)
-      .def("close", [](BoundStream& self) { self.stream.close(); });
+      .def("__init__", make_reservation, "engine"_a, "priority"_a.none(), "timeout"_a.none(),
+           "while_waiting"_a)
+      .def("views", reserved_views, "packer"_a)
+      .def("commit", &BoundReservation::commit, "random"_a, "priority"_a.none(), "timeout"_a.none())
+      .def("abandon", &BoundReservation::abandon, "timeout"_a.none());
 }
 
 }  // namespace shmreplay

@@ -27,7 +27,7 @@ def read_batch(
     """Reads the saved items at these places, in the form that a sample has."""
     item_format: Any = make_format(schema, items)
     item_format.row = _SavedRows(columns)
-    return item_format.read(None, _SavedItems(fields, places), unpickle=False)
+    return item_format.read(None, _SavedItems(items, fields, places), unpickle=False)
 
 
 class _SavedRows:
@@ -63,8 +63,8 @@ def _take(column: Column, runs: list[tuple[int, int]], order: Array) -> Any:
 class _SavedItems:
     """Stands in for the core's Pinned."""
 
-    def __init__(self, fields: dict[str, Array], places: Array) -> None:
-        self._fields, self._places = fields, places
+    def __init__(self, items: ItemsConfig | None, fields: dict[str, Array], places: Array) -> None:
+        self._items, self._fields, self._places = items, fields, places
 
     def _field(self, name: str) -> Array:
         return self._fields[name][self._places].astype(np.int64)[:, None]
@@ -72,8 +72,9 @@ class _SavedItems:
     def rows(self) -> Array:
         return self._places + 1
 
-    def window_rows(self, length: int) -> Array:
-        steps = np.arange(length)
+    def window_rows(self) -> Array:
+        assert self._items
+        steps = np.arange(self._items.length)
         return np.where(steps < self._field("length"), self._field("start") + 1 + steps, 0)
 
     def episode_rows(self) -> tuple[Array, Array]:
@@ -82,7 +83,9 @@ class _SavedItems:
         shifts = np.repeat(self._field("start")[:, 0] + 1 - starts[:-1], lengths)
         return shifts + np.arange(starts[-1]), starts
 
-    def transition_rows(self, frame_stack: int, zero_padding: bool) -> tuple[Array, ...]:
+    def transition_rows(self) -> tuple[Array, ...]:
+        assert self._items
+        frame_stack, zero_padding = self._items.frame_stack or 1, self._items.zero_padding
         first, anchor = self._field("start") + 1, self._field("anchor")
 
         def frames(newest: Array) -> Array:

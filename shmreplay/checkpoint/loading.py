@@ -22,12 +22,12 @@ from shmreplay.checkpoint.reading import (
     read_checkpoint,
 )
 from shmreplay.common.log import logger
-from shmreplay.data.attachment import Attachment
+from shmreplay.data.attachment import Attachment, signature_text
 from shmreplay.data.blobs import BlobCodec
 from shmreplay.data.row_format import NO_LEAVES, RowFormat
 from shmreplay.data.values import Array
 from shmreplay.engine.config import check_room
-from shmreplay.errors import CheckpointError, OutOfSpaceError
+from shmreplay.errors import CheckpointError, OutOfSpaceError, SignatureError
 from shmreplay.storage.kinds import absolute_path
 
 _ALLOCATED_AT_ONCE = 32 << 20
@@ -48,8 +48,14 @@ def load(
 
     def load_from(checkpoint: Checkpoint) -> None:
         saved = checkpoint.table(table.config.name)
+        had_signature = table.format is not None
         contents = _prepare(table, saved, allow_pickle)
-        _replace_contents(table, saved, contents, progress, timeout)
+        try:
+            _replace_contents(table, saved, contents, progress, timeout)
+        except SignatureError:
+            if had_signature or table.format is None:
+                raise
+            load_from(checkpoint)  # an insert has fixed the signature first, and it may yet fit
 
     with naming_older(absolute_path(path)):
         read_checkpoint(path, load_from)
@@ -86,10 +92,7 @@ def _prepare(table: Attachment, saved: SavedTable, allow_pickle: bool) -> fittin
     except ValueError as error:
         raise fitting.misfit(saved, table, error) from None
     if saved.schema and table.schema is None:
-        saved.verify()  # a signature cannot be taken back
         check_room([(table.config, RowFormat(saved.schema).row_bytes)])
-        table.fix_signature(saved.schema)
-        fitting.check_fit(saved, table, allow_pickle)  # an insert may have been first
     return contents
 
 
@@ -101,8 +104,12 @@ def _replace_contents(
     timeout: float | None,
 ) -> None:
     row = table.format.row if table.format else NO_LEAVES
+    new_signature = ""
+    if saved.schema and table.format is None:  # the table gets it with the items, or not at all
+        row = RowFormat(saved.schema)
+        new_signature = signature_text(saved.schema)
     codec = raw_codec(row)
-    loader = _core.Loader(table.core)
+    loader = _core.Loader(table.core, row.row_bytes, table.chunk_bits(row), new_signature)
     total = saved.rows if contents.rows is None else int(contents.rows.sum())
     step = max(1, _ALLOCATED_AT_ONCE // (row.row_bytes + 64))
     added = done = 0
@@ -132,7 +139,7 @@ def _replace_contents(
         ) from None
     finally:
         threads.close()
-        del loader  # a traceback would keep its rows
+        loader.close()
     dropped = len(saved) - min(len(contents.fields["key"]), table.config.max_size)
     if dropped > 0:
         logger().warning(

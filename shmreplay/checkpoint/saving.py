@@ -116,7 +116,7 @@ class _Source:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._snapshot.release_before(len(self._rows))
+        self._snapshot.close()
 
     def write_rows(self, stem: str) -> Iterator[int]:
         """Writes the rows in pieces, unpinning each, and yields the size of each."""

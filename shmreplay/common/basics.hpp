@@ -38,20 +38,26 @@ inline timespec time_after(clockid_t clock, i64 nanoseconds) {
 
 constexpr u64 round_up(u64 value, u64 unit) { return (value + unit - 1) / unit * unit; }
 
+constexpr u64 round_down(u64 value, u64 unit) { return value / unit * unit; }
+
 // GCC takes a function that only prefetches for one without effect, and drops calls of it.
 inline void fetch_ahead(const void* address) {
   __builtin_prefetch(address);
   asm volatile("");
 }
 
-// `link`, which is usually `guess`. A predicted branch lets a walk go on before the link is loaded.
-inline u32 follow(u32 link, u32 guess) {
-  u32 hidden = guess;
-  asm("" : "+r"(hidden));  // or the compiler would return the link either way
-  if (__builtin_expect(link == guess, 1)) return hidden;
-  asm volatile("");  // or it would use a conditional move
-  return link;
+inline void fetch_to_write(const void* address) {
+  __builtin_prefetch(address, 1);
+  asm volatile("");
 }
+
+// Consecutive entries of a pool. Work on slots goes span by span, in loops without decisions.
+struct Span {
+  u32 first, count;
+
+  u32 end() const { return first + count; }
+  u32 last() const { return first + count - 1; }
+};
 
 // Each maps to one Python exception.
 enum class Fault { value, order, deadline, signature, finished, stopped, out_of_space, system };

@@ -92,7 +92,7 @@ class Coordinator:
                 break
             for table in self._tables:
                 table.core.reap()
-            busy = any([table.core.allocate_ahead() for table in self._tables])  # noqa: C419
+            busy = any([table.core.manage_memory() for table in self._tables])  # noqa: C419
 
     def end(self) -> dict[str, Any] | None:
         """Shuts clients out, and makes the last checkpoint. Returns its error, if it fails."""
@@ -117,6 +117,8 @@ class Coordinator:
         """Frees the tables and the name, unless the tables are to stay for a resume."""
         if self._record:
             self._name_lock.remove_segments(self._record)
+            for table in self._tables:
+                table.core.dismantle()
         if self._record or not registry.read(registry.server_id(self._request["name"])):
             self._name_lock.unregister()
 

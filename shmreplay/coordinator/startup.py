@@ -179,7 +179,7 @@ def create_tables(record: Record) -> list[Attachment]:
             table.fix_signature(row.schema if row else None)
             if table.config.preallocate:
                 table.core.preallocate()
-                while table.core.allocate_ahead():
+                while table.core.manage_memory():
                     pass
     return tables
 

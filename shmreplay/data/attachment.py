@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 
 from shmreplay.common.arguments import Deadline
 from shmreplay.data.formats import Format, make_format
 from shmreplay.data.nests import Nest
+from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import Lead
 from shmreplay.engine import table_files
@@ -16,6 +18,11 @@ from shmreplay.engine.config import TableConfig, check_room
 from shmreplay.errors import DeadlineExceededError, SignatureError
 
 _SIGNATURE_POLL = 0.02
+
+
+def signature_text(schema: Schema | None) -> str:
+    """Returns a signature as the table keeps it."""
+    return json.dumps(schema and schema.to_json(), separators=(",", ":"))
 
 
 class Attachment:
@@ -32,7 +39,8 @@ class Attachment:
     @property
     def format(self) -> Format | None:
         """None until the first insert has fixed a signature that is inferred."""
-        if self._format is None and (text := self.core.signature()):
+        text = "" if self._format else self.core.signature()
+        if text:
             description = json.loads(text)
             schema = None if description is None else Schema.from_json(description)
             if schema:
@@ -57,15 +65,19 @@ class Attachment:
         return self._publish(schema, make_format(schema, self.config.items), timeout)
 
     def _publish(self, schema: Schema | None, proposed: Format, timeout: float | None) -> Format:
-        text = json.dumps(schema and schema.to_json(), separators=(",", ":"))
-        self.core.enter()
-        self.core.publish_signature(text, proposed.row.row_bytes, timeout)
+        text = signature_text(schema)
+        row = proposed.row
+        self.core.publish_signature(text, row.row_bytes, self.chunk_bits(row), timeout)
         if self.core.signature() == text:
             if schema:
                 schema.inferred = self.config.signature == "infer"
             self._format = proposed
         assert self.format is not None
         return self.format
+
+    def chunk_bits(self, row: RowFormat) -> int:
+        """Returns the size of this table's chunks, if its rows are of that format."""
+        return self.config.chunk_bits(row.row_bytes, has_blobs=bool(row.variable))
 
     def infer_signature(
         self,
@@ -89,8 +101,12 @@ class Attachment:
         check_room([(self.config, row.row_bytes)])
         return self._publish(schema, proposed, timeout)
 
-    def await_format(self, deadline: Deadline) -> Format:
+    def await_format(
+        self, deadline: Deadline, while_waiting: Callable[[], None] = lambda: None
+    ) -> Format:
+        """Returns the format, once a first insert has fixed it."""
         while self.format is None:
+            while_waiting()
             self.core.check_server()
             self.core.refuse_if_finished()
             if deadline.passed():

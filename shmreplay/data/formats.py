@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import collections
 import itertools
 from typing import Any
 
@@ -12,12 +13,14 @@ from shmreplay import _core
 from shmreplay.data import described, nests
 from shmreplay.data.nests import Nest
 from shmreplay.data.ragged import Ragged
-from shmreplay.data.row_format import NO_LEAVES, Payload, RowFormat, split_rows
+from shmreplay.data.row_format import NO_LEAVES, Payload, RowFormat, place_of, split_rows
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array, Lead
 from shmreplay.engine.config import ItemsConfig
 from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
+
+Source = _core.Source
 
 
 class Format(abc.ABC):
@@ -27,6 +30,8 @@ class Format(abc.ABC):
     output: Schema
     direct: _core.RowPacker | None = None
     """The packer of an item, if the core can write and read it with no help from Python."""
+    batch_packer: _core.RowPacker | None = None
+    """The packer of a sampled item, if the core can read a batch with no help from Python."""
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
         return self.row.payload(nest, lead)
@@ -42,7 +47,7 @@ class Format(abc.ABC):
         return self.output.unflatten(self.gather(table, pinned, None, unpickle))
 
     def borrow(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
-        """Steps do not lie side by side, so the items of a sequence table are read-only copies."""
+        """Returns an item each. A sequence's leaves are not contiguous, so they are copies."""
         leaves = self.gather(table, pinned, None, True)
         for leaf in leaves:
             _freeze(leaf)
@@ -51,6 +56,17 @@ class Format(abc.ABC):
             ReplaySample(SampleInfo(*info), self.output.unflatten([leaf[row] for leaf in leaves]))
             for row, info in enumerate(infos)
         ]
+
+    def _read_batches_natively(self, origins: list[tuple[Source, int | None]]) -> None:
+        """Sets `batch_packer`, given each output leaf's source and the row's leaf that it is."""
+        if self.row.variable:
+            return
+        output = self.output
+        places = [
+            place_of(spec, 0 if leaf is None else self.row.offsets[leaf], source)
+            for spec, (source, leaf) in zip(output.specs, origins, strict=True)
+        ]
+        self.batch_packer = _core.RowPacker(output.numbers, places, output.flatten, output.coerce)
 
     def concatenate(self, batches: list[Nest]) -> Nest:
         columns = zip(*map(self.output.flatten, batches), strict=True)
@@ -64,7 +80,7 @@ class PlainFormat(Format):
         self.row = RowFormat(schema)
         self.output = schema
         if self.row.fixed and not self.row.variable:
-            self.direct = self.row.packer
+            self.direct = self.batch_packer = self.row.packer
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
@@ -112,11 +128,15 @@ class WindowFormat(Format):
         self._items = items
         steps = _with_axis(schema, items.length)
         self.output = Schema(Padded(steps, Spec((items.length,), bool)) if items.pad else steps)
+        origins: list[tuple[Source, int | None]] = [
+            (Source.window, leaf) for leaf in self.row.leaves
+        ]
+        self._read_batches_natively([*origins, (Source.mask, None)] if items.pad else origins)
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
-        rows = pinned.window_rows(self._items.length)
+        rows = pinned.window_rows()
         steps_out = out and out[: len(self.row.leaves)]
         leaves = self.row.gather(table, rows, self.row.leaves, steps_out, unpickle=unpickle)
         if self._items.pad:
@@ -152,11 +172,10 @@ class TransitionFormat(Format):
                 "optionally, 'extras'"
             )
         self.row = RowFormat(schema)
-        self._items = items
         observed = [leaf for leaf in self.row.leaves if schema.paths[leaf][0] == "observation"]
         stacked = _stacked_leaves(schema, observed, items)
         single = [leaf for leaf in observed if leaf not in stacked]
-        acted = [leaf for leaf in self.row.leaves if leaf not in observed]
+        acted = [leaf for leaf in self.row.leaves if schema.paths[leaf][0] != "observation"]
         specs = [
             Spec((items.frame_stack, *spec.shape), spec.dtype) if leaf in stacked else spec
             for leaf, spec in enumerate(schema.specs)
@@ -177,23 +196,29 @@ class TransitionFormat(Format):
             return tuple(leaves), [places[(field or path[0], *path[1:])] for path in paths]
 
         # For each list of rows in gather(): the leaves to copy, and their places in the output.
-        self._parts = [
-            part(stacked, "observation"),
-            part(single, "observation"),
-            part(stacked, "next_observation"),
-            part(single, "next_observation"),
-            part(acted, None),
-        ]
+        self._parts = {
+            Source.observation_stack: part(sorted(stacked), "observation"),
+            Source.observation: part(single, "observation"),
+            Source.next_observation_stack: part(sorted(stacked), "next_observation"),
+            Source.next_observation: part(single, "next_observation"),
+            Source.action: part(acted, None),
+        }
+        origins: dict[int, tuple[Source, int | None]] = {
+            places["reward",]: (Source.reward, None),
+            places["bootstrap_discount",]: (Source.bootstrap_discount, None),
+        }
+        for source, (leaves, own_places) in self._parts.items():
+            for leaf, place in zip(leaves, own_places, strict=True):
+                origins[place] = (source, leaf)
+        self._read_batches_natively([origins[place] for place in range(len(origins))])
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
-        now, later, actions, *scalars = pinned.transition_rows(
-            self._items.frame_stack or 1, self._items.zero_padding
-        )
+        now, later, actions, *scalars = pinned.transition_rows()
         result: list[Any] = [None] * len(self.output.specs)
         row_lists = (now, now[:, -1], later, later[:, -1], actions)
-        for rows, (leaves, places) in zip(row_lists, self._parts, strict=True):
+        for rows, (leaves, places) in zip(row_lists, self._parts.values(), strict=True):
             if leaves:
                 targets = out and [out[place] for place in places]
                 found = self.row.gather(table, rows, leaves, targets, unpickle=unpickle)
@@ -222,21 +247,23 @@ def _with_axis(schema: Schema, size: int | None) -> Nest:
     return schema.unflatten([Spec((size, *spec.shape), spec.dtype) for spec in schema.specs])
 
 
-def _stacked_leaves(schema: Schema, observed: list[int], items: ItemsConfig) -> list[int]:
+def _stacked_leaves(schema: Schema, observed: list[int], items: ItemsConfig) -> set[int]:
     if items.frame_stack is None or items.stacked is None:
-        return observed if items.frame_stack else []
-    chosen: set[int] = set()
+        return set(observed) if items.frame_stack else set()
+    leaves_within = collections.defaultdict(list)  # by the dotted name of each part
+    for leaf in observed:
+        path = schema.paths[leaf][1:]
+        for end in range(1, len(path) + 1):
+            leaves_within[_dotted(path[:end])].append(leaf)
     for name in items.stacked:
-        named = [leaf for leaf in observed if _is_within(schema.paths[leaf][1:], str(name))]
-        if not named:
-            known = [".".join(map(str, schema.paths[leaf][1:])) for leaf in observed]
-            raise ValueError(f"stacked names {name!r}, and the observation's leaves are {known}")
-        chosen.update(named)
-    return sorted(chosen)
+        if str(name) not in leaves_within:
+            names = [_dotted(schema.paths[leaf][1:]) for leaf in observed]
+            raise ValueError(f"stacked names {name!r}, and the observation's leaves are {names}")
+    return {leaf for name in items.stacked for leaf in leaves_within[str(name)]}
 
 
-def _is_within(path: nests.Path, dotted_name: str) -> bool:
-    return any(".".join(map(str, path[: end + 1])) == dotted_name for end in range(len(path)))
+def _dotted(path: nests.Path) -> str:
+    return ".".join(map(str, path))
 
 
 def _concatenate(parts: tuple[Any, ...]) -> Any:

@@ -18,6 +18,9 @@ _CACHE_LINE = 64
 _LONG_ROW = 1024
 
 
+Place = tuple[Any, tuple[int | None, ...], int, _core.Source]
+
+
 class Payload(NamedTuple):
     """Values in the form that the core's writes take, in the order of their arguments."""
 
@@ -33,7 +36,7 @@ class RowFormat:
         self.leaves = tuple(range(len(schema.specs)))
         self.fixed = tuple(leaf for leaf in self.leaves if is_fixed(schema.specs[leaf]))
         self.variable = tuple(leaf for leaf in self.leaves if not is_fixed(schema.specs[leaf]))
-        self._offsets, self.row_bytes = _arrange({leaf: schema.specs[leaf] for leaf in self.fixed})
+        self.offsets, self.row_bytes = _arrange({leaf: schema.specs[leaf] for leaf in self.fixed})
         check_size(self.row_bytes, "the signature")
         self.codec = BlobCodec(
             [schema.specs[leaf] for leaf in self.variable],
@@ -47,13 +50,13 @@ class RowFormat:
 
     def packer_as(self, numbers: Nest) -> _core.RowPacker:
         """Of the fixed leaves, in a nest of their numbers. Writing needs the schema's own nest."""
-        return _make_packer(self.schema, self.fixed, self._offsets, numbers)
+        return _make_packer(self.schema, self.fixed, self.offsets, numbers)
 
     def list_packer(self, leaves: tuple[int, ...]) -> _core.RowPacker:
         """Of a list of these fixed leaves."""
         if leaves not in self._list_packers:
             numbers = list(range(len(leaves)))
-            self._list_packers[leaves] = _make_packer(self.schema, leaves, self._offsets, numbers)
+            self._list_packers[leaves] = _make_packer(self.schema, leaves, self.offsets, numbers)
         return self._list_packers[leaves]
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
@@ -91,13 +94,14 @@ class RowFormat:
         if not self.variable or out is not None:
             found: list[Any] = table.gather(self.list_packer(leaves), rows, out)
             return found
-        fixed = tuple(leaf for leaf in leaves if leaf in self._offsets)
+        fixed = tuple(leaf for leaf in leaves if leaf in self.offsets)
         values = dict(zip(fixed, table.gather(self.list_packer(fixed), rows, None), strict=True))
         if len(fixed) < len(leaves):
             blobs = table.copy_blobs(rows)
             decoded = [self.codec.decode(blob, unpickle=unpickle) for blob in blobs]
+            wanted = set(leaves)
             for place, leaf in enumerate(self.variable):
-                if leaf in leaves:
+                if leaf in wanted:
                     column = [row[place] for row in decoded]
                     values[leaf] = stack(column, self.schema.specs[leaf], rows.shape)
         return [values[leaf] for leaf in leaves]
@@ -154,15 +158,18 @@ def _make_packer(
     schema: Schema, leaves: tuple[int, ...], offsets: dict[int, int], numbers: Nest
 ) -> _core.RowPacker:
     # The functions refer to the schema alone: the collector cannot see a cycle through the core.
-    places = [
-        (schema.specs[leaf].dtype, schema.specs[leaf].shape, offsets[leaf]) for leaf in leaves
-    ]
+    places = [place_of(schema.specs[leaf], offsets[leaf]) for leaf in leaves]
     return _core.RowPacker(
         numbers,
         places,
         schema.flatten,
         lambda place, value, lead: schema.coerce(leaves[place], value, lead),
     )
+
+
+def place_of(spec: Spec, offset: int, source: _core.Source = _core.Source.row) -> Place:
+    """Describes a leaf to a packer: what it is, where in a row it lies, and in which row."""
+    return spec.dtype, spec.shape, offset, source
 
 
 NO_LEAVES = RowFormat(Schema([]))

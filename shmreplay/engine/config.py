@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from shmreplay.errors import OutOfSpaceError
 from shmreplay.storage import segments
 
 SELECTOR_KINDS = tuple(_core.SelectorKind.__members__)
-ITEM_KINDS = tuple(_core.ItemKind.__members__)
+ITEM_KINDS = tuple(kind.name for kind in _core.ItemKind if kind != _core.ItemKind.plain)
 KEY_SPAN = 2**63
 
 _SPARE_SLOTS = 1 << 22  # for items that are being written, or are evicted and still pinned
@@ -22,7 +23,9 @@ _LARGEST_DEFAULT_FILE_BYTES = 1 << 40
 _LEAST_SLOT_BYTES = 48
 _LEAST_ROW_BYTES = 16
 _LEAST_BLOB_BYTES = 16
-_SLOTS_WITHOUT_ROWS = 1 << 16  # one for each environment of a stream
+_SPARE_ROWS = 1 << 16  # one for each environment of a stream
+_MOST_CHUNK_BYTES = 4096
+_MOST_CHUNK_ROWS = 32
 
 
 class SelectorConfig(NamedTuple):
@@ -107,12 +110,31 @@ class TableConfig:
             wanted = max(wanted, 2 * self.full_rows() * row_bytes)
         return min(wanted, segments.total_bytes(self.directory))
 
+    def chunk_bits(self, row_bytes: int, has_blobs: bool) -> int:
+        """Chooses how many steps a chunk holds, as a power of 2.
+
+        Long chunks make writes cheap, but a chunk is freed only with the last item that needs it.
+        """
+        items = self.items
+        if items is None:
+            return 0
+        spare_rows = self.byte_limit(row_bytes) // max(1, row_bytes) - self.full_rows()
+        # An item holds its chunks one by one, so long windows that overlap need long chunks.
+        overlap = items.length // items.stride if items.kind == "windows" else 1
+        rows = min(math.isqrt(overlap), spare_rows // 64)
+        # Otherwise long chunks waste little only if neighbours leave together.
+        consumed_in_order = not self.max_times_sampled or self.sampler.kind == "fifo"
+        if self.remover.kind == "fifo" and consumed_in_order and not has_blobs:
+            by_bytes = min(_MOST_CHUNK_ROWS, _MOST_CHUNK_BYTES // max(1, row_bytes))
+            rows = max(rows, min(by_bytes, self.max_size // 16, spare_rows // 8192))
+        return max(1, rows).bit_length() - 1
+
     def to_core(self, row_bytes: int = 0) -> _core.EngineConfig:
         """Returns the core's configuration. `row_bytes` is 0 if rows have no known size."""
         # The index takes address space for its limits, so a lower max_bytes must lower them too.
         least_bytes = row_bytes or (1 if self.signature == "infer" else _LEAST_BLOB_BYTES)
         rows_that_fit = self.byte_limit(row_bytes) // least_bytes
-        most = min(LARGEST_COUNT - 1, rows_that_fit + 4 * self.max_size + _SLOTS_WITHOUT_ROWS)
+        most = min(LARGEST_COUNT - 1, rows_that_fit + 4 * self.max_size + _SPARE_ROWS)
         index_room = segments.total_bytes()
         slots = min(most, 4 * self.max_size + _SPARE_SLOTS, index_room // _LEAST_SLOT_BYTES)
         return _core.EngineConfig(
@@ -121,11 +143,13 @@ class TableConfig:
             sampler=(_core.SelectorKind[self.sampler.kind], self.sampler.exponent),
             remover=(_core.SelectorKind[self.remover.kind], self.remover.exponent),
             limiter=self.limiter,
-            sequenced=self.items is not None,
+            item_kind=_core.ItemKind[self.items.kind if self.items else "plain"],
+            items=self.items,
             slot_limit=slots,
             row_limit=min(most, index_room // _LEAST_ROW_BYTES) if self.items else slots,
             full_rows=self.full_rows(),
             max_bytes=self.byte_limit(row_bytes),
+            preallocate=self.preallocate,
             key_floor=self.key_floor,
             key_span=self.key_span,
         )

@@ -3,50 +3,34 @@
 
 #include <algorithm>
 
-#include "common/basics.hpp"
+#include "storage/layout.hpp"
 
 namespace shmreplay {
 
-enum class ItemKind : u32 { windows, episodes, transitions };
-
-struct ItemShape {
-  ItemKind kind;
-  u32 length;  // of a window; the longest episode item; n_step
-  u32 stride;
-  bool pad;
-  u32 frame_stack;
-  double discount;
-};
-
-// What happens to one environment. All but kEnd bring a row; 0 is nothing.
+// What happens to one environment at one moment. 0 is nothing.
 enum Event : u8 {
   kStep = 1,
   kEnd = 2,       // alone, or after the step
   kTerminal = 4,  // with kEnd: nothing follows to bootstrap from
-  kStart =
-      8,  // a first observation. With kStep: whichever of the two the episode's state calls for
+  // A first observation. With kStep: whichever of the two the episode's state calls for.
+  kStart = 8,
+  // With kStep and kEnd: the step has a final observation of its own, and the event's observation
+  // is the first of the next episode.
+  kRestart = 16,
 };
 
-// The tail is the steps that later items will need. A sink keeps it:
-//   push()                        adds the event's row to the tail
-//   emit(anchor, terminal)        makes an item of the whole tail
-//   drop(count)                   forgets the tail's oldest rows
-//   close()                       the episode is over
+// The tail is the newest steps, which later items will need. A sink is told:
+//   push(is_final)                  the event's row, or its final one, joins the tail
+//   emit(length, anchor, terminal)  the whole tail makes an item
+//   drop(count)                     the tail's oldest rows leave it, and some stay
+//   close()                         the episode is over
 class Cutter {
  public:
-  enum class Phase : u8 { unstarted, open, restarted, ended };
-
-  Phase phase() const { return phase_; }
   u32 tail() const { return tail_; }
 
-  // Whether this is the reset step of a next-step autoreset, whose other values mean nothing.
-  bool restarts_on(u8 event) const {
-    return event & kStart && event & kStep && phase_ == Phase::ended;
-  }
-
-  // The call is out of order, or null.
-  const char* objection(const ItemShape& shape, u8 event) const {
-    if (shape.kind != ItemKind::transitions || restarts_on(event)) return nullptr;
+  // Says how the event is out of order, or returns null.
+  const char* objection(u8 event) const {
+    if (restarts_on(event)) return nullptr;
     if (event & kStep && phase_ == Phase::unstarted)
       return "has no first observation; call start() before step()";
     if (event & kStep && phase_ == Phase::ended)
@@ -56,70 +40,86 @@ class Cutter {
     return nullptr;
   }
 
+  // For windows and episodes, which take events in any order.
   template <class Sink>
-  void advance(const ItemShape& shape, u8 event, Sink& sink) {
-    if (shape.kind == ItemKind::transitions) return advance_transitions(shape, event, sink);
-    if (event & kStep) {
-      push(sink);
-      if (skip_) {  // between two windows
-        --skip_;
-        drop(1, sink);
-      } else if (++pending_, tail_ == shape.length) {
-        sink.emit(0, false);
+  void advance_windows(const ItemShape& shape, u8 event, Sink& sink) {
+    if (event & kStep && skip_) {
+      --skip_;  // between two windows
+    } else if (event & kStep) {
+      push(false, sink);
+      ++pending_;
+      if (tail_ == shape.length) {
+        sink.emit(tail_, 0, false);
+        const u32 dropped = std::min(shape.stride, tail_);
         pending_ = 0;
-        skip_ = shape.stride - std::min(shape.stride, tail_);
-        drop(std::min(shape.stride, tail_), sink);
+        skip_ = shape.stride - dropped;
+        drop(dropped, sink);
       }
     }
     if (event & kEnd) {
-      if (pending_ && shape.pad) sink.emit(0, false);
+      if (pending_ && shape.pad) sink.emit(tail_, 0, false);
       close(sink);
+    }
+  }
+
+  // For an event that has no objection().
+  template <class Sink>
+  void advance_transitions(const ItemShape& shape, u8 event, Sink& sink) {
+    if (event == kStart) return start(Phase::open, sink);
+    if (restarts_on(event)) return start(Phase::restarted, sink);
+    if (event & kStep) {
+      push(event & kRestart, sink);
+      phase_ = Phase::open;
+      ++pending_;
+      if (pending_ == shape.length) emit_oldest(shape, event, sink);
+    }
+    if (event & kEnd && phase_ != Phase::unstarted) {
+      while (pending_) emit_oldest(shape, event, sink);
+      close(sink);
+      phase_ = event & kStep ? Phase::ended : Phase::unstarted;
+      if (event & kRestart) start(Phase::restarted, sink);
     }
   }
 
  private:
-  template <class Sink>
-  void advance_transitions(const ItemShape& shape, u8 event, Sink& sink) {
-    if (restarts_on(event) || (event & kStart && !(event & kStep))) {
-      close(sink);
-      push(sink);
-      // One that the environment began by itself may be replaced by start().
-      phase_ = event == kStart ? Phase::open : Phase::restarted;
-      return;
-    }
-    const auto emit_oldest = [&] {
-      sink.emit(tail_ - 1 - pending_, event & kTerminal);
-      if (tail_ - --pending_ > shape.frame_stack) drop(1, sink);
-    };
-    if (event & kStep) {
-      push(sink);
-      phase_ = Phase::open;
-      if (++pending_ == shape.length) emit_oldest();
-    }
-    if (event & kEnd && phase_ != Phase::unstarted) {
-      while (pending_) emit_oldest();
-      close(sink);
-      phase_ = event & kStep ? Phase::ended : Phase::unstarted;
-    }
+  // An episode that the environment began by itself is `restarted`, and start() may replace it.
+  enum class Phase : u32 { unstarted, open, restarted, ended };
+
+  // Whether this is the reset step of a next-step autoreset, whose other values mean nothing.
+  bool restarts_on(u8 event) const {
+    return phase_ == Phase::ended && event & kStart && event & kStep;
   }
 
   template <class Sink>
-  void push(Sink& sink) {
-    sink.push();
+  void start(Phase phase, Sink& sink) {
+    close(sink);
+    push(false, sink);
+    phase_ = phase;
+  }
+
+  template <class Sink>
+  void emit_oldest(const ItemShape& shape, u8 event, Sink& sink) {
+    sink.emit(tail_, tail_ - 1 - pending_, event & kTerminal);
+    --pending_;
+    if (tail_ - pending_ > shape.frame_stack) drop(1, sink);
+  }
+
+  template <class Sink>
+  void push(bool is_final, Sink& sink) {
+    sink.push(is_final);
     ++tail_;
   }
 
   template <class Sink>
   void drop(u32 count, Sink& sink) {
-    sink.drop(count);
     tail_ -= count;
+    if (tail_) sink.drop(count);
   }
 
   template <class Sink>
   void close(Sink& sink) {
-    drop(tail_, sink);
     sink.close();
-    pending_ = skip_ = 0;
+    tail_ = pending_ = skip_ = 0;
   }
 
   u32 tail_ = 0;

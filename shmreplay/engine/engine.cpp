@@ -1,40 +1,64 @@
+// Becoming a client, taking the lock, and waiting for the limiter.
 #include "engine/engine.hpp"
 
 #include <unistd.h>
 
-#include <map>
-
 namespace shmreplay {
 namespace {
 
-constexpr u64 kCoordinatorByte = 0;
 constexpr i64 kProbeInterval = 250 * kMillisecond;
-constexpr i64 kLockSlice = 20 * kMillisecond;
+constexpr i64 kLockSlice = 5 * kMillisecond;
 constexpr i64 kShortestLockWait = kSecond;
+constexpr timespec kTimeToWakeUp{0, 150'000};
+
+// A name in the lock's word is a client's number and, above it, how often that has been given out.
+// So the lock is never taken from a living client that has a dead one's number.
+constexpr u32 kClientBits = 13;
+static_assert(kMaxClients < 1 << kClientBits);
+
+u32 lock_name(u32 client, u32 enrolments) {
+  return (enrolments << kClientBits | client) & ((u32{1} << ClientLock::kNameBits) - 1);
+}
+
+u32 client_named(u32 name) { return name & ((1 << kClientBits) - 1); }
 
 }  // namespace
 
+std::string describe_process(i32 pid) {
+  if (pid >= 0) return text("process ", pid);
+  return text("process ", -pid, " of another PID namespace");
+}
+
 Engine::Engine(std::string table_name, int control_fd, int rows_fd, int arena_fd,
-               const std::vector<std::string>& bell_names)
+               const std::vector<std::string>& semaphore_names)
     : name(std::move(table_name)),
       memory(control_fd, rows_fd, arena_fd),
       header(memory.header),
       index(memory),
-      wait_queue(header, index.limiter, bell_names),
+      wait_queue(header, index.limiter, semaphore_names),
       incarnation_(header.incarnation | 1) {}  // odd, so never that of a stopped server
 
 // Takes no table lock, so that attaching never waits. The byte's lock comes before the process id,
 // and a reaper holds that lock while it clears the id.
 void Engine::enrol() {
   life_line_.emplace(memory.control().fd());
-  for (u32 client = 1; client <= kMaxClients; ++client) {
-    if (header.client_pids[client] || !try_lock_byte(life_line_->fd(), client)) continue;
-    if (i32 vacant = 0; header.client_pids[client].compare_exchange_strong(vacant, getpid())) {
-      client_ = client;
-      client_generation_ = fork_generation;
-      return;
+  // After a fork these are the parent's, one of whose threads may have been changing them.
+  new (&unfilled_chunks_) std::vector<UnfilledChunk>;
+  index.blobs.forget_queued();
+  for (u32 number = 1; number <= kMaxClients; ++number) {
+    Client& client = header.clients[number];
+    if (client.pid || !try_lock_byte(life_line_->fd(), number)) continue;
+    if (client.pid) {  // another has come and died meanwhile
+      unlock_byte(life_line_->fd(), number);
+      continue;
     }
-    unlock_byte(life_line_->fd(), client);
+    client.pid_namespace = pid_namespace();
+    ++client.enrolments;
+    client.pid = getpid();
+    client_ = number;
+    lock_name_ = lock_name(number, client.enrolments);
+    client_generation_ = fork_generation;
+    return;
   }
   fail(Fault::order, "table '", name, "' has ", kMaxClients,
        " attached processes, which is the limit");
@@ -42,9 +66,16 @@ void Engine::enrol() {
 
 bool Engine::client_lives(u32 client) { return byte_is_locked(memory.control().fd(), client); }
 
+i32 Engine::pid_of(u32 client) const {
+  const Client& record = header.clients[client];
+  const i32 pid = record.pid;
+  return record.pid_namespace == pid_namespace() ? pid : -pid;
+}
+
+u32 Engine::lock_holder() const { return client_named(header.lock.holder()); }
+
 bool Engine::server_runs() {
-  return header.incarnation == incarnation_ &&
-         byte_is_locked(memory.control().fd(), kCoordinatorByte);
+  return has_same_server() && byte_is_locked(memory.control().fd(), kCoordinatorByte);
 }
 
 void Engine::refuse_stopped() {
@@ -53,193 +84,118 @@ void Engine::refuse_stopped() {
        header.incarnation ? "' has died" : "' has stopped");
 }
 
+void Engine::refuse_finished() const {
+  fail(Fault::finished, "table '", name,
+       "' is finished and takes no more inserts; reset() reopens it");
+}
+
 void Engine::probe_server() {
   if (!server_runs()) refuse_stopped();
   next_probe_ = coarse_now() + kProbeInterval;
 }
 
-void Engine::serve(Caller& caller) {
-  enrol();
-  header.incarnation = incarnation_ = system_random_bits() | 1;
-  if (!try_lock_byte(life_line_->fd(), kCoordinatorByte))
-    fail(Fault::order, "table '", name, "' has a coordinator");
-  const u64 random_bits = system_random_bits();
-  with_lock(caller, [&] {
-    Counters& counters = header.counters;
-    counters.next_key =
-        draw_key_base(memory.config, memory.limits[kBuckets], counters.next_key, random_bits);
-  });
+// The kernel drops a client's byte only after all its threads have left user code, however it dies.
+bool Engine::take_lock_if_holder_died() {
+  const u32 holder = header.lock.holder();
+  if (!holder || client_lives(client_named(holder))) return false;
+  if (!header.lock.take_from_dead(holder, lock_name_)) return false;
+  header.needs_repair = true;
+  return true;
 }
 
-std::vector<u32> Engine::dead_clients() {
-  std::vector<u32> dead;
-  for (u32 client = 1; client <= kMaxClients; ++client) {
-    if (header.client_pids[client] && !client_lives(client)) dead.push_back(client);
-  }
-  return dead;
-}
-
-void Engine::reclaim(const std::vector<u32>& dead) {
-  for (const u32 client : dead) {
-    // Holding its byte proves that the number has not gone to a newcomer meanwhile.
-    if (!try_lock_byte(life_line_->fd(), client)) continue;
-    index.leases.release_all_of(client);
-    index.sweep(0);
-    wait_queue.remove_client(client);
-    order_stores();
-    header.client_pids[client] = 0;
-    unlock_byte(life_line_->fd(), client);
-  }
-}
-
-void Engine::reap() {
-  const std::vector<u32> dead = dead_clients();
-  // Pins that the living have released are left to them, which keeps seeded runs repeatable.
-  const bool refund_due = header.counters.reserved && header.words_to_sweep;
-  if (dead.empty() && !header.lock.holder_died() && !refund_due) return;
-  if_lock_is_free([&] {
-    reclaim(dead);
-    if (header.counters.reserved) index.sweep(0);
-  });
+bool Engine::try_lock() {
+  if (client_generation_ != fork_generation) return false;
+  return header.lock.try_take(lock_name_) || header.lock.spin(lock_name_) ||
+         take_lock_if_holder_died();
 }
 
 // From here the critical section runs without the GIL, which must not be awaited under the lock.
-RobustLock::Taken Engine::wait_for_lock(Caller& caller) {
-  RobustLock::Taken taken = header.lock.spin();
-  for (const i64 began = now(); taken == RobustLock::Taken::no;) {
+void Engine::wait_for_lock(Caller& caller) {
+  if (header.lock.spin(lock_name_)) return;
+  const i64 began = now();
+  while (!take_lock_if_holder_died()) {
     const bool patient = caller.time_left() > 0 || now() - began < kShortestLockWait;
     if (!patient) {
-      fail(Fault::deadline, "timed out waiting for the lock of table '", name, "', which process ",
-           header.lock.holder(),
+      fail(Fault::deadline, "timed out waiting for the lock of table '", name, "', which ",
+           describe_process(pid_of(lock_holder())),
            " holds; if that process is stopped (Ctrl-Z, a debugger), resume or kill it");
     }
     caller.let_threads_run();
-    taken = header.lock.take_within(kLockSlice);
-    if (taken != RobustLock::Taken::no) break;
+    if (header.lock.take_within(lock_name_, kLockSlice)) return;
     caller.check_signals();
     check_server();
   }
-  return taken;
 }
 
-void Engine::repair() {
-  index.repair();
-  order_stores();
-  header.lock.mark_repaired();
-}
-
-void Engine::begin(RobustLock::Taken taken) {
-  if (taken == RobustLock::Taken::from_dead) repair();
-  // A write must not be acknowledged after the last checkpoint has been taken.
-  if (header.incarnation.load(std::memory_order_relaxed) != incarnation_) {
+void Engine::begin_hold(bool needs_server) {
+  try {
+    if (lock_times.measuring) lock_times.taken_at = now();
+    // A write must not be acknowledged after the last checkpoint has been taken.
+    if (needs_server && !has_same_server()) refuse_stopped();
+    if (header.dismantled) return;
+    memory.expose();
+    if (header.needs_repair) {
+      index.repair();
+      order_stores();
+      header.needs_repair = false;
+    }
+    if (index.leases.sweep_is_due(client_)) index.sweep(client_);
+  } catch (...) {
     header.lock.release();
-    refuse_stopped();
+    throw;
   }
-  if (index.leases.own_words_to_sweep.load(std::memory_order_relaxed)) index.sweep(client_);
 }
 
-// Rings after the release, so that nobody wakes only to find the lock taken.
-void Engine::unlock() {
-  const u32 bells = wait_queue.anyone_waits() ? wait_queue.bells_due() : 0;
+// Wakes waiters after the release, so that nobody wakes only to find the lock taken.
+void Engine::end_hold() {
+  const u32 wake_ups = wait_queue.anyone_waits() ? wait_queue.wake_ups_due() : 0;
+  if (lock_times.measuring && lock_times.taken_at) {
+    const i64 held = now() - lock_times.taken_at;
+    ++lock_times.holds;
+    lock_times.total += held;
+    lock_times.longest = std::max(lock_times.longest, held);
+  }
   crash_point();
-  header.lock.release();
+  if (header.lock.release()) woke_a_sleeper_.store(true, std::memory_order_relaxed);
   crash_point();
-  if (bells) wait_queue.ring(bells);
+  if (wake_ups) wait_queue.wake(wake_ups);
 }
 
-Semaphore& Engine::join_line(Caller& caller, Side side, u64& ticket, u64 need) {
+// The lock is not fair: without a pause, the next piece would take it before a sleeper was awake.
+void Engine::between_pieces(Caller& caller) {
+  caller.let_threads_run();
+  if (woke_a_sleeper_.exchange(false)) nanosleep(&kTimeToWakeUp, nullptr);
+  caller.check_signals_now_and_then();
+}
+
+Semaphore& Engine::join_queue(Caller& caller, Side side, u64& ticket, Need need) {
   if (caller.time_left() == 0) {
+    wait_queue.note_refusal(side, need.count);
     fail(Fault::deadline, "timed out after ", caller.timeout_seconds(), " s waiting to ",
          side == kInserting ? "insert into" : "sample from", " table '", name,
-         "': ", index.limiter.explain(side, header.counters, need));
+         "': ", index.limiter.explain(side, header.counters, need.count));
   }
   return wait_queue.join(side, ticket, client_, need);
 }
 
-void Engine::sleep(Caller& caller, Semaphore& bell) {
+void Engine::sleep(Caller& caller, Semaphore& semaphore) {
   caller.let_threads_run();
-  bell.wait(std::min(WaitQueue::kSlice, caller.time_left()));
+  semaphore.wait(std::min(WaitQueue::kSlice, caller.time_left()));
   caller.check_signals();
   check_server();
 }
 
-void Engine::refuse_if_finished() const {
-  if (header.finished)
-    fail(Fault::finished, "table '", name,
-         "' is finished and takes no more inserts; reset() reopens it");
+void Engine::tidy() {
+  if_lock_is_free([] {});  // each hold begins with a sweep
 }
 
-std::string Engine::describe_pins() const {
-  std::map<std::pair<i32, Purpose>, u64> pins;
-  index.leases.survey([&](u32 owner, Purpose purpose, u64 count) {
-    pins[{header.client_pids[owner], purpose}] += count;
-  });
-  std::string description;
-  for (const auto& [holder, count] : pins) {
-    description += text(description.empty() ? "; release what is pinned: process " : ", process ",
-                        holder.first, " pins ", counted(count, "item"), " (",
-                        kPurposeNames[static_cast<u32>(holder.second)], ")");
+void Engine::tidy_fully() {
+  if (client_generation_ != fork_generation) return;
+  QuietCaller caller;
+  try {
+    in_pieces(caller, [&] { return index.leases.sweep_is_due(client_) || index.free_replaced(); });
+  } catch (const Error&) {
   }
-  return description;
 }
-
-void Engine::make_room(Caller& caller, const Shortfall& shortfall, int& refusals) {
-  const auto [pool, entry, more] = shortfall;
-  caller.check_signals();
-  caller.let_threads_run();
-  const u64 ceiling = memory.ceiling(pool);
-  if (entry <= ceiling && memory.back_generously(pool, entry, more)) return;
-  if (++refusals < 3) {  // dead clients and released pins may hold what is missing
-    const std::vector<u32> dead = dead_clients();
-    const Locked locked(*this, caller);
-    reclaim(dead);
-    index.sweep(0);
-    return;
-  }
-  const std::string engine = text("table '", name, "' ");
-  if (entry <= ceiling) {
-    const Segment& segment = memory.segment_of(pool);
-    const char* const remedy = segment.shares_file_system_with(memory.control())
-                                   ? "enlarge it (docker run --shm-size), run `shmreplay clean`, "
-                                     "lower max_size or use storage.Memmap"
-                                   : "make room on that disk, or lower max_size";
-    fail(Fault::out_of_space, engine, "needs ", memory.bytes_to_back(pool, entry),
-         " more bytes, and its file system has ", segment.free_bytes(), " bytes free; ", remedy,
-         describe_pins());
-  }
-  if (pool == kArena || (pool == kRows && entry <= memory.limits[kRows])) {
-    const u64 unit = pool == kRows ? header.row_bytes : 1;
-    const u64 used = std::min(ceiling, pool == kRows ? header.used[kRows] : header.arena.top);
-    fail(Fault::out_of_space, engine, "needs ", (entry - used) * unit, " more bytes, and has ",
-         (ceiling - used) * unit, " bytes free below its max_bytes of ", memory.config.max_bytes,
-         "; raise max_bytes or lower max_size", describe_pins());
-  }
-  fail(Fault::out_of_space, engine, "has used all ", ceiling, " of its ",
-       pool == kLeases ? "leases"
-       : pool == kRows ? "rows"
-                       : "slots",
-       describe_pins());
-}
-
-void Engine::publish_signature(Caller& caller, const std::string& signature, u64 row_bytes) {
-  if (signature.size() > kMaxSignatureBytes) {
-    fail(Fault::value, "the signature takes ", signature.size(),
-         " bytes to describe; the limit is ", kMaxSignatureBytes);
-  }
-  const u64 offset = static_cast<u64>(memory.signature - memory.control().data());
-  if (!memory.control().allocate(offset, offset + signature.size())) {
-    fail(Fault::out_of_space, "table '", name, "' needs ", signature.size(),
-         " bytes for its signature, and /dev/shm has ", memory.control().free_bytes(),
-         " bytes free; enlarge it (docker run --shm-size) or run `shmreplay clean`");
-  }
-  const Locked locked(*this, caller);
-  if (header.signature_bytes) return;
-  signature.copy(memory.signature, signature.size());
-  header.row_bytes = row_bytes;
-  order_stores();
-  header.signature_bytes = static_cast<u32>(signature.size());
-}
-
-std::string Engine::signature() const { return {memory.signature, header.signature_bytes}; }
 
 }  // namespace shmreplay

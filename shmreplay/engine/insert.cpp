@@ -5,157 +5,201 @@ namespace {
 
 constexpr u64 kBytesAtOnce = 2 << 20;
 
-// Takes slots for items from `first` on, with their blobs and episodes, or throws having taken
-// none.
-void stage(Engine& engine, const NewItems& items, size_t first, size_t count, u32* slots) {
-  Index& index = engine.index;
-  index.require_slots(count);
-  index.take(State::reserved, count, slots);
-  if (!items.payload.blobs && items.episodes.empty() && items.form == Form::fitting) return;
-  try {
-    items.payload.allocate_blobs(engine, slots, first, count);
-    engine.memory.require_spare(kEpisodes, 2 * count * items.episodes.size());
-  } catch (const Shortfall& shortfall) {
-    index.discard(slots, count);
-    throw items.payload.with_rest(shortfall, first, count);
+// How many items from `first` on to insert together.
+size_t piece_size(const Engine& engine, const Payload& payload, size_t first) {
+  if (payload.count - first == 1) return 1;
+  // A full table needs room for a piece besides.
+  const u32 by_size = std::clamp(engine.memory.config.max_size / 16, kGroup, SlotSpans::kMostSlots);
+  const size_t most = std::min<size_t>(by_size, payload.count - first);
+  if (!payload.blobs)
+    return std::clamp<size_t>(kBytesAtOnce / (engine.header.rows.bytes + 1), 1, most);
+  // New blobs take room that the evictions they cause have not yet made.
+  const u64 limit = std::min(kBytesAtOnce, engine.memory.config.max_bytes / 64);
+  u64 bytes = payload.bytes(engine, first, 1);
+  size_t count = 1;
+  while (count < std::min<size_t>(most, kGroup)) {
+    bytes += payload.bytes(engine, first + count, 1);
+    if (bytes > limit) break;
+    ++count;
   }
-  for (size_t i = 0; i < count; ++i) {
-    engine.memory.items[slots[i]].form = items.form;
-    for (EpisodeToken* const token : items.episodes) index.episodes.join(slots[i], *token);
+  return count;
+}
+
+// Gives each slot the blob of its value, or throws having discarded them all.
+void allocate_blobs(Engine& engine, const SlotSpans& slots, const Payload& payload, size_t first) {
+  size_t value = first;
+  try {
+    for (const Span span : slots) {
+      for (u32 row = span.first; row < span.end(); ++row)
+        payload.allocate_blob(engine, row, value++);
+    }
+  } catch (Shortfall& shortfall) {
+    for (const Span span : slots) engine.index.discard(span);
+    // Asks for the arena that the rest need too, so that the next attempt is the last.
+    for (; shortfall.pool == kArena && value < first + slots.slot_count; ++value)
+      shortfall.more += payload.blobs[value].bytes();
+    throw;
   }
 }
 
-// How many items from `first` on to stage together.
-size_t group_size(const Engine& engine, const Payload& payload, size_t first) {
-  const size_t most = std::min<size_t>(kChunk, payload.count - first);
-  if (most == 1) return 1;
-  if (!payload.blobs)
-    return std::clamp<size_t>(kBytesAtOnce / (engine.header.row_bytes + 1), 1, most);
-  // Staged blobs take room that the evictions they cause have not yet made.
-  const u64 limit = std::min(kBytesAtOnce, engine.memory.config.max_bytes / 64);
-  size_t count = 1;
-  for (u64 bytes = payload.bytes(engine, first, 1); count < most; ++count) {
-    if ((bytes += payload.bytes(engine, first + count, 1)) > limit) break;
+void write_rows(Engine& engine, const SlotSpans& slots, const Payload& payload, size_t first) {
+  for (const Span span : slots) {
+    payload.write(engine, span, first);
+    first += span.count;
   }
-  return count;
+}
+
+// Throws Shortfall unless publish() will find the memory that it needs.
+void require_to_publish(Index& index, const NewItems& items, size_t count) {
+  index.key_map.require_new_keys(count);
+  if (items.episodes) index.episodes.require(2 * items.episodes->size());
+}
+
+void publish(Index& index, const SlotSpans& slots, const NewItems& items, size_t first,
+             Random& random, i64* keys) {
+  u32 episode = 0;
+  if (items.episodes) {
+    for (EpisodeToken* const token : *items.episodes)
+      episode = index.episodes.join(episode, *token, kLive);
+  }
+  const NewFields fields{items.priorities.from(first), items.form, episode ? &episode : nullptr};
+  index.publish(slots, fields, random, keys + first);
+}
+
+// Inserts at least one item from `first` on, and returns how many.
+size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewItems& items,
+                    size_t first, i64* keys) {
+  Index& index = engine.index;
+  Counters& counters = engine.header.counters;
+  const Payload& payload = items.payload;
+  const size_t wanted = piece_size(engine, payload, first);
+  SlotSpans slots;
+  SpanLease lease(index.leases, Purpose::inserting);
+  bool published = false;
+
+  // Until the slots are published or leased, a kill leaves them to repair, which frees them.
+  engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
+    engine.refuse_if_finished();
+    const size_t count =
+        index.limiter.admitted(kInserting, counters, claims_ahead, index.room_for(wanted));
+    if (count == 0) return {1};
+    const bool is_short = payload.bytes(engine, first, count) <= kCopyUnderLockBytes;
+    if (is_short) {
+      require_to_publish(index, items, count);
+    } else {
+      index.leases.require(1);
+    }
+    index.require_slots(count);
+    index.take(count, slots);
+    if (payload.blobs) allocate_blobs(engine, slots, payload, first);
+    if (is_short) {
+      write_rows(engine, slots, payload, first);
+      publish(index, slots, items, first, random, keys);
+      published = true;
+    } else {
+      for (u32 i = 0; i < slots.span_count; ++i) lease.record(engine.client(), i, slots.spans[i]);
+      counters.reserved += slots.slot_count;
+    }
+    return {};
+  });
+  if (published) return slots.slot_count;
+
+  // Others have the lock meanwhile. After a kill or an exception, the lease gives the slots back.
+  if (payload.bytes(engine, first, slots.slot_count) >= kLongCopyBytes) caller.let_threads_run();
+  write_rows(engine, slots, payload, first);
+  engine.with_lock(caller, [&] {
+    engine.refuse_if_finished();
+    require_to_publish(index, items, slots.slot_count);
+    lease.close();
+    counters.reserved -= slots.slot_count;
+    publish(index, slots, items, first, random, keys);
+  });
+  return slots.slot_count;
 }
 
 }  // namespace
 
 u64 Payload::bytes(const Engine& engine, size_t first, size_t rows) const {
-  u64 total = rows * engine.header.row_bytes;
+  u64 total = rows * engine.header.rows.bytes;
   for (size_t i = 0; blobs && i < rows; ++i) total += blobs[first + i].bytes();
   return total;
 }
 
-void Payload::allocate_blobs(Engine& engine, const u32* rows, size_t first,
-                             size_t row_count) const {
-  for (size_t i = 0; blobs && i < row_count; ++i) {
-    if (const u64 size = blobs[first + i].bytes()) engine.index.rows.give_blob(rows[i], size);
+void Payload::allocate_blob(Engine& engine, u32 row, size_t value) const {
+  const u64 size = blobs[value].bytes();
+  if (size) {
+    engine.index.blobs.allocate(row, size);
+  } else {
+    engine.index.blobs.release({row, 1});
   }
 }
 
-Shortfall Payload::with_rest(Shortfall shortfall, size_t first, size_t row_count) const {
-  for (size_t i = 0; shortfall.pool == kArena && i + 1 < row_count; ++i)
-    shortfall.more += blobs[first + i].bytes();
-  return shortfall;
+void Payload::write_blob(Engine& engine, u32 row, size_t value) const {
+  blobs[value].write(engine.memory.arena_data().data() + engine.index.blobs.of(row));
+}
+
+void Payload::write(Engine& engine, Span rows, size_t first) const {
+  crash_point();
+  scatter(engine.memory.row_array(), rows, columns, first);
+  for (u32 i = 0; blobs && i < rows.count; ++i) write_blob(engine, rows.first + i, first + i);
+  crash_point();
 }
 
 void Payload::write(Engine& engine, const u32* rows, size_t first, size_t row_count) const {
   crash_point();
-  scatter(engine.memory.ring(), rows, row_count, columns, first);
+  scatter(engine.memory.row_array(), rows, row_count, columns, first);
   for (size_t i = 0; blobs && i < row_count; ++i) {
-    blobs[first + i].write(engine.memory.arena_data().data() + engine.memory.blobs[rows[i]]);
+    if (rows[i]) write_blob(engine, rows[i], first + i);
   }
   crash_point();
 }
 
 void insert(Engine& engine, Caller& caller, Random& random, const NewItems& items, i64* keys,
             size_t& inserted) {
-  Index& index = engine.index;
-  const Payload& payload = items.payload;
-  index.check(items.priorities, payload.count);
-  Pins pins(index.leases, Purpose::writing);
-  for (u32 round = 1; inserted < payload.count; ++round) {
-    u32 slots[kChunk];
-    size_t count = 0;
-    u64 bytes = 0;
-    const auto publish = [&] {
-      index.publish(slots, count, items.priorities.from(inserted), random, keys + inserted);
-      inserted += count;
-    };
-    const size_t wanted = group_size(engine, payload, inserted);
-    engine.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
-      engine.refuse_if_finished();
-      count =
-          index.limiter.admitted(kInserting, engine.header.counters, ahead, index.room_for(wanted));
-      if (count == 0) return 1;
-      bytes = payload.bytes(engine, inserted, count);
-      if (bytes > kCopyUnderLockBytes) {
-        index.leases.require(count);
-        pins.prepare(count);
-        stage(engine, items, inserted, count, slots);
-        index.pin(pins, engine.client(), slots, count);
-      } else {
-        index.key_map.require_new_keys(count);
-        stage(engine, items, inserted, count, slots);
-        payload.write(engine, slots, inserted, count);
-        publish();
-      }
-      return 0;
-    });
-    if (bytes > kCopyUnderLockBytes) {
-      if (bytes >= kLongCopyBytes) caller.let_threads_run();
-      payload.write(engine, slots, inserted, count);
-      engine.with_lock(caller, [&] {
-        engine.refuse_if_finished();
-        index.key_map.require_new_keys(count);
-        publish();
-        pins.release_all();
-        index.sweep(engine.client());
-      });
-    }
-    if (round % 256 == 0) caller.check_signals();
+  const size_t count = items.payload.count;
+  engine.index.check(items.priorities, count);
+  const bool is_long = count > SlotSpans::kMostSlots && items.payload.is_long(engine);
+  while (inserted < count) {
+    inserted += insert_piece(engine, caller, random, items, inserted, keys);
+    if (is_long && inserted < count) engine.between_pieces(caller);
   }
 }
 
 Reservation::Reservation(Engine& engine, Caller& caller)
-    : engine_(engine), pins_(engine.index.leases, Purpose::writing) {
-  pins_.prepare(1);
-  engine.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
+    : engine_(engine), pin_(engine.index.leases, Purpose::writing) {
+  Index& index = engine.index;
+  pin_.prepare(1);
+  engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
     engine.refuse_if_finished();
-    if (!engine.index.limiter.can_insert(engine.header.counters, ahead + 1)) return 1;
-    u32 slot;
-    engine.index.leases.require(1);
-    stage(engine, {}, 0, 1, &slot);
-    engine.index.pin(pins_, engine.client(), &slot, 1);
-    return 0;
+    if (!index.limiter.can_insert(engine.header.counters, claims_ahead + 1)) return {1};
+    index.leases.require_pins(1);
+    index.require_slots(1);
+    index.take_pinned(1, pin_, engine.client());
+    index.set_reserved(slot(), true);
+    return {};
   });
   // Otherwise a leaf that is left unfilled would show an earlier item's bytes.
-  std::memset(row(), 0, engine.header.row_bytes);
+  std::memset(row(), 0, engine.header.rows.bytes);
 }
 
 i64 Reservation::commit(Caller& caller, Random& random, Priorities priority) {
-  if (!pins_.is_ours()) fail(Fault::order, "a reservation belongs to the process that made it");
+  if (!pin_.is_ours()) fail(Fault::order, "a reservation belongs to the process that made it");
   if (!open_) fail(Fault::order, "the reservation has ended");
-  engine_.index.check(priority, 1);
+  Index& index = engine_.index;
+  index.check(priority, 1);
   return engine_.with_lock(caller, [&] {
     engine_.refuse_if_finished();
-    engine_.index.key_map.require_new_keys(1);
-    i64 key;
-    engine_.index.publish(pins_.slots().data(), 1, priority, random, &key);
+    index.key_map.require_new_keys(1);
     open_ = false;
-    return key;
+    index.set_reserved(slot(), false);
+    return index.publish_pinned(slot(), priority, random);
   });
 }
 
 void Reservation::abandon(Caller& caller) {
-  if (!pins_.is_ours() || !std::exchange(open_, false)) return;
-  engine_.with_lock(caller, [&] {
-    engine_.memory.items[pins_.slots()[0]].state = State::held;
-    crash_point();
-    --engine_.header.counters.reserved;
-  });
+  if (!pin_.is_ours() || !open_) return;
+  open_ = false;
+  engine_.with_lock(caller, [&] { engine_.index.set_reserved(slot(), false); });
 }
 
 }  // namespace shmreplay

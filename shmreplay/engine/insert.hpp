@@ -7,8 +7,9 @@ namespace shmreplay {
 
 // Up to here, a copy is quicker than taking the lock a second time.
 constexpr u64 kCopyUnderLockBytes = 8 << 10;
-// From here, a copy is worth giving up the GIL for.
+// From here, a call is worth giving up the GIL for.
 constexpr u64 kLongCopyBytes = 256 << 10;
+constexpr size_t kLongCallItems = 8192;
 
 // A caller's values, row by row.
 struct Payload {
@@ -16,20 +17,25 @@ struct Payload {
   const Blob* blobs = nullptr;  // one to a row, or none at all
   size_t count = 0;
 
+  // Of that many values, from `first` on.
   u64 bytes(const Engine& engine, size_t first, size_t rows) const;
-  // Under the lock. Throws Shortfall, and the rows then keep the blobs that they got.
-  void allocate_blobs(Engine& engine, const u32* rows, size_t first, size_t row_count) const;
-  // Asks for the arena that all these rows need, so that the next attempt is the last.
-  Shortfall with_rest(Shortfall shortfall, size_t first, size_t row_count) const;
-  // Into rows that only the caller can see.
+  bool is_long(const Engine& engine) const {
+    return count >= kLongCallItems || bytes(engine, 0, count) >= kLongCopyBytes;
+  }
+
+  // Under the lock: gives the row a blob that has room for that value. May throw Shortfall.
+  void allocate_blob(Engine& engine, u32 row, size_t value) const;
+  // Each writes into rows that only the caller can see. Row 0 is passed over.
+  void write(Engine& engine, Span rows, size_t first) const;
   void write(Engine& engine, const u32* rows, size_t first, size_t row_count) const;
+  void write_blob(Engine& engine, u32 row, size_t value) const;
 };
 
 struct NewItems {
   Payload payload;
   Priorities priorities;
   Form form = Form::fitting;
-  std::vector<EpisodeToken*> episodes;  // that each item belongs to
+  const std::vector<EpisodeToken*>* episodes = nullptr;  // that a single item belongs to
 };
 
 // Inserts them as fast as the limiter admits. `inserted` counts the keys given, also after a throw.
@@ -41,14 +47,16 @@ class Reservation {
  public:
   Reservation(Engine& engine, Caller& caller);
 
-  char* row() const { return engine_.memory.ring().address(pins_.slots()[0]); }
+  char* row() const { return engine_.memory.row_array().address(slot()); }
   i64 commit(Caller& caller, Random& random, Priorities priority);
   // Refunds the limiter now, and keeps the row out of use for as long as this exists.
   void abandon(Caller& caller);
 
  private:
+  u32 slot() const { return pin_.slots()[0]; }
+
   Engine& engine_;
-  Pins pins_;
+  Pins pin_;
   bool open_ = true;
 };
 

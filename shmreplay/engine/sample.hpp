@@ -1,4 +1,4 @@
-// Waiting for a batch, and finding the rows of the items in it.
+// Waiting for a batch, and pinning it.
 #pragma once
 
 #include "engine/engine.hpp"
@@ -7,11 +7,12 @@ namespace shmreplay {
 
 struct Request {
   size_t count;
-  bool piecewise;     // take fewer if the whole batch could never come
+  bool piecewise;     // take fewer if the whole batch might never come
   bool fitting_only;  // refuse, rather than draw, a foreign item
 };
 
-// Draws into an empty hold, which then tells how many items there are.
+// Each adds to `pins`, which start empty, and so tell how many items there are.
+
 void sample(Engine& engine, Caller& caller, Random& random, const Request& request,
             const Infos& infos, Pins& pins);
 
@@ -19,21 +20,8 @@ void sample(Engine& engine, Caller& caller, Random& random, const Request& reque
 void sample_if_ready(Engine& engine, Caller& caller, Random& random, size_t count,
                      const Infos& infos, Pins& pins);
 
-// These read pinned items of a sequenced table, and need no lock.
-
-// Writes each item's rows from starts[i] on.
-void list_rows(const Memory& memory, const u32* slots, size_t count, const u64* starts, u32* rows);
-
-// Arrays that receive the parts of a batch of transitions.
-struct TransitionRows {
-  u32* observation;       // frame_stack to an item; 0 is zero padding
-  u32* next_observation;  // likewise
-  u32* action;            // the row after the observation's holds the action that led to it
-  float* reward;
-  float* bootstrap_discount;
-};
-
-void list_transitions(const Memory& memory, const u32* slots, size_t count, u32 frame_stack,
-                      bool zero_padding, const TransitionRows& into);
+// Finds the live ones among these keys, which is not a sample.
+void look_up(Engine& engine, Caller& caller, const std::vector<i64>& keys, bool fitting_only,
+             const Infos& infos, Pins& pins);
 
 }  // namespace shmreplay

@@ -1,8 +1,7 @@
-// A table's contents in a form that does not depend on its layout: taking them out, and putting
-// them in.
+// Taking a table's contents out, in a form that does not depend on its layout.
 #pragma once
 
-#include "engine/insert.hpp"
+#include "engine/engine.hpp"
 
 namespace shmreplay {
 
@@ -35,39 +34,15 @@ class Snapshot {
   std::vector<u32> rows;  // one to an item; in a sequenced table, the steps
 
  private:
-  struct Copy;
-  void take(Caller& caller, Copy& copy);
+  std::vector<u32> take(Caller& caller);
+  void list_episodes(const std::vector<u32>& slots);
   void number_steps(const std::vector<u32>& slots);
+  void plan_releases(const std::vector<u32>& slots);
 
   Engine& engine_;
   Pins pins_;
-  std::vector<std::pair<u32, u32>> releases_;  // (rows needed, place in the hold), ascending
+  std::vector<std::pair<u32, u32>> releases_;  // (rows needed, place among the pins), ascending
   size_t released_ = 0;
-};
-
-// Builds new contents beside the old, and swaps them in at once. Destroying it before commit()
-// leaves the table as it was.
-class Loader {
- public:
-  explicit Loader(Engine& engine);
-
-  // Best effort: allocates the memory for that many rows in all. Another thread may be adding rows.
-  void allocate(u64 row_count) const;
-  // Adds rows: one to an item; in a sequenced table, the steps.
-  void add_rows(Caller& caller, const Payload& payload);
-  // Keys must be distinct. The counters' sizes, links and next key are ignored.
-  void commit(Caller& caller, Random& random, const ItemFields& fields, Counters counters);
-
- private:
-  void check(const ItemFields& fields) const;
-  void describe_items(const ItemFields& fields, const u32* slots, size_t first, size_t count,
-                      u8 epoch_mark);
-
-  Engine& engine_;
-  Pins pins_;        // in a sequenced table, first a slot that holds all the steps
-  u64 rows_before_;  // in use when the load began
-  std::vector<u32> rows_;
-  u32 last_row_ = 0;
 };
 
 }  // namespace shmreplay

@@ -1,226 +1,414 @@
 #include "engine/stream.hpp"
 
-#include <numeric>
-
 namespace shmreplay {
+namespace {
 
-// What a write will need, by environment and then in time.
-struct Stream::Plan {
-  std::vector<size_t> sources;  // of each new row
-  std::vector<double> priorities;
+constexpr u32 kRowsInAMoment = 2;  // a final observation, and a first
+// With smaller chunks, room that is taken ahead would be a large part of them.
+constexpr u32 kLeastChunkBitsForRoomAhead = 3;
+constexpr size_t kRowsInAPiece = 8192;
+constexpr u64 kBytesInAPiece = 16 << 20;
+constexpr size_t kTakenAtOnce = 8 * kGroup;
+
+// The sink of a dry run.
+struct Counter {
+  u32 rows = 0;
   size_t items = 0;
-  size_t episodes = 0;
 
-  // The sink of a dry run.
-  size_t source = 0;
-  void push() { sources.push_back(source); }
-  void emit(u32, bool) { ++items; }
+  void push(bool) { ++rows; }
+  void emit(u32, u32, bool) { ++items; }
   void drop(u32) {}
-  void close() { ++episodes; }
+  void close() {}
 };
 
-// The sink that moves rows from the staging slot to an environment's tail, and on into items.
-class Stream::Builder {
+// Keeps a second thread, or a signal handler, out of a stream that is in use.
+class InUse {
  public:
-  Builder(Stream& stream, size_t number, u32 staging, const u32*& next_item)
-      : stream_(stream),
-        index_(stream.engine_.index),
-        environment_(stream.environments_[number]),
-        tail_(stream.tails_.slots()[number]),
-        staging_(staging),
-        next_item_(next_item) {}
-
-  double reward = 0;
-
-  void push() {
-    const bool first = index_.memory.runs[tail_].length == 0;
-    if (stream_.shape_.kind == ItemKind::transitions && !first)
-      environment_.rewards.push_back(reward);
-    index_.rows.move_front_row(staging_, tail_, environment_.last_row);
+  explicit InUse(std::atomic<bool>& flag) : flag_(flag) {
+    if (flag.exchange(true))
+      fail(Fault::order, "the stream is in use by another call; give each thread its own");
   }
-
-  void emit(u32 anchor, bool terminal) {
-    const u32 slot = *next_item_++;
-    Run* const runs = index_.memory.runs;
-    index_.episodes.join(slot, environment_.episode);
-    if (stream_.shape_.kind == ItemKind::episodes) {
-      index_.rows.move_run(tail_, slot);
-    } else {
-      index_.rows.share(slot, runs[tail_].first, runs[tail_].length);
-    }
-    double sum = 0, discount = 1;
-    std::vector<double>& rewards = environment_.rewards;
-    for (const double step_reward : rewards) {
-      sum += discount * step_reward;
-      discount *= stream_.shape_.discount;
-    }
-    if (!rewards.empty()) rewards.erase(rewards.begin());
-    runs[slot].anchor = anchor;
-    runs[slot].reward = static_cast<float>(sum);
-    runs[slot].bootstrap_discount = terminal ? 0 : static_cast<float>(discount);
-  }
-
-  // An episode item has taken the whole tail along.
-  void drop(u32 count) {
-    index_.rows.drop_front(tail_, std::min(count, index_.memory.runs[tail_].length));
-  }
-  void close() { environment_.episode = {}; }
+  ~InUse() { flag_.store(false, std::memory_order_release); }
 
  private:
-  Stream& stream_;
-  Index& index_;
-  Environment& environment_;
-  const u32 tail_, staging_;
-  const u32*& next_item_;
+  std::atomic<bool>& flag_;
 };
 
-Stream::Stream(Engine& engine, Caller& caller, const ItemShape& shape, size_t environments)
-    : engine_(engine),
-      shape_(shape),
-      environments_(environments),
-      tails_(engine.index.leases, Purpose::streaming) {
-  for (Environment& environment : environments_) {
-    if (shape.kind == ItemKind::transitions) environment.rewards.reserve(shape.length);
+// Puts the keys of a write that went in pieces in the order of their environments.
+void sort_by_environment(std::vector<i64>& keys, const std::vector<u32>& environment_of_key,
+                         size_t environments) {
+  std::vector<size_t> next_place(environments + 1);
+  for (size_t i = 0; i < keys.size(); ++i) ++next_place[environment_of_key[i] + 1];
+  for (size_t number = 1; number < environments; ++number)
+    next_place[number] += next_place[number - 1];
+  std::vector<i64> sorted(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) sorted[next_place[environment_of_key[i]]++] = keys[i];
+  keys.swap(sorted);
+}
+
+}  // namespace
+
+// Gives one environment's steps their rows, and lists the items that they complete.
+class Stream::Sink {
+ public:
+  Sink(Stream& stream, const StepWalker& walker, u32 number, Environment& environment)
+      : stream_(stream), walker_(walker), number_(number), environment_(environment) {}
+
+  u32* row_of_event = nullptr;
+  double reward = 0;
+
+  void push(bool is_final) {
+    const u32 row = environment_.written ? walker_.after(environment_.last_row)
+                                         : stream_.tails_.first_chunk(number_) << walker_.bits;
+    environment_.last_row = row;
+    ++environment_.written;
+    if (is_final) {
+      stream_.final_rows_.push_back(row);
+      stream_.final_environments_.push_back(number_);
+    } else {
+      *row_of_event = row;
+    }
+    if (environment_.cutter.tail() == 0) {
+      environment_.first_row = row;
+    } else if (!stream_.rewards_.empty()) {
+      // It takes the place of one that every item has summed, so a failed write leaves no trace.
+      u32& place = environment_.reward_place;
+      own_rewards()[place] = reward;
+      place = place + 1 == stream_.shape_.length ? 0 : place + 1;
+    }
   }
-  std::vector<u32> slots(environments);
-  tails_.prepare(environments);
+
+  void emit(u32 length, u32 anchor, bool terminal) {
+    double sum = 0, discount = 1;
+    if (!stream_.rewards_.empty()) {
+      const u32 n_step = stream_.shape_.length, steps = length - 1 - anchor;
+      u32 place = environment_.reward_place + n_step - steps;
+      for (u32 step = 0; step < steps; ++step, ++place) {
+        sum += discount * own_rewards()[place < n_step ? place : place - n_step];
+        discount *= stream_.shape_.discount;
+      }
+    }
+    const Run run{environment_.first_row, length, anchor, static_cast<float>(sum),
+                  terminal ? 0 : static_cast<float>(discount)};
+    stream_.items_.push_back({run, number_, environment_.episode});
+  }
+
+  void drop(u32 count) { environment_.first_row = walker_.after(environment_.first_row, count); }
+  void close() { ++environment_.episode; }
+
+ private:
+  double* own_rewards() {
+    return stream_.rewards_.data() + size_t{number_} * stream_.shape_.length;
+  }
+
+  Stream& stream_;
+  const StepWalker& walker_;
+  const u32 number_;
+  Environment& environment_;
+};
+
+Stream::Stream(Engine& engine, Caller& caller, size_t environments)
+    : engine_(engine),
+      shape_(engine.memory.config.items),
+      environments_(environments),
+      episodes_(environments),
+      rewards_(shape_.kind == ItemKind::transitions ? environments * shape_.length : 0),
+      tails_(engine, environments),
+      advanced_(environments),
+      rows_needed_(environments) {
   engine.with_lock(caller, [&] {
-    engine.index.leases.require(environments);
-    engine.index.require_slots(environments);
-    engine.index.take(State::held, environments, slots.data());
-    engine.index.pin(tails_, engine.client(), slots.data(), environments);
+    tails_.open();
+    for (size_t number = 0; number < environments; ++number)
+      tails_.resume_unfilled(number, environments_[number]);
   });
 }
 
-Stream::Plan Stream::make_plan(const StreamWrite& write) const {
-  Plan plan;
-  plan.sources.reserve(write.payload.count);
-  for (size_t number = 0; number < environments(); ++number) {
-    Cutter cutter = environments_[number].cutter;
-    for (size_t at = number; at < write.moments * environments(); at += environments()) {
-      if (const char* const objection = cutter.objection(shape_, write.events[at])) {
-        fail(Fault::order, environments() == 1 ? "the stream" : text("environment ", number), ' ',
-             objection);
-      }
-      plan.source = write.sources ? static_cast<size_t>(write.sources[at]) : at;
-      if (write.events[at] & (kStep | kStart) && plan.source >= write.payload.count) {
-        fail(Fault::value, "an event has no values");
-      }
-      cutter.advance(shape_, write.events[at], plan);
-    }
-    if (write.priorities.values)
-      plan.priorities.resize(plan.items, *write.priorities.from(number).values);
+template <class AnySink>
+void Stream::advance(Cutter& cutter, size_t number, u8 event, AnySink& sink) const {
+  if (shape_.kind != ItemKind::transitions) return cutter.advance_windows(shape_, event, sink);
+  const char* const objection = cutter.objection(event);
+  if (objection) {
+    fail(Fault::order, environments() == 1 ? "the stream" : text("environment ", number), ' ',
+         objection);
   }
-  return plan;
+  cutter.advance_transitions(shape_, event, sink);
 }
 
-// Takes the items' slots and, last, one that holds all the new rows.
-void Stream::stage(const Plan& plan, const StreamWrite& write, size_t reserved, Pins& pins,
-                   std::vector<u32>& rows) {
+// A dry run from that moment on, which fills rows_needed_. A long write is cut into pieces, so that
+// its first items can be evicted before its last steps take room.
+Stream::Piece Stream::measure_piece(const StreamWrite& write, size_t first, bool whole) {
+  const u64 most_bytes = std::min(kBytesInAPiece, engine_.memory.config.max_bytes / 64);
+  advanced_ = environments_;
+  std::fill(rows_needed_.begin(), rows_needed_.end(), 0);
+  Piece piece{first, 0};
+  u64 bytes = 0;
+  while (first + piece.moments < write.moments) {
+    const size_t first_event = (first + piece.moments) * environments();
+    for (size_t number = 0; number < environments(); ++number) {
+      Counter counter;
+      advance(advanced_[number].cutter, number, write.events[first_event + number], counter);
+      rows_needed_[number] += counter.rows;
+      piece.rows += counter.rows;
+      piece.items += counter.items;
+    }
+    ++piece.moments;
+    if (write.payload.count) bytes += write.payload.bytes(engine_, first_event, environments());
+    const bool is_full = piece.rows >= kRowsInAPiece || bytes >= most_bytes;
+    if (is_full && piece.items && !whole) break;
+  }
+  return piece;
+}
+
+// Under the lock. Tells how many of the items the limiter admits, or what to wait for.
+Need Stream::wait_for_items(Caller& caller, size_t items, u64 claims_ahead, size_t& admitted) {
+  const Limiter& limiter = engine_.index.limiter;
+  const Counters& counters = engine_.header.counters;
+  engine_.refuse_if_finished();
+  admitted = items;
+  if (items == 0 || limiter.can_insert(counters, claims_ahead + items)) return {};
+  if (caller.waits_forever()) {
+    admitted = limiter.admitted(kInserting, counters, claims_ahead, items);
+    return {admitted == 0};
+  }
+  if (limiter.admits_whole(kInserting, counters, claims_ahead, items)) return {};
+  if (items > limiter.largest_write(counters)) {
+    fail(Fault::value, "this write completes ", items, " items, and the rate limiter of table '",
+         engine_.name, "' admits at most ", limiter.largest_write(counters),
+         " at once. With a timeout a write goes in whole or not at all: pass timeout=None, ",
+         "write fewer steps, or widen the limiter");
+  }
+  return {items};
+}
+
+// Gives each environment room for its rows_needed_.
+void Stream::take_chunks(Caller& caller, const Piece& piece) {
+  const u32 bits = engine_.header.rows.chunk_bits;
+  size_t missing = 0;
+  for (size_t number = 0; number < environments(); ++number) {
+    const u32 room = std::min(environments_[number].room(), rows_needed_[number]);
+    missing += (size_t{rows_needed_[number] - room} + (size_t{1} << bits) - 1) >> bits;
+  }
+  size_t number = 0;
+  const auto take_some = [&] {
+    const size_t count = std::min(missing, kTakenAtOnce);
+    engine_.index.require_chunks(count);
+    for (size_t i = 0; i < count; ++i) {
+      while (environments_[number].room() >= rows_needed_[number]) ++number;
+      tails_.add_chunk(number, environments_[number]);
+    }
+    missing -= count;
+    return missing != 0;
+  };
+  // A full queue's memory may be all that there is, so the write first waits for its turn.
+  engine_.when_admitted(caller, kInserting, [&](u64 claims_ahead) {
+    size_t admitted;
+    const Need need = wait_for_items(caller, piece.items, claims_ahead, admitted);
+    if (need.count == 0) take_some();
+    return need;
+  });
+  if (missing) engine_.in_pieces(caller, take_some);
+}
+
+// Works out the rows and the items, and leaves in advanced_ where each environment then stands.
+void Stream::cut(const StreamWrite& write, const Piece& piece) {
+  const StepWalker walker(engine_.memory);
+  const size_t count = environments();
+  const u8* const events = write.events + piece.first * count;
+  rows_.assign(piece.moments * count, 0);
+  final_rows_.clear();
+  final_environments_.clear();
+  items_.clear();
+  to_move_.clear();
+  for (u32 number = 0; number < count; ++number) {
+    Environment environment = environments_[number];
+    Sink sink(*this, walker, number, environment);
+    if (write.rewards) sink.reward = write.rewards[number];
+    for (size_t event = number; event < rows_.size(); event += count) {
+      sink.row_of_event = &rows_[event];
+      advance(environment.cutter, number, events[event], sink);
+    }
+    if (environment.unneeded() >= walker.chunk_rows() || environment.room() < kRowsInAMoment)
+      to_move_.push_back(number);
+    advanced_[number] = environment;
+  }
+}
+
+void Stream::allocate_blobs(Caller& caller, const StreamWrite& write, const Piece& piece) {
+  const size_t first_event = piece.first * environments();
+  size_t done = 0;
+  engine_.in_pieces(caller, [&] {
+    const size_t end = std::min(rows_.size(), done + kGroup);
+    for (; done < end; ++done) {
+      if (rows_[done]) write.payload.allocate_blob(engine_, rows_[done], first_event + done);
+    }
+    return done < rows_.size();
+  });
+  if (final_rows_.empty()) return;
+  size_t finals_done = 0;
+  engine_.with_lock(caller, [&] {
+    for (; finals_done < final_rows_.size(); ++finals_done) {
+      const FinalObservation& final = write.finals[finals_done];
+      final.payload.allocate_blob(engine_, final_rows_[finals_done], final.value);
+    }
+  });
+}
+
+void Stream::copy_steps(const StreamWrite& write, const Piece& piece) {
+  if (write.payload.count == 0) return;
+  write.payload.write(engine_, rows_.data(), piece.first * environments(), rows_.size());
+  for (size_t i = 0; i < final_rows_.size(); ++i) {
+    // The step's own action and extras, and then its own observation.
+    const Span row{final_rows_[i], 1};
+    scatter(engine_.memory.row_array(), row, write.payload.columns, final_environments_[i]);
+    write.finals[i].payload.write(engine_, row, write.finals[i].value);
+  }
+}
+
+// Under the lock: inserts that many of items_, whose steps the chains still hold.
+void Stream::publish(size_t first, size_t count, const StreamWrite& write, Random& random,
+                     i64* keys) {
   Index& index = engine_.index;
-  std::vector<u32> slots(plan.items + 1);
-  index.require_slots(slots.size());
-  index.leases.require(slots.size());
-  engine_.memory.require_spare(kRows, rows.size());
-  index.take(State::reserved, reserved, slots.data());
-  index.take(State::held, slots.size() - reserved, slots.data() + reserved);
-  u32 last_row = 0;
-  index.rows.extend(slots.back(), last_row, rows.size(), rows.data());
-  try {
-    for (size_t i = 0; i < rows.size(); ++i)
-      write.payload.allocate_blobs(engine_, &rows[i], plan.sources[i], 1);
-  } catch (const Shortfall& shortfall) {
-    index.discard(slots.data(), slots.size());
-    throw write.payload.with_rest(shortfall, 0, write.payload.count);
+  Run* const runs = engine_.memory.runs;
+  const bool priority_by_environment = write.priorities.values && write.priorities.stride;
+  const NewItem* item = items_.data() + first;
+  while (count) {
+    SlotSpans slots;
+    index.take(count, slots);
+    u32 episodes[SlotSpans::kMostSlots];
+    double priorities[SlotSpans::kMostSlots];
+    u32 place = 0;
+    for (const Span span : slots) {
+      for (u32 slot = span.first; slot < span.end(); ++slot, ++place, ++item) {
+        runs[slot] = item->run;
+        index.chunks.add_run(item->run);
+        KnownEpisode& known = episodes_[item->environment];
+        if (known.number != item->episode) known = {item->episode, {}};
+        episodes[place] = index.episodes.join(0, known.token, kLive);
+        if (priority_by_environment) priorities[place] = write.priorities.values[item->environment];
+      }
+    }
+    const Priorities given = priority_by_environment ? Priorities{priorities, 1} : write.priorities;
+    index.publish(slots, {given, Form::fitting, episodes}, random, keys);
+    keys += slots.slot_count;
+    count -= slots.slot_count;
   }
-  index.pin(pins, engine_.client(), slots.data(), slots.size());
 }
 
-void Stream::build_items(const StreamWrite& write, const std::vector<u32>& slots) {
-  const u32* next_item = slots.data();
-  for (size_t number = 0; number < environments(); ++number) {
-    Builder builder(*this, number, slots.back(), next_item);
-    if (write.rewards) builder.reward = write.rewards[number];
-    for (size_t at = number; at < write.moments * environments(); at += environments()) {
-      environments_[number].cutter.advance(shape_, write.events[at], builder);
+// Under the lock, once the items hold their steps: drops old chunks, and takes the next ones ahead.
+void Stream::move_tails() {
+  Index& index = engine_.index;
+  size_t short_of_room = 0;
+  for (const u32 number : to_move_) {
+    tails_.drop_unneeded(number, environments_[number]);
+    short_of_room += environments_[number].room() < kRowsInAMoment;
+  }
+  index.blobs.release_queued();
+  if (engine_.header.rows.chunk_bits < kLeastChunkBitsForRoomAhead) return;
+  if (engine_.header.cramped && short_of_room) return;
+  try {
+    index.require_chunks(short_of_room);
+  } catch (const Shortfall&) {
+    return;  // the next write gets the memory
+  }
+  for (const u32 number : to_move_) {
+    if (environments_[number].room() < kRowsInAMoment)
+      tails_.add_chunk(number, environments_[number]);
+  }
+  has_room_ = true;
+}
+
+void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
+                    std::vector<i64>& keys) {
+  Index& index = engine_.index;
+  size_t published = 0;
+  bool stored = false;
+  keys.reserve(keys.size() + items_.size());
+  const auto publish_admitted = [&](u64 claims_ahead) {
+    size_t count;
+    const Need need = wait_for_items(caller, items_.size() - published, claims_ahead, count);
+    if (need.count) return need;
+    index.key_map.require_new_keys(count);
+    index.episodes.require(count);
+    if (count) index.require_slots(count);
+    if (!stored) {  // nothing can refuse the write now, so its steps become the stream's
+      environments_.swap(advanced_);
+      has_room_ = false;
+      stored = true;
     }
+    keys.resize(keys.size() + count);
+    publish(published, count, write, random, keys.data() + keys.size() - count);
+    published += count;
+    if (published == items_.size()) move_tails();
+    return Need{};
+  };
+  do {
+    engine_.when_admitted(caller, kInserting, publish_admitted);
+  } while (published < items_.size());
+}
+
+// After a write that failed: gives back the room that it took, if that needs no wait.
+void Stream::forget_unwritten() {
+  has_room_ = false;
+  engine_.if_lock_is_free([&] {
+    for (size_t number = 0; number < environments(); ++number) {
+      tails_.drop_unneeded(number, environments_[number]);
+      tails_.drop_unwritten(number, environments_[number]);
+    }
+    engine_.index.blobs.release_queued();
+  });
+}
+
+void Stream::write_piece(Caller& caller, Random& random, const StreamWrite& write,
+                         const Piece& piece, std::vector<i64>& keys) {
+  const bool takes_memory = piece.rows != 0;
+  try {
+    if (takes_memory) take_chunks(caller, piece);
+    cut(write, piece);
+    if (write.payload.blobs) allocate_blobs(caller, write, piece);
+    if (write.payload.is_long(engine_)) caller.let_threads_run();
+    copy_steps(write, piece);
+    commit(caller, random, write, keys);
+  } catch (...) {
+    if (takes_memory) forget_unwritten();
+    throw;
   }
 }
 
 void Stream::write(Caller& caller, Random& random, const StreamWrite& write,
                    std::vector<i64>& keys) {
-  if (!tails_.is_ours())
+  if (generation_ != fork_generation)
     fail(Fault::order, "a stream belongs to the process that made it; open a new one here");
-  if (writing_.exchange(true))
-    fail(Fault::order, "the stream is in use by another call; give each thread its own");
-  const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> guard(
-      &writing_, [](auto* flag) { *flag = false; });
-  if (tails_.slots().empty()) fail(Fault::order, "the stream is closed");
-  Index& index = engine_.index;
-  const Counters& counters = engine_.header.counters;
-  index.check(write.priorities, environments());
-  const Plan plan = make_plan(write);
-  const Priorities priorities{plan.priorities.empty() ? nullptr : plan.priorities.data(), 1};
-  std::vector<u32> rows(plan.sources.size());
-  Pins pins(index.leases, Purpose::writing);
-  pins.prepare(plan.items + 1);
-  keys.reserve(plan.items);
+  const InUse in_use(writing_);
+  if (closed_) fail(Fault::order, "the stream is closed");
+  engine_.index.check(write.priorities, environments());
+  if (has_room_ && write.moments == 1 && !write.payload.blobs)
+    return write_piece(caller, random, write, {0, 1}, keys);
 
-  size_t admitted = 0;
-  const size_t at_least = caller.waits_forever() ? std::min<size_t>(plan.items, 1) : plan.items;
-  engine_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
-    engine_.refuse_if_finished();
-    admitted = plan.items ? index.limiter.admitted(kInserting, counters, ahead, plan.items) : 0;
-    if (admitted >= at_least) return stage(plan, write, admitted, pins, rows), 0;
-    if (at_least > index.limiter.largest_write(counters)) {
-      fail(Fault::value, "this write completes ", plan.items,
-           " items, and the rate limiter of table '", engine_.name, "' admits at most ",
-           index.limiter.largest_write(counters), " at once. With a timeout a write goes in ",
-           "whole or not at all: pass timeout=None, write fewer steps, or widen the limiter");
-    }
-    return at_least;
-  });
-
-  if (write.payload.bytes(engine_, 0, write.payload.count) >= kLongCopyBytes)
-    caller.let_threads_run();
-  for (size_t i = 0, run; i < rows.size(); i += run) {
-    for (run = 1; i + run < rows.size() && plan.sources[i + run] == plan.sources[i] + run;) ++run;
-    write.payload.write(engine_, &rows[i], plan.sources[i], run);
+  // A limiter can time out a later piece, after which the write could not be repeated.
+  const bool whole = !caller.waits_forever() && !engine_.index.limiter.never_holds_up_inserts();
+  Piece piece = measure_piece(write, 0, whole);
+  if (piece.moments == write.moments) return write_piece(caller, random, write, piece, keys);
+  std::vector<u32> environment_of_key;
+  while (piece.moments) {
+    write_piece(caller, random, write, piece, keys);
+    for (size_t i = 0; environments() > 1 && i < items_.size(); ++i)
+      environment_of_key.push_back(items_[i].environment);
+    caller.wait_forever();
+    piece = measure_piece(write, piece.first + piece.moments, false);
+    if (piece.moments) engine_.between_pieces(caller);
   }
-
-  const auto publish = [&](size_t count) {
-    const size_t first = keys.size();
-    keys.resize(first + count);
-    index.publish(pins.slots().data() + first, count, priorities.from(first), random,
-                  keys.data() + first);
-    if (keys.size() < plan.items) return;
-    pins.release_all();
-    index.sweep(engine_.client());
-  };
-  engine_.with_lock(caller, [&] {
-    engine_.refuse_if_finished();
-    index.key_map.require_new_keys(admitted);
-    engine_.memory.require_spare(kEpisodes, std::min(plan.items, plan.episodes + environments()));
-    build_items(write, pins.slots());
-    publish(admitted);
-  });
-  while (keys.size() < plan.items) {
-    engine_.when_admitted(caller, kInserting, [&](u64 ahead) -> u64 {
-      engine_.refuse_if_finished();
-      const size_t count =
-          index.limiter.admitted(kInserting, counters, ahead, plan.items - keys.size());
-      if (count == 0) return 1;
-      index.key_map.require_new_keys(count);
-      return publish(count), 0;
-    });
-  }
+  if (environments() > 1) sort_by_environment(keys, environment_of_key, environments());
 }
 
 void Stream::close() {
-  if (!tails_.is_ours()) return;
-  if (writing_)
-    fail(Fault::order, "the stream is in use by another call; give each thread its own");
-  tails_.release_all();
+  if (generation_ != fork_generation) return;
+  const InUse in_use(writing_);
+  if (std::exchange(closed_, true)) return;
+  engine_.if_lock_is_free([&] {
+    for (size_t number = 0; number < environments(); ++number)
+      tails_.leave_unfilled(number, environments_[number]);
+  });
+  tails_.release();
   engine_.tidy();
 }
 

@@ -153,8 +153,8 @@ class TableBatches(Batches):
         core = self._attachment.core
         item_format = self._attachment.format
         leave = self._leave_if_closed
-        if item_format and item_format.direct:
-            packer = item_format.direct
+        if item_format and item_format.batch_packer:
+            packer = item_format.batch_packer
             piece = core.sample_if_ready(self._random, packer, most, deadline.left(), leave)
             if piece:
                 return piece

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from shmreplay import _core
@@ -12,9 +13,21 @@ from shmreplay.errors import ReplayError
 
 
 class Reservation:
-    """Gives a nest of writable views of a zeroed row, and inserts it when the block ends.
+    """A row to fill in place, as `handle.reserve()` returns it.
 
-    An exception in the block abandons the row. Afterwards, `key` is the item's key.
+    Entering it waits for the rate limiter, and gives a nest of writable views of a zeroed row.
+    Leaving it inserts the row, or after an exception abandons it. The views are then read-only.
+
+    Attributes:
+        key: The item's key once it has been inserted, and otherwise None.
+
+    Example:
+        >>> reservation = replay.reserve(priority=2.0)
+        >>> with reservation as item:
+        ...     item["obs"][:] = 7
+        ...     item["reward"] = 1.0
+        >>> replay.get([reservation.key]).data["obs"].tolist()
+        [[7.0, 7.0, 7.0]]
     """
 
     def __init__(
@@ -24,9 +37,11 @@ class Reservation:
         random: _core.Random,
         priority: float | None,
         timeout: float | None,
+        while_waiting: Callable[[], None],
     ) -> None:
         self._table, self._row, self._random = table, row, random
         self._priority, self._timeout = priority, timeout
+        self._while_waiting = while_waiting
         self._open: tuple[_core.Reservation, Nest, list[Any]] | None = None
         self.key: int | None = None
 
@@ -34,7 +49,9 @@ class Reservation:
         if self._open:
             raise RuntimeError("this reservation is in use; call reserve() again for another row")
         self.key = None
-        reservation = _core.Reservation(self._table, self._priority, self._timeout)
+        reservation = _core.Reservation(
+            self._table, self._priority, self._timeout, self._while_waiting
+        )
         item = reservation.views(self._row.packer)
         self._open = (reservation, item, self._row.schema.flatten(item))
         return item

@@ -1,8 +1,4 @@
-"""Writing steps into a sequence table.
-
-A write returns the keys of the items that it completed, by environment and then oldest first. With
-a timeout it waits until all of them can go in, so a write that times out has stored nothing.
-"""
+"""Writing steps into a sequence table."""
 
 from __future__ import annotations
 
@@ -19,10 +15,9 @@ from shmreplay.common.arguments import whole_number
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.blobs import blank
 from shmreplay.data.nests import Nest
-from shmreplay.data.row_format import NO_LEAVES, RowFormat
+from shmreplay.data.row_format import RowFormat
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array, Lead, as_array, as_priorities, coerce
-from shmreplay.engine.config import ITEM_KINDS
 from shmreplay.errors import ReplayError, ServerStoppedError, TableFinishedError
 from shmreplay.handle.autoreset import FinalSteps, mode_name
 
@@ -31,74 +26,71 @@ AnyStream = TypeVar("AnyStream", bound="Stream")
 
 MOST_ENVIRONMENTS = 65_536
 
-# What happens to an environment, as the core's Event has it.
-_STEP, _END, _TERMINAL, _START = 1, 2, 4, 8
-_FLAG, _REWARD = Spec((), bool), Spec((), "float64")
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
-_PLAIN_NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64))
-_PLAIN_FLAGS = frozenset((bool, np.bool_))
+_FLAG = Spec((), bool)
+_REWARD = Spec((), "float64")
+_SAMPLED_REWARD = Spec((), "float32")
 
 
 class Stream:
-    """Belongs to the process that made it, and serves one thread at a time."""
+    """Writes the steps of one environment, or of several side by side, into a sequence table.
+
+    `handle.stream()` returns a `TransitionStream` for `Transitions`, and otherwise a `StepStream`.
+    A stream belongs to the process that made it, and serves one thread at a time. Leaving a `with`
+    block closes it.
+
+    Each write returns the keys of the items that it completed, by environment and then oldest
+    first. With a timeout it waits until all of them can go in, so a write that times out has stored
+    nothing, and can be repeated.
+    """
 
     def __init__(self, attachment: Attachment, random: _core.Random, num_envs: int | None) -> None:
-        items = attachment.config.items
-        assert items
         if num_envs is not None:
             num_envs = whole_number("num_envs", num_envs, 1, MOST_ENVIRONMENTS)
-        self._attachment, self._random = attachment, random
+        self._attachment = attachment
         self._lead: tuple[int, ...] = () if num_envs is None else (num_envs,)
         self._pid = os.getpid()
         self._closed = False
-        self._core = _core.Stream(
-            attachment.core,
-            num_envs or 1,
-            ITEM_KINDS.index(items.kind),
-            items.length,
-            items.stride,
-            items.pad,
-            items.frame_stack or 1,
-            items.discount,
-        )
+        self._core = _core.Stream(attachment.core, random, self._lead)
 
-    def _write(
-        self,
-        row: RowFormat,
-        values: Nest,
-        lead: Lead,
-        events: int | Array,
-        priority: Any,
-        timeout: float | None,
-        rewards: Any = None,
-        sources: Array | None = None,
-    ) -> Keys:
-        packer, blobs = row.packer, None
-        if row.variable:
-            packer, values, lead, blobs = row.payload(values, lead)
-        if priority is not None:
-            priority = as_priorities(priority)
-        return self._core.write(
-            self._random, packer, values, lead, blobs, events, sources, rewards, priority, timeout
-        )
-
-    def _for_those(self, event: int, where: Any) -> int | Array:
+    def _mask(self, where: Any) -> Array | None:
         if where is None:
-            return event
-        # Numbers are refused, because [0, 1] could as well be meant as indices.
-        if (mask := as_array(where)).dtype.kind != "b":
-            raise TypeError("where must be a mask of booleans, with one for each environment")
-        return coerce(mask, _FLAG, "where", self._lead) * np.uint8(event)
+            return None
+        given = as_array(where)
+        if given.dtype.kind in "iu":  # [0, 1] could as well be meant as indices
+            raise TypeError(
+                "where must be a mask of booleans, with one for each environment; integers could "
+                "be indices, so pass where.astype(bool)"
+            )
+        return coerce(given, _FLAG, "where", self._lead)
 
     def end_episode(
         self, priority: Any = None, *, where: Any = None, timeout: float | None = None
     ) -> Keys:
-        """Ends the open episode, as truncated, of each environment meant."""
-        events = self._for_those(_END, where)
-        return self._write(NO_LEAVES, [], self._lead, events, priority, timeout)
+        """Ends the open episodes, as truncated.
+
+        Args:
+            priority: Of the items that this completes: one number, one for each environment, or
+                None for the highest in the table.
+            where: A mask of the environments meant. The default is all.
+            timeout: Seconds to wait for the rate limiter. None waits for ever.
+
+        Returns:
+            The keys of the completed items.
+
+        Raises:
+            DeadlineExceededError: The timeout ran out. The episodes are still open.
+        """
+        return self._core.end(self._mask(where), as_priorities(priority), timeout)
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Ends the open episodes as truncated. After a timeout, the stream is still open."""
+        """Ends the open episodes as truncated, and frees the steps that no item covers.
+
+        Args:
+            timeout: Seconds to wait for the rate limiter. None waits for ever.
+
+        Raises:
+            DeadlineExceededError: The timeout ran out. The stream is still open.
+        """
         if self._closed or os.getpid() != self._pid:
             return
         with contextlib.suppress(TableFinishedError, ServerStoppedError):
@@ -124,35 +116,109 @@ class Stream:
 
 
 class StepStream(Stream):
-    """For `Windows` and `Episodes`. With `num_envs`, a step has a leading environment axis."""
+    """The stream of a `Windows` or `Episodes` table.
+
+    With `num_envs`, a step has a leading environment axis. Each write returns the keys of the items
+    that it completed, by environment and then oldest first. One that is refused, or times out, has
+    stored nothing.
+
+    Example:
+        >>> from shmreplay import Server, Spec, Table, Windows
+        >>> table = Table.queue("pairs", 10, signature=Spec((), "int64"), items=Windows(2))
+        >>> with Server([table]) as own:
+        ...     pairs = own.attach("pairs")
+        ...     stream = pairs.stream()
+        ...     keys = stream.append(1)
+        ...     keys = stream.extend([2, 3])
+        ...     keys = stream.end_episode()
+        ...     stream.close()
+        ...     print(pairs.sample(2).data.tolist())
+        [[1, 2], [2, 3]]
+    """
 
     _row: RowFormat | None = None
 
     def append(
         self, step: Nest, priority: Any = None, *, where: Any = None, timeout: float | None = None
     ) -> Keys:
-        """Adds one step to each environment meant."""
-        events = _STEP if where is None else self._for_those(_STEP, where)
-        row = self._row or self._find_row(step, self._lead, priority, timeout)
-        return self._write(row, step, self._lead, events, priority, timeout)
+        """Adds one step to each environment's episode.
+
+        Args:
+            step: A nest that fits the table's signature.
+            priority: Of the items that this completes: one number, one for each environment, or
+                None for the highest in the table.
+            where: A mask of the environments meant. The default is all.
+            timeout: Seconds to wait for the rate limiter. None waits for ever.
+
+        Returns:
+            The keys of the completed items.
+
+        Raises:
+            SignatureError: The step does not fit.
+            DeadlineExceededError: The timeout ran out.
+        """
+        return self._write(step, self._lead, self._mask(where), priority, timeout)
 
     def extend(self, steps: Nest, priority: Any = None, *, timeout: float | None = None) -> Keys:
-        """Adds steps that have a leading time axis, in front of any environment axis."""
-        lead = (None, *self._lead)
-        row = self._row or self._find_row(steps, lead, priority, timeout)
-        return self._write(row, steps, lead, _STEP, priority, timeout)
+        """Adds several steps to each environment's episode.
+
+        Args:
+            steps: A nest with a leading time axis, in front of any environment axis.
+            priority: As for `append`.
+            timeout: Seconds to wait for the rate limiter. None waits for ever.
+
+        Returns:
+            The keys of the completed items.
+
+        Raises:
+            SignatureError: The steps do not fit.
+            DeadlineExceededError: The timeout ran out.
+            ValueError: With a timeout, the rate limiter could never admit all the items at once.
+        """
+        return self._write(steps, (None, *self._lead), None, priority, timeout)
+
+    def _write(
+        self, values: Nest, lead: Lead, where: Array | None, priority: Any, timeout: float | None
+    ) -> Keys:
+        if priority is not None:
+            priority = as_priorities(priority)
+        row = self._row or self._find_row(values, lead, priority, timeout)
+        packer, blobs = row.packer, None
+        if row.variable:
+            packer, values, lead, blobs = row.payload(values, lead)
+        return self._core.append(packer, values, lead, blobs, where, priority, timeout)
 
     def _find_row(self, nest: Nest, lead: Lead, priority: Any, timeout: float | None) -> RowFormat:
         attachment = self._attachment
         # A write that will be refused must not fix a signature.
-        attachment.core.check_priorities(as_priorities(priority), math.prod(self._lead))
+        attachment.core.check_priorities(priority, math.prod(self._lead))
         item_format = attachment.format or attachment.infer_signature(nest, lead, None, timeout)
         self._row = item_format.row
         return item_format.row
 
 
 class TransitionStream(Stream):
-    """For `Transitions`. With `num_envs`, every argument has a leading environment axis."""
+    """The stream of a `Transitions` table.
+
+    With `num_envs`, every argument has a leading environment axis. Each write returns the keys of
+    the items that it completed, by environment and then oldest first. One that is refused, or times
+    out, has stored nothing.
+
+    Example:
+        >>> from shmreplay import Server, Spec, Table, Transitions
+        >>> signature = {"observation": Spec((), "float32"), "action": Spec((), "int64")}
+        >>> table = Table.queue("moves", 10, signature=signature, items=Transitions(2, 0.5))
+        >>> with Server([table]) as own:
+        ...     moves = own.attach("moves")
+        ...     stream = moves.stream()
+        ...     keys = stream.start(0.0)
+        ...     keys = stream.step(1, 4.0, 0.1, terminated=False, truncated=False)
+        ...     keys = stream.step(0, 2.0, 0.2, terminated=False, truncated=False)
+        ...     keys = stream.end_episode()
+        ...     stream.close()
+        ...     print(moves.sample(2).data["reward"].tolist())
+        [5.0, 2.0]
+    """
 
     def __init__(
         self, attachment: Attachment, random: _core.Random, num_envs: int | None, autoreset: Any
@@ -163,15 +229,33 @@ class TransitionStream(Stream):
         self._row = attachment.format.row
         schema = self._row.schema
         self._blank = schema.unflatten([blank(spec, self._lead) for spec in schema.specs])
-        self._final_steps = FinalSteps(schema, self._lead) if mode == "same_step" else None
-        # In this mode the step after an end brings a first observation, and no transition.
-        self._step_event = _STEP | _START if mode == "next_step" else _STEP
+        self._has_extras = "extras" in self._blank
+        self._final_steps = FinalSteps(self._row, self._lead) if mode == "same_step" else None
+        self._core.set_autoreset(
+            next_step=mode == "next_step",
+            same_step=mode == "same_step",
+            final_packer=self._final_steps.packer() if self._final_steps else None,
+        )
 
     def start(self, observation: Nest, *, where: Any = None, timeout: float | None = None) -> Keys:
-        """Begins an episode, with what `env.reset()` returned, for each environment meant."""
-        values = self._blank | {"observation": observation}
-        events = self._for_those(_START, where)
-        return self._write(self._row, values, self._lead, events, None, timeout)
+        """Begins an episode.
+
+        Args:
+            observation: What `env.reset()` returned.
+            where: A mask of the environments meant. The default is all.
+            timeout: Seconds to wait for the table's lock. None waits for ever.
+
+        Returns:
+            No keys, since a first observation completes no item.
+
+        Raises:
+            SignatureError: The observation does not fit.
+            RuntimeError: An episode is open; call `end_episode` first.
+        """
+        step = self._blank | {"observation": observation}
+        mask = self._mask(where)
+        packer, values, _, blobs = self._row.payload(step, self._lead)
+        return self._core.start(packer, values, blobs, mask, timeout)
 
     def step(
         self,
@@ -186,58 +270,56 @@ class TransitionStream(Stream):
         final_observation: Any = None,
         timeout: float | None = None,
     ) -> Keys:
-        """Records an action, and what `env.step(action)` returned."""
-        values = {"observation": next_observation, "action": action}
-        if extras is not None or "extras" in self._blank:
-            values["extras"] = extras
-        rewards = self._rewards(reward)
-        endings = self._endings(terminated, truncated)
-        lead, sources = self._lead, None
-        events: int | Array
-        if endings is None:
-            events = self._step_event
-        elif self._final_steps is None:
-            events = endings | self._step_event
-        else:
-            endings = np.atleast_1d(endings)
-            ended = endings.nonzero()[0]
-            values = self._final_steps.appended(values, ended.tolist(), final_observation)
-            lead = (len(endings) + len(ended),)
-            events, sources = _end_and_restart(endings, ended)
-        return self._write(self._row, values, lead, events, priority, timeout, rewards, sources)
+        """Records an action, and what `env.step(action)` returned.
 
-    def _rewards(self, reward: Any) -> float | Array:
-        """As float64, in which they are summed. Each must fit the float32 that samples have."""
-        if type(reward) in _PLAIN_NUMBERS and not self._lead and abs(reward) <= _LARGEST_REWARD:
-            return float(reward)
-        rewards = coerce(reward, _REWARD, "reward", self._lead)
-        if not math.hypot(*rewards.ravel().tolist()) <= _LARGEST_REWARD:
-            coerce(rewards, Spec((), "float32"), "reward", self._lead)
-        return rewards
+        Args:
+            action: The action taken.
+            reward, next_observation, terminated, truncated: As the environment gave them.
+            priority: Of the items that this completes: one number, one for each environment, or
+                None for the highest in the table.
+            extras: What the signature declares under "extras".
+            final_observation: With `autoreset="same_step"`, the last observation of the episodes
+                that ended: Gymnasium's `info["final_obs"]`, or a batch like the observations.
+            timeout: Seconds to wait for the rate limiter. None waits for ever.
 
-    def _endings(self, terminated: Any, truncated: Any) -> Any:
-        """The event that ends each environment's episode, or 0. None if no episode ends."""
-        if not self._lead and type(terminated) in _PLAIN_FLAGS and type(truncated) in _PLAIN_FLAGS:
-            return _END | _TERMINAL if terminated else _END if truncated else None
-        terminated = coerce(terminated, _FLAG, "terminated", self._lead)
-        ended = terminated | coerce(truncated, _FLAG, "truncated", self._lead)
-        if not np.count_nonzero(ended):
-            return None
-        endings = np.array(ended * np.uint8(_END))
-        endings[terminated] = _END | _TERMINAL
-        return endings if self._lead else int(endings)
+        Returns:
+            The keys of the completed items.
 
-
-def _end_and_restart(endings: Array, ended: Array) -> tuple[Array, Array]:
-    """Two moments: all step, the ended to their final observation; then the ended start anew.
-
-    Returns the events, and for each its row among those of `FinalSteps.appended`.
-    """
-    count = len(endings)
-    events = np.zeros((2, count), np.uint8)
-    events[0] = endings | _STEP
-    events[1][ended] = _START | _STEP
-    sources = np.empty((2, count), np.int64)
-    sources[:] = np.arange(count)
-    sources[0][ended] = np.arange(count, count + len(ended))
-    return events, sources
+        Raises:
+            SignatureError: A value does not fit.
+            RuntimeError: No episode is open; call `start` first.
+            DeadlineExceededError: The timeout ran out.
+            ValueError: With a timeout, the rate limiter could never admit all the items at once.
+        """
+        step = {"observation": next_observation, "action": action}
+        if extras is not None or self._has_extras:
+            step["extras"] = extras
+        if priority is not None:
+            priority = as_priorities(priority)
+        packer, values, blobs = self._row.packer, step, None
+        if self._row.variable:
+            packer, values, _, blobs = self._row.payload(step, self._lead)
+        final_rows = None
+        while True:
+            keys = self._core.step(
+                packer,
+                values,
+                blobs,
+                reward,
+                terminated,
+                truncated,
+                final_observation,
+                final_rows,
+                priority,
+                timeout,
+            )
+            if keys is not None:
+                return keys
+            # The core takes plain arguments only, which these will be the second time.
+            reward = coerce(reward, _REWARD, "reward", self._lead).copy()
+            coerce(reward, _SAMPLED_REWARD, "reward", self._lead)  # refuses what would overflow
+            terminated = coerce(terminated, _FLAG, "terminated", self._lead).copy()
+            truncated = coerce(truncated, _FLAG, "truncated", self._lead).copy()
+            if self._final_steps and (terminated.any() or truncated.any()):
+                ended = np.flatnonzero(terminated | truncated).tolist()
+                final_rows = self._final_steps.rows(step, ended, final_observation)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,18 +30,58 @@ Keys = NDArray[np.int64]
 
 
 def attach(table: str, *, timeout: float | None = 10.0, seed: int | None = None) -> TableHandle:
-    """Finds "TABLE" or "SERVER/TABLE", waiting up to `timeout` seconds for it to appear.
+    """Finds a live table by its name, from any process, and returns a handle of it.
 
-    With a `seed`, the same calls draw the same items.
+    Args:
+        table: "TABLE", or "SERVER/TABLE".
+        timeout: Seconds to wait for the table to appear. None waits for ever.
+        seed: Makes the same calls draw the same items, while no one else uses the table.
+
+    Raises:
+        TableNotFoundError: No server has the table, or several have.
+
+    Example:
+        >>> with shmreplay.attach(f"{server.name}/replay") as handle:
+        ...     len(handle)
+        0
     """
     server, attachment = finding.find_table(table, timeout)
     return TableHandle(server.name, attachment.config.name, attachment, seed)
 
 
-class TableHandle:
-    """Made by `attach`. It is thread-safe and picklable, and works after a fork.
+class _OpenState:
+    """Whether a handle is open. Calls that wait hold this, and not the handle, to make no cycle."""
 
-    Timeouts are in seconds: None waits, and 0 does not wait for the rate limiter.
+    def __init__(self, table: str) -> None:
+        self._table = table
+        self.closed = False
+
+    def check(self) -> None:
+        if self.closed:
+            raise ValueError(f"this handle of table {self._table!r} is closed; attach again")
+
+
+class TableHandle:
+    """Reads and writes one table. `attach` and `Server.attach` make one.
+
+    It is thread-safe and picklable, works after a fork, and is a context manager. Timeouts are in
+    seconds: None waits for ever, and 0 does not wait for the rate limiter. Every call raises
+    `ServerStoppedError` once the table's server has ended.
+
+    Example:
+        The examples of the methods use a handle `replay` of this table:
+
+        >>> from shmreplay import Spec, Table, rate_limiters, selectors
+        >>> table = Table(
+        ...     "replay",
+        ...     sampler=selectors.Prioritized(0.6),
+        ...     remover=selectors.Fifo(),
+        ...     max_size=100,
+        ...     rate_limiter=rate_limiters.MinSize(1),
+        ...     signature={"obs": Spec((3,), "float32"), "reward": Spec((), "float32")},
+        ... )
+        >>> replay.signature == table.info.signature
+        True
     """
 
     def __init__(
@@ -48,37 +89,53 @@ class TableHandle:
     ) -> None:
         self._server, self._table = server, table
         self._attachment = attachment
-        self._closed = False
-        bits = (
-            int.from_bytes(os.urandom(8), "little")
-            if seed is None
-            else whole_number("seed", seed, 0, 2**128)
-        )
+        self._state = _OpenState(table)
+        self._check_open = self._state.check
+        if seed is None:
+            bits = int.from_bytes(os.urandom(8), "little")
+        else:
+            bits = whole_number("seed", seed, 0, 2**128)
         self._random = _core.Random((bits ^ bits >> 64) % 2**64)
-        self._direct: tuple[_core.Engine, _core.RowPacker] | None = None
-        """Set once it is known that the core needs no help from Python with this table's items."""
+        # Each is set once it is known that the core needs no help from Python with such a call.
+        self._native_insert: Callable[[Nest, Any, float | None], int] | None = None
+        self._native_extend: tuple[_core.Engine, _core.RowPacker] | None = None
+        self._native_sample: tuple[_core.Engine, _core.RowPacker] | None = None
 
     def _attached(self) -> Attachment:
-        if attachment := self._attachment:
+        attachment = self._attachment
+        if attachment:
             return attachment
-        if self._closed:
-            raise ValueError(f"this handle of table {self._table!r} is closed; attach again")
+        self._check_open()
         # An unpickled copy attaches at its first call, where an error reaches the user's code.
-        if (server := finding.live_server(self._server)) is None:
+        server = finding.live_server(self._server)
+        if server is None:
             raise ServerStoppedError(
                 f"server {self._server!r} was not found; {finding.describe_servers()}"
             )
         self._attachment = finding.open_table(server, self._table)
         return self._attachment
 
+    def _running(self) -> Attachment:
+        attachment = self._attached()
+        attachment.core.check_server()
+        return attachment
+
     def _note_format(self, attachment: Attachment, item_format: Format) -> Format:
-        if item_format.direct and not self._closed:
-            self._direct = (attachment.core, item_format.direct)
+        core = attachment.core
+        if self._native_sample or self._state.closed:
+            return item_format
+        if item_format.direct:
+            packer = item_format.direct
+            self._native_insert = core.bind_insert(self._random, packer, self._check_open)
+            self._native_extend = (core, packer)
+        if item_format.batch_packer:
+            self._native_sample = (core, item_format.batch_packer)
         return item_format
 
     def _for_writing(self, call: str) -> Attachment:
         attachment = self._attached()
-        if items := attachment.config.items:
+        items = attachment.config.items
+        if items:
             raise ValueError(
                 f"table {self._table!r} holds {items.kind}, so it takes steps through "
                 f"handle.stream(), not {call}()"
@@ -88,55 +145,135 @@ class TableHandle:
     def _format_for(
         self, attachment: Attachment, nest: Nest, lead: Lead, priorities: Any, timeout: float | None
     ) -> Format:
-        item_format = attachment.format or attachment.infer_signature(
-            nest, lead, priorities, timeout
-        )
+        item_format = attachment.format
+        if item_format is None:
+            item_format = attachment.infer_signature(nest, lead, priorities, timeout)
         return self._note_format(attachment, item_format)
 
     def insert(
         self, item: Nest, priority: float | None = None, *, timeout: float | None = None
     ) -> int:
-        """Returns the item's key. A priority of None is the highest now in the table, or 1."""
-        if direct := self._direct:
-            return direct[0].insert(self._random, direct[1], item, priority, timeout)
+        """Inserts one item, and evicts another if the table is then over its size.
+
+        Args:
+            item: A nest that fits the table's signature.
+            priority: None is the highest now in the table, or 1.
+            timeout: Seconds to wait for the rate limiter.
+
+        Returns:
+            The item's key.
+
+        Raises:
+            SignatureError: The item does not fit.
+            DeadlineExceededError: The timeout ran out.
+            TableFinishedError: `finish()` was called.
+            OutOfSpaceError: The file system is full, or the table has reached its `max_bytes`.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0}, priority=2.0)
+            >>> len(replay)
+            1
+        """
+        native = self._native_insert
+        if native is not None:
+            return native(item, priority, timeout)
         attachment = self._for_writing("insert")
         item_format = self._format_for(attachment, item, (), priority, timeout)
         packer, values, _, blobs = item_format.payload(item)
+        form = _core.Form.fitting
         return attachment.core.insert_any(
-            self._random, packer, values, blobs, priority, timeout, 0, ()
+            self._random, packer, values, blobs, priority, timeout, form, (), self._check_open
         )
 
     def extend(self, items: Nest, priorities: Any = None, *, timeout: float | None = None) -> Keys:
-        """Inserts a nest with a leading batch axis, as fast as the rate limiter admits.
+        """Inserts a batch of items, in order, as fast as the rate limiter admits them.
 
-        If it raises on the way, the error's `keys` are those of the items that went in.
+        Args:
+            items: A nest whose leaves have a leading batch axis. With no signature, a list.
+            priorities: One number, one for each item, or None for the highest in the table.
+            timeout: Seconds to wait for the rate limiter, in all.
+
+        Returns:
+            The items' keys.
+
+        Raises:
+            As `insert` does. The error's `keys` are those of the items that went in before it.
+
+        Example:
+            >>> replay.extend({"obs": np.zeros((4, 3)), "reward": np.ones(4)}).shape
+            (4,)
         """
         priorities = as_priorities(priorities)
-        if direct := self._direct:
-            return direct[0].extend(
-                self._random, direct[1], items, (None,), None, priorities, timeout
+        native = self._native_extend
+        if native is not None:
+            core, packer = native
+            return core.extend(
+                self._random, packer, items, (None,), None, priorities, timeout, self._check_open
             )
         attachment = self._for_writing("extend")
         item_format = self._format_for(attachment, items, (None,), priorities, timeout)
-        return attachment.core.extend(
-            self._random, *item_format.payload(items, (None,)), priorities, timeout
-        )
+        payload = item_format.payload(items, (None,))
+        return attachment.core.extend(self._random, *payload, priorities, timeout, self._check_open)
 
     def reserve(
         self, priority: float | None = None, *, timeout: float | None = None
     ) -> Reservation:
-        """`with handle.reserve() as item:` gives writable views of a row; exit inserts it."""
+        """Gives a row to fill in place, which is inserted when the `with` block ends.
+
+        Args:
+            priority: None is the highest in the table when the block ends, or 1.
+            timeout: Seconds that entering the block waits for the rate limiter.
+
+        Raises:
+            SignatureError: The table's signature is not known, or has a leaf of varying size.
+
+        Example:
+            >>> with replay.reserve() as item:
+            ...     item["obs"][:] = 7
+            >>> len(replay)
+            1
+        """
         attachment = self._for_writing("reserve")
         item_format = attachment.format
-        if item_format is None or item_format.row.variable or not item_format.row.fixed:
+        if item_format is None or item_format.direct is None:
             raise SignatureError(
                 f"reserve() needs a known signature whose leaves all have a fixed size, which "
                 f"table {self._table!r} lacks; use insert()"
             )
-        return Reservation(attachment.core, item_format.row, self._random, priority, timeout)
+        return Reservation(
+            attachment.core, item_format.row, self._random, priority, timeout, self._check_open
+        )
 
-    def stream(self, num_envs: int | None = None, *, autoreset: Any = None) -> Any:
-        """A writer of steps, for a table with `items=`: a `TransitionStream` or a `StepStream`."""
+    @overload
+    def stream(
+        self, num_envs: int | None = None, *, autoreset: None = None
+    ) -> StepStream | TransitionStream: ...
+    @overload
+    def stream(self, num_envs: int | None = None, *, autoreset: Any) -> TransitionStream: ...
+    def stream(
+        self, num_envs: int | None = None, *, autoreset: Any = None
+    ) -> StepStream | TransitionStream:
+        """Opens a writer of steps, for a table that was declared with `items=`.
+
+        Args:
+            num_envs: How many environments step together. None is one, with no axis for it.
+            autoreset: For `Transitions`: "next_step", "same_step", "disabled", or Gymnasium's
+                `AutoresetMode`. It is needed with `num_envs`.
+
+        Returns:
+            A `TransitionStream` for `Transitions`, and otherwise a `StepStream`.
+
+        Raises:
+            ValueError: The table has no `items=`.
+
+        Example:
+            >>> from shmreplay import Episodes, Server, Spec, Table
+            >>> table = Table.queue("games", 10, signature=Spec((), "int64"), items=Episodes())
+            >>> with Server([table]) as own, own.attach("games").stream() as stream:
+            ...     keys = stream.extend([1, 2, 3])
+            ...     len(stream.end_episode())
+            1
+        """
         attachment = self._attached()
         items = attachment.config.items
         if items is None:
@@ -154,34 +291,82 @@ class TableHandle:
     def sample(
         self, batch_size: int, *, out: Nest = None, timeout: float | None = None
     ) -> ReplaySample:
-        """The whole batch or nothing. `out`, a nest shaped like the data, is filled in place."""
-        if direct := self._direct:
-            batch = direct[0].sample(self._random, direct[1], batch_size, out, timeout)
+        """Draws a whole batch, or nothing.
+
+        Args:
+            batch_size: How many draws to make.
+            out: A nest of arrays or CPU tensors, shaped like the batch's data, to fill in place.
+            timeout: Seconds to wait for the rate limiter.
+
+        Returns:
+            `ReplaySample(info, data)`, whose arrays have a leading batch axis.
+
+        Raises:
+            DeadlineExceededError: The timeout ran out. It says what was missing.
+            TableFinishedError: `finish()` was called, and too little is left.
+            ValueError: The rate limiter could never admit so large a batch; use `batches`.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> info, data = replay.sample(2)
+            >>> data["obs"].shape, info.times_sampled.tolist()
+            ((2, 3), [1, 2])
+        """
+        native = self._native_sample
+        if native is not None:
+            core, packer = native
+            batch = core.sample(self._random, packer, batch_size, out, timeout, self._check_open)
             if batch is not None:
                 return batch
         attachment = self._attached()
-        core = attachment.core
         if out is None:
-            return self._read(attachment, core.draw(self._random, batch_size, timeout))
+            return self._read(attachment, self._draw(attachment, batch_size, timeout))
         deadline = Deadline(timeout)
-        item_format = self._note_format(attachment, attachment.await_format(deadline))
+        item_format = attachment.await_format(deadline, self._check_open)
+        self._note_format(attachment, item_format)
         outputs = Outputs(item_format.output, out, _core.batch_size(batch_size))
-        pinned = core.draw(self._random, batch_size, deadline.left())
-        item_format.gather(core, pinned, outputs.arrays, True)
+        pinned = self._draw(attachment, batch_size, deadline.left())
+        item_format.gather(attachment.core, pinned, outputs.arrays, True)
         outputs.finish()
         return ReplaySample(pinned.info(), out)
 
+    def _draw(
+        self, attachment: Attachment, count: int, timeout: float | None, borrowing: bool = False
+    ) -> _core.Pinned:
+        return attachment.core.draw(
+            self._random, count, timeout, borrowing=borrowing, while_waiting=self._check_open
+        )
+
     def _read(self, attachment: Attachment, pinned: _core.Pinned) -> ReplaySample:
         item_format = attachment.format
-        data = item_format and self._note_format(attachment, item_format).read(
-            attachment.core, pinned
-        )
-        return ReplaySample(pinned.info(), data)
+        if item_format is None:  # nothing has been inserted, so nothing was found
+            return ReplaySample(pinned.info(), None)
+        self._note_format(attachment, item_format)
+        return ReplaySample(pinned.info(), item_format.read(attachment.core, pinned))
 
     def borrow(self, count: int, *, timeout: float | None = None) -> list[ReplaySample]:
-        """Samples items as read-only views, which stay valid for as long as they are referenced."""
+        """Samples items without copying them.
+
+        Args:
+            count: How many draws to make.
+            timeout: Seconds to wait for the rate limiter.
+
+        Returns:
+            A `ReplaySample` for each item. Its arrays are read-only views of shared memory, which
+            stay valid and unchanged for as long as they are referenced. A sequence table's are
+            read-only copies.
+
+        Raises:
+            As `sample` does.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> (sample,) = replay.borrow(1)
+            >>> sample.info.key == key, sample.data["obs"].flags.writeable
+            (True, False)
+        """
         attachment = self._attached()
-        pinned = attachment.core.draw(self._random, count, timeout, borrowing=True)
+        pinned = self._draw(attachment, count, timeout, borrowing=True)
         assert attachment.format
         return attachment.format.borrow(attachment.core, pinned)
 
@@ -192,44 +377,136 @@ class TableHandle:
         prefetch: int = 0,
         drop_last: bool = False,
         timeout: float | None = None,
-    ) -> Batches | PrefetchedBatches:
-        """Batches under any rate limiter, until the table is finished and drained.
+    ) -> Batches:
+        """Iterates over batches, under any rate limiter, until the table is finished and drained.
 
-        `timeout` applies to each batch. With `prefetch`, a thread keeps that many ready.
+        Args:
+            batch_size: How many items a batch has. The last may have fewer.
+            prefetch: How many batches a thread keeps ready. They count as sampled.
+            drop_last: Whether to leave out a last batch that is short.
+            timeout: Seconds to wait for each batch.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> next(replay.batches(8)).data["reward"].shape
+            (8,)
         """
         batches = TableBatches(self._attached(), self._random, batch_size, drop_last, timeout)
         ahead = whole_number("prefetch", prefetch, 0)
         return PrefetchedBatches(batches, ahead) if ahead else batches
 
     def update_priorities(self, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
-        """Returns how many of the keys were still live. The last of duplicate keys wins."""
+        """Gives items new priorities. Keys whose items have gone are skipped.
+
+        Args:
+            keys: 64-bit keys, as `insert` and `sample` give them. Of duplicates, the last wins.
+            priorities: A number for each key, in the same shape.
+            timeout: Seconds to wait for the table's lock.
+
+        Returns:
+            How many of the keys were live.
+
+        Raises:
+            TypeError: The keys are narrower than 64 bits, as they are after `jax.jit`.
+            ValueError: A priority is not finite or, under `Prioritized`, is negative.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> replay.update_priorities([key], [0.5])
+            1
+        """
         return self._attached().core.mutate(None, as_array(keys), as_array(priorities), timeout)
 
     def delete(self, keys: Any, *, timeout: float | None = None) -> int:
-        """Returns how many of the keys were still live."""
+        """Removes items.
+
+        Args:
+            keys: Their keys. Those whose items have gone are skipped.
+            timeout: Seconds to wait for the table's lock.
+
+        Returns:
+            How many of the keys were live.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> replay.delete([key, key])
+            1
+        """
         return self._attached().core.mutate(as_array(keys), None, None, timeout)
 
     def keys(self, *, timeout: float | None = None) -> Keys:
-        """The keys of all items, oldest first."""
+        """Lists the keys of all items as of one instant, oldest first.
+
+        Args:
+            timeout: Seconds to wait for the table's lock.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> replay.keys().tolist() == [key]
+            True
+        """
         return self._attached().core.keys(timeout)
 
     def get(self, keys: Any, *, timeout: float | None = None) -> ReplaySample:
-        """The live items among these keys, as a batch. This is not a sample, and counts nothing."""
+        """Reads items by their keys. This is not a sample, so it counts and consumes nothing.
+
+        Args:
+            keys: Their keys. Those whose items have gone are skipped.
+            timeout: Seconds to wait for the table's lock.
+
+        Returns:
+            A batch of the live items, in the order asked for. `info.key` tells which they are.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> replay.get([key]).data["reward"].tolist()
+            [1.0]
+        """
         attachment = self._attached()
         return self._read(attachment, attachment.core.look_up(as_array(keys), timeout))
 
     def finish(self, *, timeout: float | None = None) -> None:
-        """Ends the run: inserts raise, and `batches` drains what the limiter allows and ends."""
+        """Ends the run: inserts raise, and `batches` drains what the limiter allows and ends.
+
+        Args:
+            timeout: Seconds to wait for the table's lock.
+
+        Example:
+            >>> replay.finish()
+            >>> list(replay.batches(8))
+            []
+        """
         self._attached().core.finish(timeout)
 
     def reset(self, *, timeout: float | None = None) -> None:
-        """Removes every item, zeroes the counters and reopens a finished table."""
+        """Removes every item, zeroes the counters and reopens a finished table.
+
+        The items' memory goes back to the system, unless the storage has `preallocate=True`.
+
+        Args:
+            timeout: Seconds to wait for the table's lock.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> replay.reset()
+            >>> len(replay)
+            0
+        """
         self._attached().core.reset(timeout)
 
     def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        """Writes the table, as it is now, to the folder `path`, while it stays in use.
+        """Writes the table as of one instant to a checkpoint, while it stays in use.
 
-        A checkpoint that is there is replaced at once and whole. Nothing else there is touched.
+        Args:
+            path: A folder. A checkpoint that is there is replaced at once and whole, and nothing
+                else there is touched.
+            timeout: Seconds to wait for locks. It does not cover the writing.
+
+        Raises:
+            OutOfSpaceError: The disk is full. An earlier checkpoint there is still whole.
+
+        Example:
+            >>> replay.save("checkpoint")
         """
         from shmreplay import checkpoint
 
@@ -242,37 +519,58 @@ class TableHandle:
         allow_pickle: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """Replaces the contents with those of a checkpoint. If it raises, nothing has changed.
+        """Replaces the table's contents with a checkpoint's. If it raises, nothing has changed.
 
-        Sampling a pickled object can run any code, so such tables need `allow_pickle`.
+        Args:
+            path: A folder that `save` or a checkpointer wrote.
+            allow_pickle: Needed for a table of Python objects, since sampling one can run any code.
+            timeout: Seconds to wait for the table's lock, each time.
+
+        Raises:
+            CheckpointError: The checkpoint is damaged, or does not fit the table.
+            OutOfSpaceError: There is no room for the new items beside the old.
+
+        Example:
+            >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+            >>> replay.save("checkpoint")
+            >>> replay.reset()
+            >>> replay.load("checkpoint")
+            >>> replay.keys().tolist() == [key]
+            True
         """
         from shmreplay import checkpoint
 
         checkpoint.load(self._running(), path, allow_pickle=allow_pickle, timeout=timeout)
 
-    def _running(self) -> Attachment:
-        attachment = self._attached()
-        attachment.core.check_server()
-        return attachment
-
     @property
     def info(self) -> TableInfo:
+        """The table's configuration and counters. Reading it never waits."""
         from shmreplay.handle.info import info_of
 
         return info_of(self._running())
 
     @property
     def signature(self) -> Nest:
-        """None if the table has none, or has not inferred one yet."""
+        """The nest of specs. It is None if the table has none, or has not inferred one yet."""
         return self._attached().signature
 
     def __len__(self) -> int:
         return self._running().core.size()
 
     def close(self) -> None:
-        """Lets go of the table. Views, streams and iterators that were made from it live on."""
-        self._closed = True
-        self._attachment = self._direct = None
+        """Lets go of the table. Calls that wait on this handle in other threads raise ValueError.
+
+        Views, streams and iterators that were made from it live on.
+
+        Example:
+            >>> handle = server.attach("replay")
+            >>> handle.close()
+        """
+        attachment = self._attachment
+        self._state.closed = True
+        self._attachment = self._native_insert = self._native_extend = self._native_sample = None
+        if attachment:
+            attachment.core.wake_waiters()
 
     def __enter__(self) -> TableHandle:
         return self

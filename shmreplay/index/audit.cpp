@@ -5,74 +5,113 @@ namespace shmreplay {
 
 std::string Index::audit_order() {
   u32 count = 0, older = 0;
-  for (u32 slot = counters_.oldest; slot; older = slot, slot = order_[slot].newer) {
-    if (slot > free_.used() || items_[slot].state != State::live)
-      return "the order lists a dead slot";
-    if (order_[slot].older != older || ++count > counters_.size) return "the order is broken";
+  for (u32 slot = counters_.oldest; slot; slot = order_[slot].newer) {
+    if (slot > header.used[kSlots] || !live.contains(slot)) return "the order lists a dead slot";
+    if (order_[slot].older != older || count == counters_.size) return "the order is broken";
+    older = slot;
+    ++count;
   }
   return count == counters_.size && older == counters_.newest ? "" : "the order misses items";
 }
 
-std::string Index::audit_items() {
-  std::vector<u32> pins(free_.used() + u64{1}), by_draws_left(memory.most_draws_left + 1);
-  leases.for_each_pin([&](u32 slot) { ++pins.at(slot); });
-  const u32 most = memory.config.max_times_sampled;
-  u64 in_state[5] = {}, foreign = 0, sampled_items = 0, samples = 0;
-  for (u32 slot = 1; slot <= free_.used(); ++slot) {
+std::string Index::audit_slots() {
+  const u64 used = header.used[kSlots];
+  std::vector<u32> pins(used + 1), fillers(used + 1);
+  u64 reserved = 0, keyed = 0;
+  leases.for_each([&](const Lease& lease) {
+    for_each_bit(lease.held, [&](u32 entry) {
+      if (holds_pins(lease)) ++pins.at(lease.slots[entry]);
+      if (lease.purpose != Purpose::inserting) return;
+      const Span span = span_of(lease, entry);
+      for (u32 slot = span.first; slot < span.end(); ++slot) ++fillers.at(slot);
+      reserved += span.count;
+    });
+  });
+  for (u32 slot = 1; slot <= used; ++slot) {
+    const u32 has_item = live.contains(slot) + detached.contains(slot);
+    const u32 unused = slots.free.contains(slot) + slots.hollow.contains(slot);
+    if (has_item + unused + fillers[slot] != 1) return "a slot leaked, or is in two sets";
+    if (!has_item && pins[slot]) return "a slot was freed while pinned";
+    if (!has_item) continue;
     const Item& item = items_[slot];
-    ++in_state[static_cast<u8>(item.state)];
     if (item.pins != pins[slot]) return "an item miscounts its pins";
-    if (item.state != State::live) {
-      if ((item.state == State::free) != (item.pins == 0))
-        return "a slot leaked, or was freed while pinned";
-      continue;
+    if (detached.contains(slot) && !item.pins) return "a detached item was never freed";
+    reserved += item.reserved;
+    keyed += item.key != kNoKey;
+  }
+  if (reserved != counters_.reserved) return "wrong count of reservations";
+  for (u64 bucket = 0; bucket <= header.used[kBuckets]; ++bucket) {
+    for (u32 slot = memory.buckets[bucket]; slot; slot = items_[slot].chain) {
+      if (keyed == 0) return "the key map lists a free slot";
+      --keyed;
     }
+  }
+  if (keyed) return "the key map misses items";
+  const bool counted = live.audit() && detached.audit() && slots.free.audit() &&
+                       slots.hollow.audit() && live.size() == counters_.size;
+  return counted ? "" : "wrong size";
+}
+
+std::string Index::audit_items() {
+  std::vector<u32> by_draws_left(memory.most_draws_left + 1);
+  const u32 most = memory.config.max_times_sampled;
+  u64 foreign = 0, sampled_items = 0, samples = 0;
+  for (u32 slot = live.next(1); slot; slot = live.next(slot + u64{1})) {
+    const Item& item = items_[slot];
     if (key_map.find(item.key) != slot) return "a key does not lead to its item";
     if (item.key == counters_.next_key) return "a key is about to be reused";
+    if (memory.runs && !memory.runs[slot].length) return "an item has no steps";
     if (most && item.times_sampled >= most) return "an item should have been consumed";
     if (most > 1) ++by_draws_left[std::min(most - item.times_sampled, memory.most_draws_left)];
     foreign += item.form == Form::foreign;
     sampled_items += item.times_sampled > 0;
     samples += item.times_sampled;
   }
-  u64 keyed = 0;
-  for (u64 bucket = 0; bucket <= header.used[kBuckets]; ++bucket) {
-    for (u32 slot = memory.buckets[bucket]; slot && keyed <= counters_.size;
-         slot = items_[slot].chain)
-      ++keyed;
-  }
-  const auto count = [&](State state) { return in_state[static_cast<u8>(state)]; };
-  if (count(State::live) != counters_.size || keyed != counters_.size) return "wrong size";
-  if (count(State::reserved) != counters_.reserved) return "wrong count of reservations";
-  if (count(State::removed) != derived_.lingering) return "wrong count of removed items";
   if (foreign != derived_.foreign) return "wrong count of foreign items";
   if (sampled_items > counters_.unique_sampled || samples > counters_.sampled)
     return "samples went uncounted";
-  if (most > 1 && !std::equal(by_draws_left.begin(), by_draws_left.end(), memory.by_draws_left)) {
+  if (most > 1 && !std::equal(by_draws_left.begin(), by_draws_left.end(), memory.by_draws_left))
     return "wrong count of draws left";
-  }
   return "";
 }
 
+std::string Index::audit_chunks() {
+  std::vector<Run> runs;
+  std::vector<Span> chains;
+  const auto list_run = [&](u32 slot) {
+    if (memory.runs[slot].length) runs.push_back(memory.runs[slot]);
+  };
+  live.for_each(list_run);
+  detached.for_each(list_run);
+  leases.for_each([&](const Lease& lease) {
+    if (lease.purpose != Purpose::streaming) return;
+    for_each_bit(lease.held, [&](u32 entry) { chains.push_back(span_of(lease, entry)); });
+  });
+  return chunks.audit(runs, chains);
+}
+
 std::vector<std::string> Index::audit() {
+  while (clear_up()) {
+  }
   std::vector<std::string> faults;
   const auto report = [&](const std::string& fault) {
     if (!fault.empty()) faults.push_back(fault);
   };
   const auto expect = [&](bool holds, const char* fault) { report(holds ? "" : fault); };
-  expect(header.transaction % 2 == 0 && !derived_.to_free, "an operation is unfinished");
-  expect(header.replacement.phase == Replacement::Phase::none, "a load or reset is unfinished");
+  expect(header.transaction % 2 == 0, "a transaction is open");
+  expect(!header.replacement.pending, "a load or reset is unfinished");
   expect(counters_.size <= memory.config.max_size, "the table is over its size");
   expect(counters_.inserted ==
              counters_.size + counters_.consumed + counters_.evicted + counters_.deleted,
          "items vanished unseen");
-  expect(free_.audit(is_free), "wrong list of free slots");
   expect(leases.audit(), "wrong list of free leases");
-  expect(episodes.audit(), "wrong count of episodes");
+  expect(episodes.audit(live, detached), "wrong count of episodes");
+  report(audit_slots());
   report(audit_items());
   report(audit_order());
   report(selectors.audit());
-  report(rows.audit());
+  if (memory.runs) report(audit_chunks());
+  report(blobs.audit([this](u32 row) { return row_is_in_use(row); }));
   return faults;
 }
 

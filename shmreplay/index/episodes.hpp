@@ -1,7 +1,7 @@
 #pragma once
 
+#include "storage/entry_set.hpp"
 #include "storage/free_list.hpp"
-#include "storage/memory.hpp"
 
 namespace shmreplay {
 
@@ -11,97 +11,64 @@ struct EpisodeToken {
   u32 record = 0;  // where the episode was last seen
 };
 
-// Counts the distinct episodes that live items belong to. An item with no record is an episode of
-// its own. Needs the table's lock.
+// Counts the distinct episodes that live items belong to. An item's `episode` is its record, the
+// head of a list of several, or 0 for an episode of its own. Needs the table's lock.
 class EpisodeCounter {
  public:
   explicit EpisodeCounter(Memory& memory)
       : header_(memory.header),
         records_(memory.episodes),
         order_(memory.order),
-        items_(memory.items),
-        free_(memory.header, memory.episodes) {}
+        free_(memory, memory.episodes) {}
 
   bool in_use() const { return free_.used() != 0; }
+  // Throws Shortfall unless there are that many records to take.
+  void require(u64 records) const { free_.require(records); }
 
-  // For a slot that is not yet live. Takes up to two spare records.
-  void join(u32 slot, EpisodeToken& token) {
-    if (!token.id) token.id = ++header_.episodes_issued;
-    if (!token.record || !records_[token.record].slots || records_[token.record].id != token.id) {
-      token.record = free_.take();
-      records_[token.record] = {token.id, 0, 0, 0, 0};
-    }
-    u32 head = token.record;
-    ++records_[head].slots;
-    if (const u32 rest = order_[slot].episode) {
-      head = free_.take();
-      records_[head] = {0, 1, 0, token.record, rest};
-    }
-    order_stores();
-    order_[slot].episode = head;
+  // Counts one more item in the token's episode, and returns what the item's `episode` becomes. An
+  // item that is about to be published counts as live. Takes up to two records.
+  u32 join(u32 episode_so_far, EpisodeToken& token, Set set) {
+    if (!is_current(token)) open(token);
+    add_item(records_[token.record], set);
+    if (!episode_so_far) return token.record;
+    const u32 cell = free_.take();
+    records_[cell] = {0, 0, 0, token.record, episode_so_far, 0};
+    add_item(records_[cell], set);
+    return cell;
   }
 
-  // In a transaction.
-  void count_inserts(Slots slots) {
-    u64 begun = slots.count;
-    for (size_t i = 0; in_use() && i < slots.count; ++i) {
-      begun -= order_[slots.first[i]].episode != 0;
-      for_each(slots.first[i], [&](u32 record) {
-        begun += records_[record].id && records_[record].live_items++ == 0;
-      });
-    }
-    header_.counters.episodes += begun;
-  }
-
-  void count_removals(Slots slots) {
-    u64 ended = slots.count;
-    for (size_t i = 0; in_use() && i < slots.count; ++i) {
-      ended -= order_[slots.first[i]].episode != 0;
-      for_each(slots.first[i], [&](u32 record) {
-        ended += records_[record].id && --records_[record].live_items == 0;
+  // In a transaction: these items leave the table, for that set.
+  void remove_live(Span slots, Set to) {
+    u64 ended = in_use() ? 0 : slots.count;
+    for (u32 slot = slots.first; in_use() && slot < slots.end(); ++slot) {
+      const u32 head = order_[slot].episode;
+      ended += head == 0;
+      walk(records_, head, [&](u32 number) {
+        Episode& record = records_[number];
+        record.detached_items += to == kDetached;
+        if (--record.live_items) return;
+        ended += record.id != 0;
+        if (is_free(record)) free_.give(number);
       });
     }
     header_.counters.episodes -= ended;
     header_.counters.deleted_episodes += ended;
   }
 
-  // When the slot is freed.
-  void leave(u32 slot) {
-    for_each(slot, [&](u32 record) {
-      if (--records_[record].slots == 0) free_.give(record);
-    });
-    order_[slot].episode = 0;
-  }
-
-  void rebuild() {
-    for (u32 record = 1; record <= free_.used(); ++record)
-      records_[record].slots = records_[record].live_items = 0;
-    for (u32 slot = 1; free_.used() && slot <= header_.used[kSlots]; ++slot) {
-      for_each(slot, [&](u32 record) {
-        ++records_[record].slots;
-        records_[record].live_items += records_[record].id && items_[slot].state == State::live;
+  void remove_detached(Span slots) {
+    for (u32 slot = slots.first; in_use() && slot < slots.end(); ++slot) {
+      walk(records_, order_[slot].episode, [&](u32 number) {
+        --records_[number].detached_items;
+        if (is_free(records_[number])) free_.give(number);
       });
     }
-    free_.rebuild(is_free);
   }
 
-  bool audit() const {
-    std::vector<u32> slots(free_.used() + 1), live_items(free_.used() + 1);
-    u64 episodes = 0;
-    for (u32 slot = 1; slot <= header_.used[kSlots]; ++slot) {
-      const bool live = items_[slot].state == State::live;
-      episodes += live && !order_[slot].episode;
-      for_each(slot, [&](u32 record) {
-        ++slots[record];
-        if (live && records_[record].id) episodes += live_items[record]++ == 0;
-      });
-    }
-    for (u32 record = 1; record <= free_.used(); ++record) {
-      if (slots[record] != records_[record].slots) return false;
-      if (slots[record] && live_items[record] != records_[record].live_items) return false;
-    }
-    return episodes == header_.counters.episodes && free_.audit(is_free);
-  }
+  // All live items become detached, and the items of these records, which were, become live.
+  void replace_live(const std::vector<u32>& new_records);
+
+  void rebuild(const EntrySet& live, const EntrySet& detached);
+  bool audit(const EntrySet& live, const EntrySet& detached) const;
 
   // Visits the episodes and the list cells that start at head.
   template <class Visit>
@@ -114,18 +81,26 @@ class EpisodeCounter {
   }
 
  private:
-  static bool is_free(const Episode& record) { return record.slots == 0; }
-
-  template <class Visit>
-  void for_each(u32 slot, Visit visit) const {
-    walk(records_, order_[slot].episode, visit);
+  static bool is_free(const Episode& record) {
+    return record.live_items == 0 && record.detached_items == 0;
+  }
+  bool is_current(const EpisodeToken& token) const {
+    const Episode& record = records_[token.record];
+    return token.record && record.id == token.id && !is_free(record);
+  }
+  void open(EpisodeToken& token);
+  void add_item(Episode& record, Set set) {
+    if (set == kDetached) {
+      ++record.detached_items;
+    } else if (record.live_items++ == 0) {
+      header_.counters.episodes += record.id != 0;
+    }
   }
 
   Header& header_;
   Episode* const records_;
-  Order* const order_;
-  const Item* const items_;
-  FreeList<kEpisodes, Episode, &Episode::live_items> free_;
+  const Order* const order_;
+  FreeList<kEpisodes, Episode> free_;
 };
 
 }  // namespace shmreplay

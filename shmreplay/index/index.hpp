@@ -5,7 +5,7 @@
 #include "index/leases.hpp"
 #include "index/limiter.hpp"
 #include "index/selectors/selectors.hpp"
-#include "storage/rows.hpp"
+#include "storage/chunks.hpp"
 
 namespace shmreplay {
 
@@ -18,18 +18,41 @@ struct Infos {
   i32* times_sampled;
 };
 
-// The priorities of new items: one each, one for all, or none, for the highest in the table.
-struct Priorities {
-  const double* values = nullptr;
-  size_t stride = 0;
+// The slots of items that go in together.
+struct SlotSpans {
+  static constexpr u32 kMostSlots = 1024;
 
-  Priorities from(size_t first) const {
-    return {values ? values + first * stride : nullptr, stride};
-  }
+  Span spans[Lease::kSpans];
+  u32 span_count = 0;
+  u32 slot_count = 0;
+
+  const Span* begin() const { return spans; }
+  const Span* end() const { return spans + span_count; }
+};
+
+// What the index keeps of new items, but for their keys.
+struct NewFields {
+  Priorities priorities;
+  Form form = Form::fitting;
+  const u32* episodes = nullptr;  // one each, from EpisodeCounter::join(); or none at all
+  u32 pins = 0;
+};
+
+// The detached items that are to take the place of all live ones.
+struct NewContents {
+  Counters counters{};  // with their number and their oldest and newest, which their links join
+  std::vector<Span> slots;
+  std::vector<u32> episode_records;
+  bool has_foreign_items = false;
+  u32 signature_bytes = 0;  // of a signature that is written, and is to be published with them
 };
 
 // The life of a table's items. Every call needs the table's lock, and none waits or copies data.
 // Those that can throw Shortfall do so before they change anything.
+//
+//   free  --take-->  being filled  --publish-->  live  --remove-->  free
+//                                                 |                  ^
+//                                                 +--> detached -----+   while it is pinned
 class Index {
  public:
   explicit Index(Memory& memory);
@@ -40,17 +63,24 @@ class Index {
       selectors.check_priorities(priorities.values, priorities.stride ? count : 1);
   }
 
-  // How many slots take() could give without breaking a limit; at least 1.
-  size_t room_for(size_t wanted);
-  void require_slots(size_t count);
-  // Gives slots that are held or reserved. Publish or pin them before the lock is released.
-  void take(State state, size_t count, u32* slots);
-  void pin(Pins& pins, u32 client, const u32* slots, size_t count);
-  // For slots that were taken, and will be neither published nor pinned.
-  void discard(const u32* slots, size_t count);
+  // Entering: insertion.cpp.
 
+  // How many slots take() could give without breaking a limit; at least 1.
+  size_t room_for(size_t wanted) const;
+  void require_slots(size_t count);
+  void require_chunks(size_t count);
+  // Gives from 1 to `most` slots. Publish, lease or discard them before the lock is released.
+  void take(size_t most, SlotSpans& taken);
+  void discard(Span taken);
+  // Takes slots as blank, detached items. Leases::require_pins() comes first too.
+  void take_pinned(size_t count, Pins& pins, u32 client);
+  // Makes the limiter count a detached item as an insert, or stop.
+  void set_reserved(u32 slot, bool reserved);
   // Inserts filled slots, in order, evicting as it goes. KeyMap::require_new_keys() comes first.
-  void publish(const u32* slots, size_t count, Priorities priorities, Random& random, i64* keys);
+  void publish(const SlotSpans& taken, const NewFields& fields, Random& random, i64* keys);
+  i64 publish_pinned(u32 slot, Priorities priority, Random& random);
+
+  // Reading: draw.cpp.
 
   // Samples and pins a batch that the limiter admits.
   void draw(size_t count, bool fitting_only, Random& random, const Infos& infos, Pins& pins,
@@ -58,18 +88,29 @@ class Index {
   // Pins the live ones among these keys, which is not a sample.
   void look_up(const i64* keys, size_t count, bool fitting_only, const Infos& infos, Pins& pins,
                u32 client);
+  void pin(Pins& pins, u32 client, const u32* slots, size_t count);
+
+  // Changing and leaving: removal.cpp.
 
   // Each returns how many of the keys were live.
   size_t update(const i64* keys, const double* priorities, size_t count);
   size_t erase(const i64* keys, size_t count);
-
-  // Puts the held slots listed from `first` in place of all items. Once begun, it is completed even
-  // if this process dies.
-  void replace_contents(u32 first, const Counters& counters, Random& random);
-
-  // Applies the released pins of this process, given its number, or with 0 of all. True if there
-  // were any.
+  // Takes back some of what this process, given its number, or with 0 any process has released.
+  // True if there was anything.
   bool sweep(u32 client);
+
+  // Starting afresh: replacement.cpp.
+
+  // Once begun, it is completed even if this process dies. The old items are left detached.
+  void replace_contents(const NewContents& contents, Random& random);
+  // Frees some of those old items. True while there are more.
+  bool free_replaced();
+
+  // Does some of both for every process. True while there is more to do.
+  bool clear_up() {
+    sweep(0);
+    return free_replaced() || leases.sweep_is_due(0);
+  }
 
   // After the lock's holder died. Can be repeated.
   void repair();
@@ -79,46 +120,57 @@ class Index {
   u32 age_clock() const {
     return static_cast<u32>((coarse_now() - header.created_at) / (kSecond / 10));
   }
+  Allocator& row_owners() { return memory.runs ? chunks.allocator : slots; }
 
   Memory& memory;
   Header& header;
   UndoLog log;
   const Limiter limiter;
+  Allocator slots;
+  EntrySet live, detached;
   Selectors selectors;
   KeyMap key_map;
   EpisodeCounter episodes;
-  Rows rows;
+  Blobs blobs;
+  Chunks chunks;
   Leases leases;
 
  private:
-  static bool is_free(const Item& item) { return item.state == State::free; }
+  // In a transaction, after which Blobs::release_queued() is due.
+  void admit(Span group, const NewFields& fields, size_t first, i64* keys);
+  void evict_excess(Random& random);
+  void remove(u32 slot);
+  void remove_oldest(u32 count);
+  void take_out(Span group);
 
-  // In a transaction.
-  void admit(Slots slots, Random& random);
-  void remove(u32 slot) { remove_neighbours({&slot, 1}); }
-  void remove_oldest(size_t count);
-  void remove_neighbours(Slots slots);  // that follow each other in the order of insertion
-  void set_states(Slots slots, State state);
-  void count_sample(u32 slot, size_t index, const Infos& infos);
+  u32 ring_gap() const;
+  u32 most_to_admit_together() const;
+  void count_items(Span group, int change);
+  void free_slots(Span group);
+  void free_detached(Span group);
+  void unpin(const Lease& lease, u64 entries);
 
-  size_t most_to_admit_together() const;
-  void count_item(const Item& item, int change);
-  void queue_to_free(u32 slot);
-  // Outside a transaction, since it opens its own.
-  void free_queued();
-  void carry_out_replacement(Random& random);
-  void draw_independently(size_t count, bool fitting_only, Random& random, const Infos& infos,
-                          Pins& pins, u32 client);
-  void draw_one_by_one(size_t count, bool fitting_only, Random& random, const Infos& infos,
-                       Pins& pins, u32 client);
+  void count_samples(const u32* drawn, size_t count, size_t first, const Infos& infos);
+  void consume_oldest(size_t count, u32* drawn, size_t first, const Infos& infos);
+  void draw_one_by_one(size_t count, Random& random, u32* drawn, size_t first, const Infos& infos);
+
+  void switch_counters();
+  void finish_replacement();
+  void recount_items();
+  void trim_to_size(Random& random);
+  void rebuild_slots();
+  void rebuild_chunks();
+  bool row_is_in_use(u32 row) const;
+
+  std::string audit_slots();
   std::string audit_items();
   std::string audit_order();
+  std::string audit_chunks();
 
   Item* const items_;
   Order* const order_;
   Counters& counters_;
   Derived& derived_;
-  FreeList<kSlots, Item, &Item::chain> free_;
 };
 
 }  // namespace shmreplay

@@ -53,14 +53,21 @@ u64 Limiter::admitted(Side side, const Counters& counters, u64 ahead, u64 wanted
   u64 fitting = 0;
   for (u64 too_many = wanted; fitting + 1 < too_many;) {
     const u64 middle = (fitting + too_many) / 2;
-    (admits(side, counters, ahead + middle) ? fitting : too_many) = middle;
+    if (admits(side, counters, ahead + middle)) {
+      fitting = middle;
+    } else {
+      too_many = middle;
+    }
   }
   return fitting;
 }
 
 u64 Limiter::largest_write(const Counters& counters) const {
-  const double lowest = std::min(config_.min_diff, balance(counters, 0));
-  return std::max(config_.min_size,
+  // Samples lower the balance in whole steps, and not below min_diff.
+  const double present = balance(counters, 0);
+  const double lowest = present - std::floor(std::max(0.0, present - config_.min_diff));
+  const u64 below_minimum = config_.min_size - std::min<u64>(config_.min_size, counters.size);
+  return std::max(below_minimum,
                   as_count((config_.max_diff - lowest) / config_.samples_per_insert));
 }
 

@@ -1,5 +1,5 @@
 // What follows the death of the lock's holder: roll back its transaction, then derive the rest
-// anew.
+// anew from the live set and the leases.
 #include "index/index.hpp"
 #include "storage/transaction.hpp"
 
@@ -7,37 +7,77 @@ namespace shmreplay {
 
 void Index::repair() {
   Transaction::roll_back_if_open(header, log);
-  const u32 used = free_.used();
   derived_ = {};
-  key_map.clear();
-  if (memory.by_draws_left) std::fill_n(memory.by_draws_left, memory.most_draws_left + 1, 0);
-  for (u32 slot = 1; slot <= used; ++slot) items_[slot].pins = 0;
-  crash_point();
-  leases.for_each_pin([this](u32 slot) { ++items_[slot].pins; });
+  live.recount();
+  if (header.replacement.pending) finish_replacement();
   leases.rebuild();
+  rebuild_slots();
+  if (memory.runs) rebuild_chunks();
+  blobs.release_strays([this](u32 row) { return row_is_in_use(row); });
+  episodes.rebuild(live, detached);
+  selectors.rebuild();
+  recount_items();
+  Random random(header.transaction);
+  trim_to_size(random);
+}
+
+// A slot that is neither live nor under a lease is free, whatever a dead process did with it.
+void Index::rebuild_slots() {
+  const auto for_each_leased = [&](auto visit_pin, auto visit_span) {
+    leases.for_each([&](const Lease& lease) {
+      for_each_bit(lease.held, [&](u32 entry) {
+        if (holds_pins(lease)) visit_pin(lease.slots[entry]);
+        if (lease.purpose == Purpose::inserting) visit_span(span_of(lease, entry));
+      });
+    });
+  };
+  const auto detach = [&](u32 slot) {
+    if (!live.contains(slot) && !detached.contains(slot)) detached.add({slot, 1});
+  };
+  detached.clear();
+  for_each_leased(detach, [](Span) {});
+  slots.rebuild([&](u64 word) { return live.words()[word] | detached.words()[word]; });
 
   u32 reserved = 0;
-  for (u32 slot = 1; slot <= used; ++slot) {
-    const Item& item = items_[slot];
-    key_map.prefetch(items_[std::min(slot + 32, used)].key);  // a random remover scatters keys
-    reserved += item.state == State::reserved;
-    derived_.lingering += item.state == State::removed;
-    if (item.state == State::live) {
-      key_map.add(slot);
-      count_item(item, +1);
-    } else if (item.state != State::free && item.pins == 0) {
-      queue_to_free(slot);
+  key_map.clear();
+  const auto enter = [&](Span group) {
+    for (u32 slot = group.first; slot < group.end(); ++slot) key_map.prefetch(items_[slot].key);
+    for (u32 slot = group.first; slot < group.end(); ++slot) {
+      items_[slot].pins = 0;
+      reserved += items_[slot].reserved;
+      if (items_[slot].key != kNoKey) key_map.add(slot);
     }
-  }
+  };
+  live.for_each_span(kGroup, enter);
+  detached.for_each_span(kGroup, enter);
+  crash_point();
+  for_each_leased([&](u32 slot) { ++items_[slot].pins; },
+                  [&](Span being_filled) {
+                    slots.hollow.remove(being_filled);
+                    reserved += being_filled.count;
+                  });
   counters_.reserved = reserved;
-  free_.rebuild(is_free);
-  selectors.rebuild();
-  episodes.rebuild();
-  if (memory.runs) rows.rebuild();
-  free_queued();
+}
 
-  Random random(header.transaction);
-  carry_out_replacement(random);
+void Index::rebuild_chunks() {
+  chunks.forget_holders();
+  const auto add_run = [&](u32 slot) {
+    if (memory.runs[slot].length) chunks.add_run(memory.runs[slot]);
+  };
+  live.for_each(add_run);
+  detached.for_each(add_run);
+  leases.for_each([&](const Lease& lease) {
+    if (lease.purpose != Purpose::streaming) return;
+    for_each_bit(lease.held, [&](u32 entry) { chunks.hold_chain(span_of(lease, entry)); });
+  });
+  chunks.find_unheld();
+}
+
+bool Index::row_is_in_use(u32 row) const {
+  const Allocator& owners = memory.runs ? chunks.allocator : slots;
+  const u32 owner = row >> header.rows.chunk_bits;
+  if (owner == 0 || owner > header.used[memory.row_owners()]) return false;
+  return !owners.free.contains(owner) && !owners.hollow.contains(owner);
 }
 
 }  // namespace shmreplay

@@ -8,17 +8,19 @@ namespace {
 constexpr i64 kClaimLife = 4 * WaitQueue::kSlice;
 constexpr u32 kAllPlaces = (1 << WaitQueue::kPlaces) - 1;
 
+Side opposite(Side side) { return side == kInserting ? kSampling : kInserting; }
+
 }  // namespace
 
-WaitQueue::WaitQueue(Header& header, const Limiter& limiter,
-                     const std::vector<std::string>& bell_names)
-    : header_(header), limiter_(limiter), bells_(bell_names.begin(), bell_names.end()) {
-  if (bells_.size() != kBells) fail(Fault::value, "a table has ", kBells, " semaphores");
+WaitQueue::WaitQueue(Header& header, const Limiter& limiter, const std::vector<std::string>& names)
+    : header_(header), limiter_(limiter), semaphores_(names.begin(), names.end()) {
+  if (semaphores_.size() != kSemaphores)
+    fail(Fault::value, "a table has ", kSemaphores, " semaphores");
 }
 
 template <class Goes>
 void WaitQueue::remove_if(Side side, Goes goes) {
-  Waiter* const first = header_.wait_queues[side].waiters;
+  Waiter* const first = header_.waiters[side].in_order;
   u32& count = header_.derived.waiting[side];
   count = static_cast<u32>(std::remove_if(first, first + count, goes) - first);
 }
@@ -37,82 +39,133 @@ void WaitQueue::remove_client(u32 client) {
   }
 }
 
+void WaitQueue::note_refusal(Side side, u64 need) {
+  header_.derived.refusals[side] = {static_cast<u32>(need), coarse_now()};
+}
+
+void WaitQueue::forget_refusal(Side side) {
+  if (header_.derived.refusals[side].need) header_.derived.refusals[side].need = 0;
+}
+
+// Whether the limiter itself holds up a call of that side, so that only the other side can help.
+bool WaitQueue::is_stalled(Side side) {
+  if (side == kInserting) {
+    if (header_.counters.reserved) return false;  // items are on their way
+    if (!admits(side, 0, 1)) return true;
+  }
+  const u32 refused = header_.derived.refusals[side].need;
+  if (refused && !admits(side, 0, refused)) return true;
+  const Waiter* const first = header_.waiters[side].in_order;
+  return std::any_of(first, first + header_.derived.waiting[side],
+                     [&](const Waiter& waiter) { return !admits(side, 0, waiter.need); });
+}
+
+bool WaitQueue::must_split(u64 batch) {
+  return batch > limiter_.largest_batch() || header_.finished ||
+         limiter_.leaves_to_chance(header_.counters, batch) || is_stalled(kInserting);
+}
+
+bool WaitQueue::whole_write_is_stalled(i64 since) {
+  remove_lapsed(kInserting);
+  const bool is_tried =
+      header_.derived.waiting[kInserting] || header_.derived.refusals[kInserting].at >= since;
+  return is_tried && is_stalled(kInserting);
+}
+
+u64 WaitQueue::could_take(Side side, const Waiter& waiter, u64 ahead) {
+  if (admits(side, ahead, waiter.need)) return waiter.need;
+  if (!waiter.piecewise || !must_split(waiter.need)) return 0;
+  return limiter_.admitted(side, header_.counters, ahead, waiter.need);
+}
+
+u64 WaitQueue::claim_of(Side side, const Waiter& waiter, u64 ahead) {
+  const u64 at_once = could_take(side, waiter, ahead);
+  if (at_once) return at_once;
+  return is_stalled(opposite(side)) ? 0 : waiter.need;
+}
+
 u64 WaitQueue::sum_claims(Side side, u64 ticket) {
   remove_lapsed(side);
   u64 claims = 0;
   for (u32 i = 0; i < header_.derived.waiting[side]; ++i) {
-    Waiter& waiter = header_.wait_queues[side].waiters[i];
-    if (waiter.bell != kLobby) {
+    Waiter& waiter = header_.waiters[side].in_order[i];
+    if (waiter.semaphore != kShared) {
       if (waiter.ticket == ticket) break;
-      claims += waiter.need;
+      claims += claim_of(side, waiter, claims);
     } else if (ticket) {
-      waiter.rung = false;  // the lobby's ring may have woken this caller instead
+      waiter.woken = false;  // the shared semaphore may have woken this caller instead
     }
   }
   return claims;
 }
 
-Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, u64 need) {
-  Line& line = header_.wait_queues[side];
+Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, Need need) {
+  Waiters& waiters = header_.waiters[side];
   u32& count = header_.derived.waiting[side];
   const bool newcomer = ticket == 0;
   Waiter* own = nullptr;
-  u32 taken = 0;
-  bool lobby_in_use = false;
-  for (Waiter* waiter = line.waiters; waiter != line.waiters + count; ++waiter) {
+  u32 places_taken = 0;
+  bool some_share = false;
+  for (Waiter* waiter = waiters.in_order; waiter != waiters.in_order + count; ++waiter) {
     if (waiter->ticket == ticket) own = waiter;
-    if (waiter->bell == kLobby) {
-      lobby_in_use = true;
+    if (waiter->semaphore == kShared) {
+      some_share = true;
     } else {
-      taken |= 1u << waiter->bell;
+      places_taken |= 1u << waiter->semaphore;
     }
   }
-  u32 bell = own ? own->bell : kLobby;
-  if (bell == kLobby && taken != kAllPlaces && !(newcomer && lobby_in_use)) {
-    bell = static_cast<u32>(__builtin_ctz(~taken));
+  u32 number = own ? own->semaphore : kShared;
+  if (number == kShared && places_taken != kAllPlaces && !(newcomer && some_share)) {
+    number = static_cast<u32>(__builtin_ctz(~places_taken));
     if (own) leave(side, ticket);  // a claim starts at the back
     own = nullptr;
   }
   if (!own && count < kMaxWaiters) {
-    own = &line.waiters[count++];
-    own->ticket = ticket = ++line.tickets_issued;
+    own = &waiters.in_order[count++];
+    ticket = ++waiters.tickets_issued;
     crash_point();
   }
-  if (own) *own = {ticket, coarse_now() + kClaimLife, static_cast<u32>(need), client, bell, false};
-  Semaphore& chosen = bells_[side * (kPlaces + 1) + bell];
-  if (bell != kLobby) chosen.forget_rings();
+  const i64 lapses_at = coarse_now() + kClaimLife;
+  if (own) {
+    *own = {ticket, lapses_at, static_cast<u32>(need.count), client, number, need.piecewise, false};
+  }
+  Semaphore& chosen = semaphores_[side * (kPlaces + 1) + number];
+  if (number != kShared) chosen.forget_posts();
   return chosen;
 }
 
-u32 WaitQueue::bells_due(Side side) {
+u32 WaitQueue::wake_ups_due(Side side) {
   u32 due = 0, places = 0;
   u64 claims = 0;
-  Waiter* first_in_lobby = nullptr;
+  Waiter* first_sharer = nullptr;
   for (u32 i = 0; i < header_.derived.waiting[side]; ++i) {
-    Waiter& waiter = header_.wait_queues[side].waiters[i];
-    if (waiter.bell == kLobby) {
-      if (!first_in_lobby) first_in_lobby = &waiter;
+    Waiter& waiter = header_.waiters[side].in_order[i];
+    if (waiter.semaphore == kShared) {
+      if (!first_sharer) first_sharer = &waiter;
       continue;
     }
     ++places;
-    claims += waiter.need;
-    if (waiter.rung) continue;
-    waiter.rung =
-        header_.finished || limiter_.admits(side, header_.counters, claims) ||
-        (side == kSampling && places == 1 && limiter_.deadlocks(header_.counters, claims));
-    due |= u32{waiter.rung} << waiter.bell;
+    if (!waiter.woken) {
+      const bool will_be_refused =
+          header_.finished || (side == kSampling && !waiter.piecewise &&
+                               limiter_.deadlocks(header_.counters, waiter.need));
+      waiter.woken = will_be_refused || could_take(side, waiter, claims);
+      due |= u32{waiter.woken} << waiter.semaphore;
+    }
+    claims += claim_of(side, waiter, claims);
   }
-  if (first_in_lobby && places < kPlaces && !first_in_lobby->rung) {
-    first_in_lobby->rung = true;
-    due |= 1 << kLobby;
+  if (first_sharer && places < kPlaces && !first_sharer->woken) {
+    first_sharer->woken = true;
+    due |= 1 << kShared;
   }
   return due << side * (kPlaces + 1);
 }
 
-u32 WaitQueue::bells_due() { return bells_due(kInserting) | bells_due(kSampling); }
+u32 WaitQueue::wake_ups_due() { return wake_ups_due(kInserting) | wake_ups_due(kSampling); }
 
-void WaitQueue::ring(u32 bells) {
-  for (; bells; bells &= bells - 1) bells_[static_cast<u32>(__builtin_ctz(bells))].ring();
+void WaitQueue::wake(u32 semaphores) {
+  for (; semaphores; semaphores &= semaphores - 1)
+    semaphores_[static_cast<u32>(__builtin_ctz(semaphores))].post();
 }
 
 }  // namespace shmreplay

@@ -8,18 +8,29 @@
 
 namespace shmreplay {
 
-// The callers that wait for the limiter, on each side, oldest first. The first few each have a bell
-// and a claim: nobody behind them goes unless there is enough for their claims too. The others
-// share the lobby's bell, which rings when a place with a claim is free.
-// Needs the table's lock, but for the bells.
+// What a call waits for: that many inserts or samples, or 0 for nothing.
+struct Need {
+  u64 count = 0;
+  bool piecewise = false;  // a sampler that takes less if it must
+};
+
+// The callers that wait for the limiter, on each side, oldest first. The first few each have a
+// semaphore and a claim: nobody behind them goes unless there is enough for their claims too. The
+// others share one semaphore, which is posted when a place with a claim is free.
+//
+// A claim counts on the other side to go on. While that side is stalled too, a claim that cannot be
+// met holds nobody back, and a sampler that can take a piece of its batch does. So if any order of
+// the waiting calls would let one proceed, one does.
+//
+// Needs the table's lock, but for wake().
 class WaitQueue {
  public:
   static constexpr u32 kPlaces = 8;
-  static constexpr u32 kLobby = kPlaces;
-  static constexpr u32 kBells = 2 * (kPlaces + 1);
+  static constexpr u32 kShared = kPlaces;  // the number of a side's shared semaphore
+  static constexpr u32 kSemaphores = 2 * (kPlaces + 1);
   static constexpr i64 kSlice = 100 * kMillisecond;
 
-  WaitQueue(Header& header, const Limiter& limiter, const std::vector<std::string>& bell_names);
+  WaitQueue(Header& header, const Limiter& limiter, const std::vector<std::string>& names);
 
   bool anyone_waits() const {
     return header_.derived.waiting[kInserting] | header_.derived.waiting[kSampling];
@@ -29,25 +40,40 @@ class WaitQueue {
   u64 claims_ahead(Side side, u64 ticket) {
     return header_.derived.waiting[side] ? sum_claims(side, ticket) : 0;
   }
-  // Joins the line or renews a claim, and returns the bell to wait on.
-  Semaphore& join(Side side, u64& ticket, u32 client, u64 need);
+  // Whether a batch that is not admitted might never be, so that a piece of it should go.
+  bool must_split(u64 batch);
+  // Whether a write that must go in whole is held up, and has been tried since that time.
+  bool whole_write_is_stalled(i64 since);
+
+  // Joins the queue or renews a claim, and returns the semaphore to wait on.
+  Semaphore& join(Side side, u64& ticket, u32 client, Need need);
   void leave(Side side, u64 ticket);
   void remove_client(u32 client);
+  // A caller that retries after timeouts may never wait, and must be served as if it did.
+  void note_refusal(Side side, u64 need);
+  void forget_refusal(Side side);
 
-  // Marks the waiters that could go now, and returns a bit for each of their bells.
-  u32 bells_due();
-  void ring(u32 bells);
+  // Marks the waiters that could go now, and returns a bit for each of their semaphores.
+  u32 wake_ups_due();
+  void wake(u32 semaphores);
+  void wake_all() { wake((u32{1} << kSemaphores) - 1); }
 
  private:
   template <class Goes>
   void remove_if(Side side, Goes goes);
   void remove_lapsed(Side side);
+  bool admits(Side side, u64 ahead, u64 need) const {
+    return limiter_.admits_whole(side, header_.counters, ahead, need);
+  }
+  bool is_stalled(Side side);
+  u64 could_take(Side side, const Waiter& waiter, u64 ahead);
+  u64 claim_of(Side side, const Waiter& waiter, u64 ahead);
   u64 sum_claims(Side side, u64 ticket);
-  u32 bells_due(Side side);
+  u32 wake_ups_due(Side side);
 
   Header& header_;
   const Limiter& limiter_;
-  std::vector<Semaphore> bells_;
+  std::vector<Semaphore> semaphores_;
 };
 
 }  // namespace shmreplay

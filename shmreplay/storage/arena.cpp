@@ -48,9 +48,20 @@ void Arena::delist(u64 blob) {
   }
 }
 
-u64 Arena::top_after(u64 bytes) const {
+Arena::Bytes Arena::touched_by(u64 bytes) const {
   const u64 size = block_size(bytes);
-  return find(size) ? shared_.top : shared_.top + size;
+  const u64 blob = find(size);
+  if (!blob) return {shared_.top, shared_.top + size};
+  return {blob - sizeof(Header), blob + size};  // with the header of what is left over
+}
+
+std::vector<Arena::Bytes> Arena::gaps(u64 least_bytes) const {
+  std::vector<Bytes> found;
+  for (u32 list = size_class(least_bytes); list < kClasses; ++list) {
+    for (u64 blob = shared_.heads[list]; blob; blob = header(blob).next)
+      found.push_back({blob, blob + (header(blob).size & ~kFree) - sizeof(Header)});
+  }
+  return found;
 }
 
 u64 Arena::allocate(u64 bytes) {

@@ -26,16 +26,26 @@ class Arena {
     u64 heads[kClasses];
   };
 
+  struct Bytes {
+    u64 begin, end;
+  };
+
   Arena(Shared& shared, char* data, UndoLog& log) : shared_(shared), data_(data), log_(log) {}
 
-  // Where the top would be after allocate(bytes). The caller backs the memory below it first.
-  u64 top_after(u64 bytes) const;
+  // The bytes that allocate(bytes) would hand out or write. The caller backs them first.
+  Bytes touched_by(u64 bytes) const;
   u64 allocate(u64 bytes);
   void release(u64 blob);
+
+  // The insides of the free blocks of about that size or more. Nothing is kept in them.
+  std::vector<Bytes> gaps(u64 least_bytes) const;
 
   bool empty() const { return shared_.top == 0; }
   // Safe without the lock for a blob that is pinned.
   u64 length(u64 blob) const { return header(blob).next; }
+
+  // With its header.
+  Bytes block_of(u64 blob) const { return {blob - sizeof(Header), blob + length(blob)}; }
 
   // Checks every block and list against the blobs in use, given in order. Returns a fault or "".
   std::string audit(const std::vector<u64>& blobs) const;

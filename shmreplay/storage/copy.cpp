@@ -47,11 +47,11 @@ template <class Loop>
   if (bytes == 1) return loop(Exactly<1>{});
 }
 
-void prefetch_rows(const RowRing& ring, const u32* rows, size_t count) {
-  const u64 bytes = std::min(ring.row_bytes, kPrefetchedBytes);
+void prefetch_rows(const RowArray& array, const u32* rows, size_t count) {
+  const u64 bytes = std::min(array.row_bytes, kPrefetchedBytes);
   for (size_t i = 0; i < count; ++i) {
     if (!rows[i]) continue;
-    const char* const row = ring.address(rows[i]);
+    const char* const row = array.address(rows[i]);
     for (u64 at = 0; at < bytes; at += kCacheLine) fetch_ahead(row + at);
     fetch_ahead(row + bytes - 1);
   }
@@ -79,28 +79,29 @@ void copy_and_fetch(char* to, const char* from, u64 bytes, const char* next) {
 
 }  // namespace
 
-void gather(const RowRing& ring, const u32* rows, size_t count, Columns columns) {
-  const bool short_rows = ring.row_bytes <= kShortRowBytes;
+void gather(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first) {
+  if (columns.count == 0 || array.row_bytes == 0) return;
+  const bool short_rows = array.row_bytes <= kShortRowBytes;
   const size_t tile = short_rows ? kGatherTile : 1, ahead = short_rows ? kRowsAhead : 2;
-  prefetch_rows(ring, rows, std::min(count, ahead));
+  prefetch_rows(array, rows, std::min(count, ahead));
   for (size_t begin = 0; begin < count; begin += tile) {
     const size_t end = std::min(count, begin + tile);
     if (const size_t next = begin + ahead; next < count)
-      prefetch_rows(ring, rows + next, std::min(count - next, tile));
+      prefetch_rows(array, rows + next, std::min(count - next, tile));
     const bool next_row_follows = !short_rows && end < count && rows[begin] && rows[end];
     for (const Column column : columns) {
       if (next_row_follows && column.bytes > kPrefetchedBytes &&
           column.bytes <= kLongestFetchedBytes) {
-        copy_and_fetch(column.values + begin * column.bytes,
-                       ring.address(rows[begin]) + column.offset, column.bytes,
-                       ring.address(rows[end]) + column.offset);
+        copy_and_fetch(column.values + (first + begin) * column.bytes,
+                       array.address(rows[begin]) + column.offset, column.bytes,
+                       array.address(rows[end]) + column.offset);
         continue;
       }
       with_copy_for(column.bytes, [=](auto copy) {
         for (size_t i = begin; i < end; ++i) {
-          char* const value = column.values + i * column.bytes;
+          char* const value = column.values + (first + i) * column.bytes;
           if (rows[i]) {
-            copy(value, ring.address(rows[i]) + column.offset, column.bytes);
+            copy(value, array.address(rows[i]) + column.offset, column.bytes);
           } else {
             std::memset(value, 0, column.bytes);
           }
@@ -110,16 +111,34 @@ void gather(const RowRing& ring, const u32* rows, size_t count, Columns columns)
   }
 }
 
-void scatter(const RowRing& ring, const u32* rows, size_t count, Columns columns, size_t first) {
-  const size_t tile = ring.row_bytes <= kShortRowBytes ? kScatterTile : 1;
+void scatter(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first) {
+  const size_t tile = array.row_bytes <= kShortRowBytes ? kScatterTile : 1;
   for (size_t begin = 0; begin < count; begin += tile) {
     const size_t end = std::min(count, begin + tile);
     for (const Column column : columns) {
       with_copy_for(column.bytes, [=](auto copy) {
         for (size_t i = begin; i < end; ++i) {
-          copy(ring.address(rows[i]) + column.offset, column.values + (first + i) * column.bytes,
+          if (!rows[i]) continue;
+          copy(array.address(rows[i]) + column.offset, column.values + (first + i) * column.bytes,
                column.bytes);
         }
+      });
+    }
+  }
+}
+
+void scatter(const RowArray& array, Span rows, Columns columns, size_t first) {
+  const u64 stride = array.row_bytes;
+  const size_t tile = stride <= kShortRowBytes ? kScatterTile : 1;
+  for (size_t begin = 0; begin < rows.count; begin += tile) {
+    const size_t count = std::min(tile, rows.count - begin);
+    char* const start = array.address(rows.first) + begin * stride;
+    for (const Column column : columns) {
+      with_copy_for(column.bytes, [=](auto copy) {
+        char* to = start + column.offset;
+        const char* from = column.values + (first + begin) * column.bytes;
+        for (size_t i = 0; i < count; ++i, to += stride, from += column.bytes)
+          copy(to, from, column.bytes);
       });
     }
   }

@@ -23,18 +23,22 @@ struct Columns {
   const Column* end() const { return first + count; }
 };
 
-// Rows count from 1. Row 0 stands for padding, and reads as zeros.
-struct RowRing {
+// Row 0 stands for padding, and reads as zeros.
+struct RowArray {
   char* data;
   u64 row_bytes;
+  u32 first_row;
 
-  char* address(u32 row) const { return data + (row - 1) * row_bytes; }
+  char* address(u32 row) const { return data + (row - first_row) * row_bytes; }
 };
 
-// Value i of each column becomes that leaf of rows[i].
-void gather(const RowRing& ring, const u32* rows, size_t count, Columns columns);
-// That leaf of rows[i] becomes value first + i of each column.
-void scatter(const RowRing& ring, const u32* rows, size_t count, Columns columns, size_t first);
+// Value first + i of each column becomes that leaf of rows[i].
+void gather(const RowArray& array, const u32* rows, size_t count, Columns columns,
+            size_t first = 0);
+// That leaf of rows[i] becomes value first + i of each column. Row 0 is passed over.
+void scatter(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first);
+// The same for rows that follow each other.
+void scatter(const RowArray& array, Span rows, Columns columns, size_t first);
 
 // The variable-size data of one row, in pieces that are stored at multiples of kAlignment.
 class Blob {

@@ -1,63 +1,47 @@
 #pragma once
 
-#include <algorithm>
-#include <numeric>
-#include <utility>
-
-#include "storage/layout.hpp"
+#include "storage/memory.hpp"
 
 namespace shmreplay {
 
-// The unused entries of a pool, linked through a field of their own. Derived; needs the table's
-// lock.
-template <Pool kPool, class Record, u32 Record::* kLink>
+// The unused leases or episodes, linked through their `next_free`. Derived; needs the table's lock.
+template <Pool kPool, class Record>
 class FreeList {
  public:
-  FreeList(Header& header, Record* records) : header_(header), records_(records) {}
+  FreeList(Memory& memory, Record* records)
+      : memory_(memory),
+        records_(records),
+        list_(kPool == kLeases ? memory.header.derived.free_leases
+                               : memory.header.derived.free_episodes) {}
 
-  // Memory::require_spare() comes first.
-  void take(size_t count, u32* entries) {
-    const size_t reused = std::min<size_t>(count, header_.derived.free_count[kPool]);
-    u32 entry = header_.derived.free_head[kPool];
-    for (size_t i = 0; i < reused; ++i, entry = follow(records_[entry].*kLink, entry + 1))
-      entries[i] = entry;
-    header_.derived.free_head[kPool] = entry;
-    header_.derived.free_count[kPool] -= static_cast<u32>(reused);
-    if (reused == count) return;
-    std::iota(entries + reused, entries + count, used() + 1);
-    header_.used[kPool] += count - reused;
-    order_stores();  // repair looks no further than used
+  u32 used() const { return static_cast<u32>(memory_.header.used[kPool]); }
+
+  // Throws Shortfall unless that many can be taken.
+  void require(u64 count) const {
+    if (count > list_.count) memory_.require_entry(kPool, used() + count - list_.count);
   }
 
   u32 take() {
-    u32 entry;
-    take(1, &entry);
+    const u32 entry = list_.head;
+    if (!entry) {
+      ++memory_.header.used[kPool];
+      order_stores();  // repair looks no further than `used`
+      return used();
+    }
+    list_.head = records_[entry].next_free;
+    --list_.count;
     return entry;
   }
 
   void give(u32 entry) {
-    records_[entry].*kLink = header_.derived.free_head[kPool];
-    header_.derived.free_head[kPool] = entry;
-    ++header_.derived.free_count[kPool];
+    records_[entry].next_free = list_.head;
+    list_.head = entry;
+    ++list_.count;
   }
-
-  // Gives the entries of a list that is linked through the same field, and calls visit(record).
-  template <class Visit>
-  void give_all(u32 entry, Visit visit) {
-    u32 head = header_.derived.free_head[kPool], count = 0;
-    for (; entry; ++count) {
-      visit(records_[entry]);
-      entry = follow(std::exchange(records_[entry].*kLink, std::exchange(head, entry)), entry - 1);
-    }
-    header_.derived.free_head[kPool] = head;
-    header_.derived.free_count[kPool] += count;
-  }
-
-  u32 used() const { return static_cast<u32>(header_.used[kPool]); }
 
   template <class IsFree>
   void rebuild(IsFree is_free) {
-    header_.derived.free_head[kPool] = header_.derived.free_count[kPool] = 0;
+    list_ = {};
     for (u32 entry = used(); entry > 0; --entry) {
       if (is_free(records_[entry])) give(entry);
     }
@@ -69,16 +53,18 @@ class FreeList {
   bool audit(IsFree is_free) const {
     u64 missing = 0;
     for (u32 entry = 1; entry <= used(); ++entry) missing += is_free(records_[entry]);
-    if (missing != header_.derived.free_count[kPool]) return false;
-    for (u32 entry = header_.derived.free_head[kPool]; entry; entry = records_[entry].*kLink) {
-      if (missing-- == 0 || entry > used() || !is_free(records_[entry])) return false;
+    if (missing != list_.count) return false;
+    for (u32 entry = list_.head; entry; entry = records_[entry].next_free) {
+      if (missing == 0 || entry > used() || !is_free(records_[entry])) return false;
+      --missing;
     }
     return missing == 0;
   }
 
  private:
-  Header& header_;
+  Memory& memory_;
   Record* const records_;
+  decltype(Derived::free_leases)& list_;
 };
 
 }  // namespace shmreplay

@@ -4,24 +4,25 @@
 //   logged    changed only in a transaction, which repair rolls back if its process died;
 //   derived   changed freely under the lock, because repair computes it afresh;
 //   atomic    changed without the lock.
+// A field with no mark is written while nobody else can reach it, or by a single store.
 #pragma once
 
 #include <atomic>
 
 #include "storage/arena.hpp"
 #include "storage/undo_log.hpp"
-#include "sync/robust_lock.hpp"
+#include "sync/client_lock.hpp"
 
 namespace shmreplay {
 
 constexpr u64 kMagic = 0x79616c7065726873;  // "shreplay"
-constexpr u32 kLayoutVersion = 1;
+constexpr u32 kLayoutVersion = 2;
 
 constexpr u32 kMaxClients = 4096;
 constexpr u32 kMaxWaiters = 1024;  // on each side; any more poll
 constexpr u32 kMaxSignatureBytes = 2 << 20;
 constexpr u32 kMaxBatch = 1 << 24;
-constexpr u32 kChunk = 256;  // items to a transaction
+constexpr u32 kGroup = 256;  // items that are drawn, updated or deleted together
 
 enum class SelectorKind : u32 {
   uniform,
@@ -45,30 +46,73 @@ struct LimiterConfig {
   bool refunds_deletes;
 };
 
+enum class ItemKind : u32 { plain, windows, episodes, transitions };
+
+// How a stream cuts steps into items.
+struct ItemShape {
+  ItemKind kind;
+  u32 length;  // of a window; the longest episode item; n_step
+  u32 stride;
+  bool pad;
+  u32 frame_stack;
+  bool zero_padding;
+  double discount;
+};
+
 // Fixed when the table is made.
 struct EngineConfig {
   u32 max_size;
   u32 max_times_sampled;
   SelectorConfig sampler, remover;
   LimiterConfig limiter;
-  bool sequenced;  // items are runs of shared rows; otherwise slot n has row n to itself
+  ItemShape items;
   u32 slot_limit, row_limit;
   u64 full_rows;  // what a full table is expected to use
   u64 max_bytes;  // of rows and arena together
+  bool preallocate;
   u64 key_floor, key_span;
+
+  // Whether items are runs of shared rows. Otherwise slot n has row n to itself.
+  bool sequenced() const { return items.kind != ItemKind::plain; }
 };
 
-// Slots, rows, leases and episodes count from 1, so that 0, and untouched memory, means none.
-enum Pool : u32 { kSlots, kRows, kLeases, kEpisodes, kBuckets, kArena, kPoolCount };
+// What the signature fixes about rows.
+struct RowShape {
+  u64 bytes;
+  u32 chunk_bits;  // a chunk has 2^chunk_bits rows; 0 in a plain table
 
-// Changes to and from live are logged. A slot that is neither free nor live exists only while it is
-// pinned, so repair frees whatever a dead process had taken and not yet put under a lease.
-enum class State : u8 {
-  free,
-  held,      // being filled, or keeping a stream's steps
-  reserved,  // being filled, and counted against the limiter
-  live,
-  removed,  // out of the table, but still being read
+  bool operator==(const RowShape& other) const {
+    return bytes == other.bytes && chunk_bits == other.chunk_bits;
+  }
+};
+
+// What grows as a table fills. Slots, chunks, rows, leases and episodes count from 1, so that 0,
+// and untouched memory, means none. The entries of kRowBytes and kArena are bytes.
+enum Pool : u32 {
+  kSlots,
+  kChunks,
+  kRowBytes,
+  kBlobRows,
+  kLeases,
+  kEpisodes,
+  kBuckets,
+  kArena,
+  kPoolCount
+};
+
+// The sets that slots are in, at most one each. Chunks use the first two. A slot in none is being
+// filled by the process whose lease lists it.
+enum Set : u32 {
+  kFree,      // derived
+  kHollow,    // derived: free, and its memory may have been given back
+  kLive,      // logged: its item is in the table
+  kDetached,  // derived: its item is pinned, and is out of the table or not yet in it
+  kSetCount
+};
+
+// How many of some entries are in each set.
+struct SetCounts {
+  u32 of[kSetCount];
 };
 
 // How an item relates to the table's signature.
@@ -80,55 +124,78 @@ enum class Form : u8 {
   mixed,     // fitting, and only some leaves have a time axis
 };
 
-// What a sample touches, within one cache line.
+constexpr i64 kNoKey = -1;
+
+// What a sample touches, within one cache line. It means nothing unless live or detached.
 struct alignas(32) Item {
   i64 key;
   double priority;
   u32 times_sampled;  // logged
   u32 pins;           // derived from the leases
-  u32 chain;          // derived: the next slot in its key bucket, or in the free or the doomed list
-  State state;
-  u8 epoch_mark;  // logged: equals the epoch's mark once the item was drawn in it
+  u32 chain;          // derived: the next slot in its key's bucket
+  u8 epoch_mark;      // logged: equals the epoch's mark once the item was drawn in it
   Form form;
+  bool reserved;  // a row that reserve() gave out, which counts against the limiter
 };
 
-struct Order {
+struct alignas(16) Order {
   u32 older, newer;  // logged
   u32 episode;
   u32 born;  // tenths of a second since the table was made
 };
 
-// The rows of an item in a sequenced table: first, and those linked after it.
+// The steps of an item in a sequenced table: row `first`, and those after it in its stream.
 struct Run {
-  u32 first, length;  // logged
+  u32 first, length;
   // Transitions only. The run ends with the next observation.
   u32 anchor;  // the observation's place in the run
   float reward, bootstrap_discount;
 };
 
-struct RowLink {
-  u32 runs;  // logged: how many cover this row
-  u32 next;  // logged: the stream's next step; derived, the free list, when no run covers it
+// Rows that hold consecutive steps of one stream. The runs that start in a chunk together hold
+// every chunk that the longest of them reaches, so an item costs the same at any length.
+struct alignas(32) Chunk {
+  // Rises with each chunk that the table hands out. With a row's place in the chunk, it names a
+  // step for good.
+  u64 serial;
+  u32 next;      // has the stream's next steps; stored before any run or lease reaches it
+  u32 holders;   // derived: the chunks whose runs reach this one, and the streams that hold it
+  u32 starters;  // derived: the runs that start here
+  u32 reach;     // derived: how many chunks they hold, this one included
+  u32 last;      // derived: the last of those
 };
 
 // An episode that items belong to or, with id 0, a list cell for an item that spans several.
-struct Episode {
+struct alignas(32) Episode {
   u64 id;
-  u32 slots;       // derived: how many refer to it
-  u32 live_items;  // derived; the free list, when no slot refers to it
-  u32 first, rest;
+  u32 live_items, detached_items;  // derived
+  u32 first, rest;                 // of a list cell
+  u32 next_free;                   // derived
 };
 
-enum class Purpose : u32 { reading, borrowing, writing, streaming, saving, count };
+// Why a lease is held. It also tells what the lease's entries are.
+enum class Purpose : u32 {
+  reading,    // pins
+  borrowing,  // pins
+  writing,    // pins, on a reservation or on the items of a load
+  saving,     // pins
+  inserting,  // spans of slots that are being filled, and count against the limiter
+  streaming,  // chains of chunks: the first, and how many
+};
 
-// One client's pins on up to 64 slots.
+// Up to 64 pins, or 32 spans, that one client holds.
 struct Lease {
-  u64 held;                   // stored after the slots that it marks
+  static constexpr u32 kPins = 64, kSpans = 32;
+
+  u64 held;                   // a bit for each entry; stored after the entry
   std::atomic<u64> released;  // set by the owner, without the lock
   u32 owner;                  // 0 while free
   u32 next_free;              // derived
   Purpose purpose;
-  u32 slots[64];
+  union {
+    u32 slots[kPins];
+    u64 spans[kSpans];  // count << 32 | first, so that one store changes both
+  };
 };
 
 // Saved whole when a transaction opens.
@@ -136,18 +203,20 @@ struct Counters {
   u64 inserted, sampled, consumed, evicted, deleted;
   u64 refunded;  // inserts that the limiter no longer counts
   u64 unique_sampled;
-  u64 episodes, deleted_episodes;
+  u64 episodes;  // derived
+  u64 deleted_episodes;
   u64 epoch;
   i64 next_key;
-  u32 size, reserved;
+  u32 size;
+  u32 reserved;  // derived
   u32 oldest, newest;
 };
 
 // A reset or a load that has been decided. Repair carries it through.
 struct Replacement {
-  enum class Phase : u32 { none, clearing, filling } phase;  // logged
-  u32 next;  // logged: the next held slot to go in; they are linked by Order::newer
-  Counters counters;
+  u32 pending;          // stored after the rest
+  u32 signature_bytes;  // of a signature that comes with the new items, or 0
+  Counters counters;    // its `oldest` leads through the new items
 };
 
 enum Side : u32 { kInserting, kSampling };
@@ -157,14 +226,21 @@ struct Waiter {
   i64 lapses_at;
   u32 need;
   u32 client;
-  u32 bell;
-  bool rung;
+  u32 semaphore;
+  bool piecewise;  // a sampler that takes less if it must
+  bool woken;
 };
 
 // Oldest first. Repair empties it, and the waiters come back within a slice.
-struct Line {
+struct Waiters {
   u64 tickets_issued;
-  Waiter waiters[kMaxWaiters];
+  Waiter in_order[kMaxWaiters];
+};
+
+// The latest call of one side that timed out on the limiter. Its caller may well try again.
+struct Refusal {
+  u32 need;  // 0: none
+  i64 at;
 };
 
 // Groups of sum-tree leaves whose ancestors are out of date.
@@ -174,52 +250,76 @@ struct StaleGroups {
   u32 groups[kCapacity];
 };
 
+// The state of an Allocator.
+struct Allocation {
+  SetCounts counts;
+  u32 cursor;  // where the search for free entries goes on
+};
+
+// Derived, all of it.
 struct Derived {
-  u32 free_head[kEpisodes + 1], free_count[kEpisodes + 1];
-  u32 to_free;    // slots that still have to give back what they hold
-  u32 lingering;  // removed slots that are pinned
-  u32 members, undrawn;
-  u32 foreign;
+  Allocation slots;
+  u32 last_live;  // no live slot lies above it
   u32 highest_slot;
+  u32 foreign;
   double highest;
   u32 waiting[2];
+  struct {
+    u32 head, count;
+  } free_leases, free_episodes;
+  Allocation chunks;
+  u32 members, undrawn;
+  u32 next_to_free;  // after a replacement, the first old slot that has not been looked at; or 0
+  Refusal refusals[2];
+};
+
+struct Client {
+  std::atomic<i32> pid;  // 0 while the number is free
+  u32 pid_namespace;
+  u32 enrolments;  // tells this client from earlier ones of the same number
 };
 
 struct Header {
   u64 magic;  // stored last
   u32 layout_version;
   u32 header_bytes;
-  u64 pid_namespace;
   i64 created_at;
+  i64 first_key;
   EngineConfig config;
-  u64 row_bytes;
-  std::atomic<u32> signature_bytes;  // stored after the signature's text and row_bytes
+  RowShape rows;
+  std::atomic<u32> signature_bytes;  // stored after the signature's text and `rows`
   std::atomic<u32> finished;
-  std::atomic<u64> incarnation;         // of the coordinator; 0 once it has stopped
-  std::atomic<u64> backed[kPoolCount];  // the highest entry whose memory is allocated
+  std::atomic<u64> incarnation;  // of the coordinator; 0 once it has stopped
+  bool needs_repair;
+  bool cramped;     // memory has run short, so none is taken merely for speed
+  bool dismantled;  // the server has stopped, and freed all that is not pinned
+  u64 give_backs;   // rises before any memory is given back
   std::atomic<u64> huge_pages_due;
+
+  alignas(64) std::atomic<u64> backed[kPoolCount];  // the highest entry that was ever allocated
+  alignas(64) u64 used[kPoolCount];                 // the highest entry ever handed out
 
   // Bit n: a word of lease marks whose number is n modulo 64 may have one set. After a checkpoint
   // there are many leases, and a sweep must not read the marks of all.
   alignas(64) std::atomic<u64> words_to_sweep;
 
-  alignas(64) RobustLock lock;
+  alignas(64) ClientLock lock;
 
   alignas(64) std::atomic<u64> transaction;  // odd while one is open
   Counters counters;
+  u64 stamps_issued, episodes_issued, chunks_issued;
   Derived derived;
-  u64 used[kPoolCount];  // the highest entry ever handed out
-  u64 stamps_issued, episodes_issued;
-  Replacement replacement;
 
   alignas(64) Counters counters_before;
   UndoLog::Shared undo;
 
   alignas(64) StaleGroups stale[2];
+  u64 replacements;  // how many there have been
+  Replacement replacement;
   Arena::Shared arena;
-  Line wait_queues[2];
+  Waiters waiters[2];
   // Client n holds a lock on byte n of this segment's file; the coordinator also holds byte 0.
-  std::atomic<i32> client_pids[kMaxClients + 1];
+  Client clients[kMaxClients + 1];
 };
 
 static_assert(std::atomic<u64>::is_always_lock_free, "atomics must work across processes");

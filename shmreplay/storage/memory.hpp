@@ -3,87 +3,38 @@
 #include <array>
 #include <vector>
 
+#include "storage/arrays.hpp"
 #include "storage/copy.hpp"
-#include "storage/layout.hpp"
 #include "storage/segment.hpp"
 
 namespace shmreplay {
 
-// Thrown under the lock, between transactions: the pool must be backed up to this entry first.
+// Thrown under the lock, between transactions, by a call that lacks memory and has changed nothing.
 struct Shortfall {
-  Pool pool;
-  u64 entry;
-  u64 more = 0;  // entries that the same call is likely to need next
-};
-
-// Work on several slots goes in passes, each a short loop with its decisions made beforehand.
-struct Slots {
-  const u32* first;
-  size_t count;
-
-  const u32* begin() const { return first; }
-  const u32* end() const { return first + count; }
-};
-
-// A tree kept as one array to a level, leaves first. The top level is a single group.
-template <class Node>
-struct Levels {
-  std::array<Node*, 12> level{};
-  u32 count = 0;
-};
-
-// The winner of a subtree in a MinHeap or MaxHeap.
-struct HeapNode {
-  double score;
-  u64 stamp;
-  u32 slot;
-};
-
-// Where the arrays of a control segment lie. Each starts on its own huge page.
-struct Arrays {
-  // An array's part in the growth of a pool: one unit of bytes to 2^shift entries.
-  struct Region {
-    Pool pool;
-    u64 offset;
-    u32 shift;
-    u64 unit;
+  enum class Cause {
+    unbacked,        // entries up to `last` must be allocated
+    hollow,          // entries from `first` to `last` were given back, and must be allocated again
+    over_max_bytes,  // `last` bytes are needed, and `first` are left
+    exhausted,       // the pool's `last` entries are all in use
   };
 
-  // With a null base, only bytes and regions are of use.
-  Arrays(const EngineConfig& config, char* base);
-
-  u64 bytes_when_full() const;
-
-  char* signature = nullptr;
-  Item* items = nullptr;
-  Order* order = nullptr;
-  Run* runs = nullptr;
-  u64* blobs = nullptr;  // logged; by row
-  RowLink* row_links = nullptr;
-  Lease* leases = nullptr;
-  std::atomic<u64>* leases_to_sweep = nullptr;  // a bit for each
-  Episode* episodes = nullptr;
-
-  // The rest is derived, but for the stamps.
-  u32* buckets = nullptr;
-  u32* members = nullptr;
-  u32* member_places = nullptr;
-  u64* stamps = nullptr;  // when an item was last inserted or updated
-  u32* by_draws_left = nullptr;
-  Levels<double> weights[2];  // the sampler's, the remover's
-  Levels<HeapNode> heap_nodes[2];
-  Levels<double> priority_bounds;
-
-  u32 most_draws_left = 0;  // items with more are counted here too
-  u64 limits[kPoolCount];
-  u64 entries_when_full[kPoolCount] = {};  // 0 where nobody can tell
-  std::vector<Region> regions;
-  u64 bytes;
+  Cause cause;
+  Pool pool;
+  u64 first, last;
+  u64 more = 0;        // entries that the same call is likely to need next
+  u64 give_backs = 0;  // for `hollow`: the header's count, which tells whether more have followed
 };
 
 // A table's three segments, and the allocation of their pages.
 class Memory : private std::array<Segment, 3>, public Arrays {
  public:
+  // An array with an element for each slot or chunk, whose pages can go when those are hollow.
+  struct Elements {
+    Segment& segment;
+    u64 offset;  // of entry 1
+    u64 unit;
+  };
+
   Memory(int control_fd, int rows_fd, int arena_fd);
 
   // Makes an empty table of a new segment that has Arrays::bytes.
@@ -92,28 +43,50 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   Segment& control() { return (*this)[0]; }
   Segment& row_data() { return (*this)[1]; }
   Segment& arena_data() { return (*this)[2]; }
-  RowRing ring() { return {row_data().data(), header.row_bytes}; }
+  Segment& segment_of(Pool pool);
 
-  // Under the lock. Each throws Shortfall unless the memory is there.
-  void require_entry(Pool pool, u64 entry) {
-    if (entry > header.used[pool] && (entry > header.backed[pool] || entry > ceiling(pool))) {
-      throw Shortfall{pool, entry};
+  RowArray row_array() { return {row_data().data(), header.rows.bytes, first_row()}; }
+  // The pool whose entries own the rows, and the bytes of one entry's rows.
+  Pool row_owners() const { return runs ? kChunks : kSlots; }
+  u64 owner_bytes() const { return header.rows.bytes << header.rows.chunk_bits; }
+  std::vector<Elements> elements_of(Pool pool);
+
+  // Makes what any process has backed accessible to this one. Comes before a look at the arrays.
+  void expose() {
+    u64 differences = 0;
+    for (u32 pool = 0; pool < kPoolCount; ++pool) {
+      differences |= header.backed[pool].load(std::memory_order_relaxed) ^
+                     exposed_[pool].load(std::memory_order_relaxed);
     }
+    if (differences) expose_growth();
   }
-  void require_spare(Pool pool, u64 count) {
-    const u64 spare = header.derived.free_count[pool];
-    if (count > spare) require_entry(pool, header.used[pool] + count - spare);
-  }
+  // How far a reader that has no lock may look.
+  u64 used_and_exposed(Pool pool) const { return std::min<u64>(header.used[pool], exposed_[pool]); }
 
-  // The highest entry that the table's limits allow just now.
-  u64 ceiling(Pool pool);
-  // Without the lock. False if the file system is full.
+  // Under the lock. Throws Shortfall unless the pool can be used up to that entry.
+  void require_entry(Pool pool, u64 entry) const {
+    if (entry > exposed_[pool].load(std::memory_order_relaxed)) refuse(pool, entry);
+  }
+  // The same, and counts the entry as used.
+  void use_up_to(Pool pool, u64 entry) {
+    if (entry <= header.used[pool]) return;
+    require_entry(pool, entry);
+    header.used[pool] = entry;
+    order_stores();  // repair looks no further than `used`
+  }
+  // What max_bytes leaves, beside the arena and the rows that are not hollow.
+  u64 bytes_left() const;
+
+  // These need no lock, and return false if the file system is full.
   [[nodiscard]] bool back(Pool pool, u64 entry);
   // The same, with some to spare where there is room.
   [[nodiscard]] bool back_generously(Pool pool, u64 entry, u64 more);
-  u64 bytes_to_back(Pool pool, u64 entry);
-  Segment& segment_of(Pool pool);
+  // Allocates hollow entries again.
+  [[nodiscard]] bool back_again(Pool pool, u64 first, u64 last);
+  u64 bytes_missing(const Shortfall& shortfall);
 
+  // What a full table is expected to use; 0 where nobody can tell.
+  u64 when_full(Pool pool) const;
   // Best effort, for a new table: the memory of its first items, in the rows or the arena.
   void give_head_start(bool in_arena);
   // The coordinator's work between calls. True while there is more to do.
@@ -127,15 +100,18 @@ class Memory : private std::array<Segment, 3>, public Arrays {
     Segment& segment;
     u64 offset, bytes;
   };
+
+  u32 first_row() const { return u32{1} << header.rows.chunk_bits; }
+  [[noreturn]] void refuse(Pool pool, u64 entry) const;
+  void expose_growth();
   std::vector<Extent> extents(Pool pool, u64 entry);
+  u64 bytes_up_to(Pool pool, u64 entry);
   u64 entries_in(Pool pool, u64 bytes);
   bool make_huge_pages();
 
+  std::array<std::atomic<u64>, kPoolCount> exposed_{};
   std::array<u64, kPoolCount> used_before_{};
   std::vector<u64> huge_bytes_;  // by extent
 };
-
-// A fresh first key that lands in the bucket after the last one used.
-i64 draw_key_base(const EngineConfig& config, u64 bucket_mask, i64 next_key, u64 random_bits);
 
 }  // namespace shmreplay

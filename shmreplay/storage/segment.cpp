@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "sync/liveness.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -22,12 +24,14 @@ struct stat file_status(int fd) {
 
 }  // namespace
 
-Segment::Segment(int fd) : fd_(fcntl(fd, F_DUPFD_CLOEXEC, 0)) {
+u64 page_size() { return static_cast<u64>(sysconf(_SC_PAGESIZE)); }
+
+Segment::Segment(int fd) : fd_(fcntl(fd, F_DUPFD_CLOEXEC, kLowestDescriptor)) {
   if (fd_ < 0) fail_call("duplicating a segment's descriptor", errno);
   try {
     size_ = static_cast<u64>(file_status(fd_).st_size);
     if (size_ == 0 || size_ % kHugePage) fail(Fault::system, "a segment has been truncated");
-    data_ = map(PROT_READ | PROT_WRITE);
+    data_ = map();
   } catch (...) {
     close(fd_);
     throw;
@@ -40,7 +44,7 @@ Segment::~Segment() {
   close(fd_);
 }
 
-char* Segment::map(int protection) const {
+char* Segment::map() const {
   void* room = mmap(nullptr, size_ + kHugePage, PROT_NONE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (room == MAP_FAILED) {
@@ -49,7 +53,7 @@ char* Segment::map(int protection) const {
   }
   char* const start = static_cast<char*>(room);
   const u64 skip = -reinterpret_cast<std::uintptr_t>(start) % kHugePage;
-  if (mmap(start + skip, size_, protection, MAP_SHARED | MAP_FIXED, fd_, 0) == MAP_FAILED) {
+  if (mmap(start + skip, size_, PROT_NONE, MAP_SHARED | MAP_FIXED, fd_, 0) == MAP_FAILED) {
     const int error_number = errno;
     munmap(start, size_ + kHugePage);
     fail_call("mmap", error_number);
@@ -61,8 +65,23 @@ char* Segment::map(int protection) const {
   return start + skip;
 }
 
-char* Segment::read_only() {
-  if (!read_only_) read_only_ = map(PROT_READ);
+void Segment::protect(char* mapping, u64 begin, u64 end, int protection) const {
+  begin = round_down(begin, page_size());
+  end = std::min(round_up(end, page_size()), size_);
+  if (begin < end && mprotect(mapping + begin, end - begin, protection) != 0)
+    fail_call("mprotect", errno);
+}
+
+void Segment::expose(u64 begin, u64 end) const {
+  protect(data_, begin, end, PROT_READ | PROT_WRITE);
+}
+
+char* Segment::read_only(u64 end) {
+  if (!read_only_) read_only_ = map();
+  if (end > readable_bytes_) {
+    protect(read_only_, readable_bytes_, end, PROT_READ);
+    readable_bytes_ = end;
+  }
   return read_only_;
 }
 
@@ -92,7 +111,14 @@ bool Segment::allocate(u64 begin, u64 end) const {
   return true;
 }
 
+void Segment::deallocate(u64 begin, u64 end) const {
+  if (begin >= end) return;
+  (void)fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(begin),
+                  static_cast<off_t>(end - begin));
+}
+
 bool Segment::collapse(u64 offset) const {
+  expose(offset, offset + kHugePage);
   for (int attempt = 0; attempt < 3; ++attempt) {
     if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) return true;
     if (errno != EAGAIN) break;

@@ -8,8 +8,11 @@ namespace shmreplay {
 
 constexpr u64 kHugePage = 2 << 20;
 
+u64 page_size();
+
 // A sparse file, mapped whole and once, at an address that huge pages can back.
-// Touching a byte that allocate() has not covered can raise SIGBUS.
+// Touching a byte that allocate() has not covered can raise SIGBUS. The mapping starts out
+// inaccessible, because mlockall() would otherwise allocate every hole.
 class Segment {
  public:
   explicit Segment(int fd);  // duplicates the descriptor
@@ -20,11 +23,15 @@ class Segment {
   int fd() const { return fd_; }
   u64 size() const { return size_; }
   char* data() const { return data_; }
-  // A second, PROT_READ mapping, made on first use. Calls must not race.
-  char* read_only();
+  // Lets this process read and write these bytes of data().
+  void expose(u64 begin, u64 end) const;
+  // A second mapping, whose bytes below `end` can be read and not written. Calls must not race.
+  char* read_only(u64 end);
 
   // False if the file system is full.
   [[nodiscard]] bool allocate(u64 begin, u64 end) const;
+  // Best effort. The bytes then read as zeros, and must be allocated before they are touched.
+  void deallocate(u64 begin, u64 end) const;
   // Best effort, for one allocated huge page. False where the kernel will never do it.
   bool collapse(u64 offset) const;
 
@@ -33,12 +40,14 @@ class Segment {
   u64 free_bytes() const;  // of its file system
 
  private:
-  char* map(int protection) const;
+  char* map() const;
+  void protect(char* mapping, u64 begin, u64 end, int protection) const;
 
   int fd_;
   u64 size_ = 0;
   char* data_ = nullptr;
   char* read_only_ = nullptr;
+  u64 readable_bytes_ = 0;
   mutable std::atomic<bool> may_collapse_ = true;
 };
 

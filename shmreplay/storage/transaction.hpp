@@ -4,8 +4,8 @@
 
 namespace shmreplay {
 
-// While one exists, the death of its process undoes the logged stores and restores the counters.
-// Needs the table's lock. They do not nest, and nothing may throw inside one.
+// Until commit(), the death of its process undoes the logged stores and restores the counters.
+// Needs the table's lock. Transactions do not nest, and nothing may throw inside one.
 class Transaction {
  public:
   explicit Transaction(Header& header) : header_(header) {
@@ -13,9 +13,11 @@ class Transaction {
     header.counters_before = header.counters;
     advance(header);
   }
-  ~Transaction() { advance(header_); }
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
+
+  // One store, which makes the transaction's changes last.
+  void commit() const { advance(header_); }
 
   // The first step of repair.
   static void roll_back_if_open(Header& header, const UndoLog& log) {

@@ -8,7 +8,6 @@ namespace shmreplay {
 // The old value of each field that the open transaction has changed. Guarded by the table's lock.
 class UndoLog {
  public:
-  // The largest transaction, a batch of inserts that each evict, makes under half as many.
   static constexpr u32 kCapacity = 4096;
 
   struct Shared {
@@ -22,24 +21,24 @@ class UndoLog {
   UndoLog(Shared& shared, char* control, char* arena)
       : shared_(shared), control_(control), arena_(arena) {}
 
-  void clear() { shared_.length = 0; }
+  // Whether the open transaction can take one more step, which logs under half the capacity.
+  bool has_room() const { return shared_.length < kCapacity / 2; }
 
   template <class Field, class Value>
   void set(Field& field, Value value) {
     store(field, static_cast<Field>(value), control_, 0);
   }
 
-  // Sets field_of(i), for each i below count.
-  template <class FieldOf, class Field>
-  void set_each(size_t count, FieldOf field_of, Field value) {
+  // Logs field_of(i), for each i below count. The caller may then change them freely.
+  template <class FieldOf>
+  void remember_each(size_t count, FieldOf field_of) {
     const u32 length = shared_.length;
     if (length + count > kCapacity) __builtin_trap();
-    for (size_t i = 0; i < count; ++i)
-      shared_.entries[length + i] = entry_for(field_of(i), control_, 0);
+    Shared::Entry* const entries = shared_.entries + length;
+    const char* const control = control_;
+    for (size_t i = 0; i < count; ++i) entries[i] = entry_for(field_of(i), control, 0);
     order_stores();
     shared_.length = length + static_cast<u32>(count);
-    order_stores();
-    for (size_t i = 0; i < count; ++i) field_of(i) = value;
     order_stores();
   }
 

@@ -19,6 +19,18 @@ class Caller {
   // Runs signal handlers, and throws what they raise. No table's lock may be held.
   virtual void check_signals() = 0;
 
+  // The same for a long call, which should seldom wait for the GIL. It gives it up again.
+  void check_signals_now_and_then() {
+    const i64 time = coarse_now();
+    if (last_check_ == 0) last_check_ = time;
+    if (time - last_check_ < 50 * kMillisecond) return;
+    check_signals();
+    let_threads_run();
+    last_check_ = coarse_now();
+  }
+
+  // For a call that has gone too far to be refused.
+  void wait_forever() { timeout_ = kForever; }
   bool waits_forever() const { return timeout_ == kForever; }
   double timeout_seconds() const { return static_cast<double>(timeout_) / kSecond; }
 
@@ -36,6 +48,7 @@ class Caller {
  private:
   i64 timeout_;
   i64 first_wait_ = 0;
+  i64 last_check_ = 0;
 };
 
 }  // namespace shmreplay

@@ -57,17 +57,21 @@ bool byte_is_locked(int fd, u64 byte) {
   return range.l_type != F_UNLCK;
 }
 
-u64 pid_namespace() {
+u32 pid_namespace() {
   struct stat status;
-  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+  return stat("/proc/self/ns/pid", &status) == 0 ? static_cast<u32>(status.st_ino) : 0;
 }
 
 LifeLine::LifeLine(int file) {
   // Going through /proc works even after the file's name was removed.
   const std::string path = text("/proc/self/fd/", file);
   const std::lock_guard<std::mutex> guard(life_lines_mutex);
-  fd_ = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (fd_ < 0) fail_call("reopening a segment through /proc/self/fd", errno);
+  const int opened = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (opened < 0) fail_call("reopening a segment through /proc/self/fd", errno);
+  fd_ = opened < kLowestDescriptor ? fcntl(opened, F_DUPFD_CLOEXEC, kLowestDescriptor) : opened;
+  const int error_number = errno;
+  if (fd_ != opened) close(opened);
+  if (fd_ < 0) fail_call("duplicating a segment's descriptor", error_number);
   open_life_lines.insert(fd_);
 }
 

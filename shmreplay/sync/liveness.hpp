@@ -5,6 +5,9 @@
 
 namespace shmreplay {
 
+// In a process that was started with 2>&-, a lower descriptor would receive its error messages.
+constexpr int kLowestDescriptor = 3;
+
 // Rises in each forked child. Whatever recorded an earlier value belongs to the parent.
 extern u32 fork_generation;
 
@@ -14,7 +17,8 @@ void unlock_byte(int fd, u64 byte);
 // Whether a description other than fd's holds the byte.
 bool byte_is_locked(int fd, u64 byte);
 
-u64 pid_namespace();
+// Tells this process's PID namespace from others.
+u32 pid_namespace();
 
 // A private description of an open file, to hold locks through. A forked child would share it and
 // keep its dead parent looking alive, so the child closes it at once; and it is never mapped,

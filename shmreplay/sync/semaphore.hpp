@@ -9,16 +9,16 @@
 
 namespace shmreplay {
 
-// A named semaphore used as a wake-up signal. A ring can be lost or stale, so waiters recheck.
+// A named semaphore used as a wake-up signal. A signal can be lost or stale, so waiters recheck.
 class Semaphore {
  public:
   explicit Semaphore(const std::string& name) : semaphore_(sem_open(name.c_str(), 0)) {
     if (semaphore_.get() == SEM_FAILED) fail_call("sem_open", errno);
   }
 
-  void ring() { sem_post(semaphore_.get()); }
+  void post() { sem_post(semaphore_.get()); }
 
-  void forget_rings() {
+  void forget_posts() {
     while (sem_trywait(semaphore_.get()) == 0) {
     }
   }

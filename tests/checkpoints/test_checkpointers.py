@@ -331,7 +331,8 @@ def test_a_full_dev_shm_allows_a_checkpoint_and_refuses_a_load_that_does_not_fit
             assert [item[0] for item in replay.get(keys).data] == list(range(30))
             replay.delete(keys[:1])
         assert os.listdir("/dev/shm") == ["hog"]
-        os.truncate("/dev/shm/hog", 15 << 20)
+        with open("/dev/shm/hog", "wb") as hog:
+            os.posix_fallocate(hog.fileno(), 0, 15 << 20)
         print(failure(OutOfSpaceError, Server, [table(None, 100)], None, checkpointer))
         os.unlink("/dev/shm/hog")
         assert os.listdir("/dev/shm") == []

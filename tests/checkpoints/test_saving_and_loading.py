@@ -16,7 +16,7 @@ from saved_tables import (
     state,
     states,
 )
-from support import NUMBER, audit, make_table, run_python, usage
+from support import NUMBER, audit, make_table, rows_in_chunks, run_python, stored_steps, usage
 
 from shmreplay import (
     CheckpointError,
@@ -158,7 +158,8 @@ def test_shared_steps_stay_shared(open_table, tmp_path):
     replay.save(tmp_path)
     assert sum(map(len, files_in(tmp_path).values())) < 1.1 * 515 * 1000
     replay.load(tmp_path)
-    assert (len(replay), usage(replay)["rows_in_use"]) == (500, 515)
+    assert (len(replay), stored_steps(replay)) == (500, 515)
+    assert usage(replay)["rows_in_use"] == rows_in_chunks(replay, 515)
 
 
 def test_a_stream_goes_on_across_a_load(open_table, tmp_path):

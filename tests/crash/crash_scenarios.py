@@ -105,7 +105,7 @@ def extend_long_rows(handle, count):
     yield
 
 
-@scenario(small_table(max_size=200, sampler=PRIORITIZED), batch=280, stride=97)
+@scenario(small_table(max_size=200, sampler=PRIORITIZED), batch=280, stride=3)
 def extend_past_one_transaction(handle, count):
     fill(handle, 100)
     yield
@@ -273,7 +273,7 @@ def delete_past_one_transaction(handle, count):
 
 
 @scenario(small_table(sampler=PRIORITIZED))
-@scenario(small_table(max_size=270), "_past_one_transaction", stride=61)
+@scenario(small_table(max_size=270), "_past_one_transaction")
 def finish_and_reset(handle):
     fill(handle, handle.info.max_size)
     yield
@@ -398,7 +398,7 @@ def open_a_stream_beside_another(handle):
     yield
 
 
-@scenario(small_table(max_size=2, items=Episodes()), stride=83)
+@scenario(small_table(max_size=2, items=Episodes()), stride=7)
 def stream_past_one_transaction(handle):
     writer = handle.stream()
     for first in (0, 200):
@@ -474,7 +474,7 @@ def checkpoint(suffix):
 
 
 def checkpoint_scenarios(suffix, table):
-    stride = 149 if table.info.max_size > 100 else 1
+    stride = 5 if table.info.max_size > 100 else 1
 
     def keeper(handle):
         checkpoint(suffix)  # in the helper, so that every victim inherits it

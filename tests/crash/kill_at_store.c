@@ -19,10 +19,7 @@ static void on_fault(int number, siginfo_t* info, void* context) {
     signal(number, SIG_DFL);
     return;
   }
-  if (opened_count == 0 && --stores_left == 0) {
-    mprotect(first, end - first, PROT_READ | PROT_WRITE);  // the kernel has to mark the lock
-    raise(SIGKILL);
-  }
+  if (opened_count == 0 && --stores_left == 0) raise(SIGKILL);
   mprotect(opened[opened_count++] = page, kPage, PROT_READ | PROT_WRITE);
   ((ucontext_t*)context)->uc_mcontext.gregs[REG_EFL] |= kTrapFlag;
 }

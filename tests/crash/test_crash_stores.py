@@ -38,9 +38,11 @@ def walk_stores(name, library):
 
     def arm(attachment, store):
         maps = Path("/proc/self/maps").read_text().splitlines()
-        [mapping] = [line for line in maps if f"{attachment.stem}.control" in line]
-        start, stop = mapping.split()[0].split("-")
-        kill_at_store(int(start, 16), int(stop, 16), store)
+        # The segment is mapped in many parts, of which only some are accessible.
+        parts = [
+            line.split()[0].split("-") for line in maps if f"{attachment.stem}.control" in line
+        ]
+        kill_at_store(int(parts[0][0], 16), int(parts[-1][1], 16), store)
 
     return walk(SCENARIOS[name], arm)
 

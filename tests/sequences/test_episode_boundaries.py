@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import NUMBER, make_table, usage
+from support import NUMBER, make_table, rows_in_chunks, stored_steps, usage
 
 from shmreplay import (
     Episodes,
@@ -113,7 +113,8 @@ def test_a_stride_above_the_length_stores_no_step_between_windows(attach):
     with handle.stream() as stream:
         stream.extend([1, 2, 3, 4, 5, 6, 7])
     assert contents(handle).steps.tolist() == [[1, 2], [4, 5], [7, 0]]
-    assert usage(handle)["rows_in_use"] == 5
+    assert stored_steps(handle) == 5
+    assert usage(handle)["rows_in_use"] == rows_in_chunks(handle, 5)
 
 
 def test_windows_are_sampled_by_priority(attach):

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import sequence_model as model
-from support import make_table, usage
+from support import make_table, stored_steps, usage
 
 from shmreplay import (
     DeadlineExceededError,
@@ -134,8 +134,12 @@ class Program:
         if isinstance(self.remover, selectors.Fifo) and not info.max_times_sampled:
             assert keys == list(self.expected)[-info.max_size :]
         needed = [self.expected[key].steps for key in keys]
+        assert stored_steps(self.handle) == len(set().union(*needed))
         needed += [each.waiting() for driver in self.drivers for each in driver.models]
-        assert usage(self.handle)["rows_in_use"] == len(set().union(*needed))
+        used = usage(self.handle)
+        # Each item or tail may start and end inside a chunk, and a tail may have one more ahead.
+        most_wasted = 3 * (used["chunk_rows"] - 1) * len(needed)
+        assert 0 <= used["rows_in_use"] - len(set().union(*needed)) <= most_wasted
 
 
 def spoiled(data):

@@ -7,7 +7,7 @@ from time import sleep
 
 import numpy as np
 import pytest
-from support import NUMBER, usage, wait_until
+from support import NUMBER, rows_in_chunks, usage, wait_until
 
 from shmreplay import Episodes, Spec, Transitions, Windows, storage
 
@@ -99,7 +99,7 @@ def test_busy_streams_killed_at_any_moment_leave_whole_items_and_no_row(
 
 
 def test_a_killed_stream_loses_only_the_steps_that_no_item_covers(open_table):
-    handle = open_table(items=Windows(3, stride=3, pad=True))
+    handle = open_table(items=Windows(3, stride=3, pad=True), max_size=32)
 
     def write_and_die():
         stream = handle.stream()
@@ -109,7 +109,7 @@ def test_a_killed_stream_loses_only_the_steps_that_no_item_covers(open_table):
     writer = FORK.Process(target=write_and_die)
     writer.start()
     writer.join()
-    wait_until(lambda: usage(handle)["rows_in_use"] == 6)
+    wait_until(lambda: usage(handle)["rows_in_use"] == rows_in_chunks(handle, 6))
     assert handle.get(handle.keys()).data.steps.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
@@ -130,4 +130,4 @@ def test_a_forked_child_neither_uses_nor_closes_its_parents_stream(open_table):
         assert child.exitcode == 0
         stream.append(2)
     assert [episode.tolist() for episode in handle.get(handle.keys()).data] == [[50], [1, 2]]
-    assert usage(handle)["rows_in_use"] == 3
+    assert usage(handle)["rows_in_use"] == rows_in_chunks(handle, 1, 2)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "storage/entry_set.hpp"
 #include "storage/memory.hpp"
 
 namespace shmreplay {
@@ -11,18 +12,20 @@ namespace shmreplay {
 // finds too high. Needs the table's lock.
 class HighestPriority {
  public:
-  explicit HighestPriority(Memory& memory)
-      : bounds_(memory.priority_bounds), items_(memory.items), derived_(memory.header.derived) {}
+  HighestPriority(Memory& memory, const EntrySet& live)
+      : bounds_(memory.priority_bounds),
+        live_(live),
+        items_(memory.items),
+        derived_(memory.header.derived) {}
 
-  // After these live items' priorities were set.
-  void note(Slots slots) {
-    for (const u32 slot : slots) {
-      const double priority = items_[slot].priority;
-      if (priority >= derived_.highest) {
-        derived_.highest = priority;
-        derived_.highest_slot = slot;
-      }
-      if (bounds_.level[0][slot / kFan] < priority) raise_bounds(slot / kFan, priority);
+  // After these live items were all given that priority.
+  void note(Span slots, double priority) {
+    if (priority >= derived_.highest) {
+      derived_.highest = priority;
+      derived_.highest_slot = slots.last();
+    }
+    for (u32 node = slots.first / kFan; node <= slots.last() / kFan; ++node) {
+      if (bounds_.level[0][node] < priority) raise_bounds(node, priority);
     }
   }
 
@@ -52,7 +55,7 @@ class HighestPriority {
   }
 
   double positive_priority(u32 slot) const {
-    return items_[slot].state == State::live ? std::max(items_[slot].priority, 0.0) : 0;
+    return live_.contains(slot) ? std::max(items_[slot].priority, 0.0) : 0;
   }
 
   u32 highest_child(u32 level, u32 parent) const {
@@ -79,6 +82,7 @@ class HighestPriority {
   }
 
   const Levels<double> bounds_;
+  const EntrySet& live_;
   const Item* const items_;
   Derived& derived_;
 };

@@ -6,48 +6,42 @@
 
 namespace shmreplay {
 
-Selectors::Selectors(Memory& memory)
+Selectors::Selectors(Memory& memory, const EntrySet& live)
     : memory_(memory),
+      live_(live),
       derived_(memory.header.derived),
       trees_{{memory.weights[0], memory.header.stale[0], memory.header.used[kSlots],
               config(kSampler).exponent},
              {memory.weights[1], memory.header.stale[1], memory.header.used[kSlots],
               config(kRemover).exponent}},
-      tournaments_{{memory.heap_nodes[0], memory, config(kSampler).kind == SelectorKind::max_heap},
-                   {memory.heap_nodes[1], memory, config(kRemover).kind == SelectorKind::max_heap}},
-      highest_(memory) {}
-
-void Selectors::check_priorities(const double* priorities, size_t count) const {
-  const bool mild =
-      is_mild_exponent(config(kSampler).exponent) && is_mild_exponent(config(kRemover).exponent);
-  if (mild &&
-      std::all_of(priorities, priorities + count, [](double base) { return is_mild_base(base); }))
-    return;
-  for (size_t i = 0; i < count; ++i) {
-    if (!std::isfinite(priorities[i])) {
-      fail(Fault::value, "a priority must be a finite number, not ", priorities[i]);
-    }
-  }
+      tournaments_{
+          {memory.heap_nodes[0], memory, live, config(kSampler).kind == SelectorKind::max_heap},
+          {memory.heap_nodes[1], memory, live, config(kRemover).kind == SelectorKind::max_heap}},
+      highest_(memory, live) {
   for (const Role role : {kSampler, kRemover}) {
-    if (!trees_[role].exists()) continue;
-    for (size_t i = 0; i < count; ++i) {
-      const double priority = priorities[i];
-      if (mild && is_mild_base(priority)) continue;
+    if (trees_[role].exists()) exponents_.push_back(config(role).exponent);
+  }
+}
+
+void check_priorities(const double* priorities, size_t count,
+                      const std::vector<double>& exponents) {
+  const bool is_mild = std::all_of(exponents.begin(), exponents.end(), is_mild_exponent);
+  for (size_t i = 0; i < count; ++i) {
+    const double priority = priorities[i];
+    if (is_mild && is_mild_base(priority)) continue;
+    if (!std::isfinite(priority))
+      fail(Fault::value, "a priority must be a finite number, not ", priority);
+    for (const double exponent : exponents) {
       if (priority < 0) {
         fail(Fault::value, "a Prioritized table takes no negative priority, and got ", priority,
              "; pass its absolute value");
       }
-      if (trees_[role].weigh(priority) > SumTree::kHeaviest) {
-        fail(Fault::value, "priority ", priority, " to the power ", config(role).exponent,
-             " is above ", SumTree::kHeaviest, "; scale the priorities");
+      if (priority && std::pow(priority, exponent) > SumTree::kHeaviest) {
+        fail(Fault::value, "priority ", priority, " to the power ", exponent, " is above ",
+             SumTree::kHeaviest, "; scale the priorities");
       }
     }
   }
-}
-
-double Selectors::default_priority() {
-  const double highest = memory_.header.counters.size ? highest_.find() : 0;
-  return highest > 0 ? highest : 1.0;
 }
 
 // The members are the live slots without gaps: first those not yet drawn in this epoch.
@@ -56,10 +50,10 @@ void Selectors::place_member(u32 slot, u32 place) {
   memory_.member_places[slot] = place;
 }
 
-void Selectors::add_members(Slots slots) {
+void Selectors::add_members(Span slots) {
   u32 members = derived_.members, undrawn = derived_.undrawn;
   const u8 drawn = epoch_mark();
-  for (const u32 slot : slots) {
+  for (u32 slot = slots.first; slot < slots.end(); ++slot) {
     u32 place = members++;
     if (memory_.items[slot].epoch_mark != drawn) {
       if (undrawn != place) place_member(memory_.members[undrawn], place);
@@ -72,9 +66,9 @@ void Selectors::add_members(Slots slots) {
 }
 
 // The gap moves to the end of the undrawn, and then to the end of all.
-void Selectors::remove_members(Slots slots) {
+void Selectors::remove_members(Span slots) {
   u32 members = derived_.members, undrawn = derived_.undrawn;
-  for (const u32 slot : slots) {
+  for (u32 slot = slots.first; slot < slots.end(); ++slot) {
     u32 gap = memory_.member_places[slot];
     if (gap < undrawn) {
       place_member(memory_.members[--undrawn], gap);
@@ -92,37 +86,42 @@ void Selectors::move_to_drawn(u32 slot) {
   place_member(slot, last);
 }
 
-void Selectors::end_epoch_if_done() {
-  if (derived_.undrawn || !derived_.members) return;
-  ++memory_.header.counters.epoch;
-  derived_.undrawn = derived_.members;
-}
-
-void Selectors::replay(Slots slots) {
+void Selectors::replay(Span slots) {
   for (Tournament& tournament : tournaments_) {
     if (!tournament.exists()) continue;
-    for (const u32 slot : slots) tournament.replay(slot);
+    for (u32 slot = slots.first; slot < slots.end(); ++slot) tournament.replay(slot);
   }
 }
 
-void Selectors::add(Slots slots) {
-  const Item* const items = memory_.items;
-  highest_.note(slots);
+void Selectors::add(Span slots, Priorities priorities) {
+  derived_.last_live = std::max(derived_.last_live, slots.last());
+  const bool all_alike = priorities.stride == 0 || slots.count == 1;
+  if (all_alike) {
+    highest_.note(slots, *priorities.values);
+  } else {
+    for (u32 i = 0; i < slots.count; ++i) highest_.note({slots.first + i, 1}, priorities.values[i]);
+  }
+  for (SumTree& tree : trees_) {
+    if (!tree.exists()) continue;
+    if (all_alike) {
+      tree.set_priority(slots, *priorities.values);
+    } else {
+      tree.set_priorities(slots, priorities.values);
+    }
+  }
   if (memory_.members) add_members(slots);
-  for (SumTree& tree : trees_) {
-    if (!tree.exists()) continue;
-    for (const u32 slot : slots) tree.set_priority(slot, items[slot].priority);
-  }
+  if (!memory_.stamps) return;
+  for (u32 slot = slots.first; slot < slots.end(); ++slot)
+    memory_.stamps[slot] = ++memory_.header.stamps_issued;
   replay(slots);
 }
 
-void Selectors::remove(Slots slots) {
-  if (memory_.members) remove_members(slots);
+void Selectors::remove(Span slots) {
   for (SumTree& tree : trees_) {
-    if (!tree.exists()) continue;
-    for (const u32 slot : slots) tree.set_weight(slot, 0);
+    if (tree.exists()) tree.set_weights(slots, 0);
   }
-  replay(slots);
+  if (memory_.members) remove_members(slots);
+  if (memory_.stamps) replay(slots);
 }
 
 // Not logged: each priority is a single store, and a killed call may have applied a prefix.
@@ -134,13 +133,13 @@ void Selectors::update(const u32* slots, const double* priorities, size_t count)
     const u64 stamp = ++memory_.header.stamps_issued;
     order_stores();
     memory_.stamps[slots[i]] = stamp;
-    replay({slots + i, 1});
+    replay({slots[i], 1});
   }
-  highest_.note({slots, count});
+  for (size_t i = 0; i < count; ++i) highest_.note({slots[i], 1}, priorities[i]);
   for (SumTree& tree : trees_) {
     if (!tree.exists()) continue;
     for (size_t i = 0; i < count; ++i) tree.prefetch(slots[i]);
-    double weights[kChunk];
+    double weights[kGroup];
     tree.weigh(priorities, count, weights);
     for (size_t i = 0; i < count; ++i) tree.set_weight(slots[i], weights[i]);
   }
@@ -148,7 +147,7 @@ void Selectors::update(const u32* slots, const double* priorities, size_t count)
 
 u32 Selectors::choose(Role role, Random& random, double& probability) {
   probability = 1;
-  u32 candidates = derived_.members;
+  u32 slot;
   switch (config(role).kind) {
     case SelectorKind::fifo:
       return memory_.header.counters.oldest;
@@ -159,35 +158,38 @@ u32 Selectors::choose(Role role, Random& random, double& probability) {
       return tournaments_[role].winner();
     case SelectorKind::prioritized:
       if (trees_[role].total() > 0) {
-        u32 slot;
         trees_[role].draw(random, 1, &slot, &probability);
         return slot;
       }
       break;
     case SelectorKind::without_replacement:
       // What a remover has chosen is gone, so it always has the whole table left.
-      if (role == kSampler) candidates = derived_.undrawn;
-      break;
+      if (role == kRemover) break;
+      probability = 1.0 / live_.size();
+      return memory_.members[random.below(derived_.undrawn)];
     case SelectorKind::uniform:
       break;
   }
-  probability = 1.0 / derived_.members;
-  return memory_.members[random.below(candidates)];
+  probability = 1.0 / live_.size();
+  choose_uniformly(random, 1, &slot);
+  return slot;
 }
 
-// Any slot is tried first, because its item has to be read anyway. Where it holds none, a member
-// is drawn instead, so every item has the same chance. In a full table that is rare.
+// Tries slots at random until it has enough live ones, unless those are too few to find so.
 void Selectors::choose_uniformly(Random& random, size_t count, u32* slots) const {
-  const Item* const items = memory_.items;
-  const u32 used = static_cast<u32>(memory_.header.used[kSlots]), size = derived_.members;
-  const bool dense = size >= used - used / 4;
-  for (size_t i = 0; i < count; ++i) {
-    slots[i] = dense ? 1 + random.below(used) : 0;
-    fetch_ahead(items + slots[i]);
+  constexpr u32 kMostTries = 32;
+  const u32 candidates = derived_.last_live;
+  if (live_.size() < candidates / kMostTries) {
+    for (size_t i = 0; i < count; ++i) slots[i] = live_.nth(random.below(live_.size()));
+    return;
   }
-  for (size_t i = 0; i < count; ++i) {
-    if (items[slots[i]].state != State::live) slots[i] = memory_.members[random.below(size)];
+  Random numbers = random;  // a copy stays in a register
+  for (size_t found = 0; found < count;) {
+    const u32 slot = 1 + numbers.below(candidates);
+    slots[found] = slot;
+    found += live_.contains(slot);
   }
+  random = numbers;
 }
 
 void Selectors::choose_many(Random& random, size_t count, u32* slots, double* probabilities) {
@@ -195,9 +197,8 @@ void Selectors::choose_many(Random& random, size_t count, u32* slots, double* pr
   if (kind == SelectorKind::prioritized && trees_[kSampler].total() > 0) {
     trees_[kSampler].draw(random, count, slots, probabilities);
   } else if (kind == SelectorKind::prioritized || kind == SelectorKind::uniform) {
-    const u32 size = derived_.members;
     choose_uniformly(random, count, slots);
-    std::fill_n(probabilities, count, 1.0 / size);
+    std::fill_n(probabilities, count, 1.0 / live_.size());
   } else {
     double probability;
     std::fill_n(slots, count, choose(kSampler, random, probability));
@@ -207,16 +208,26 @@ void Selectors::choose_many(Random& random, size_t count, u32* slots, double* pr
 
 void Selectors::rebuild() {
   const u64 used = memory_.header.used[kSlots];
-  derived_.members = derived_.undrawn = 0;
+  derived_.members = derived_.undrawn = derived_.last_live = 0;
   highest_.clear(used);
-  for (u32 slot = 1; slot <= used; ++slot) {
-    if (memory_.items[slot].state != State::live) continue;
-    highest_.note({&slot, 1});
-    if (memory_.members) add_members({&slot, 1});
+  for (SumTree& tree : trees_) {
+    if (tree.exists()) tree.clear();
   }
+  live_.for_each_span(kGroup, [&](Span slots) {
+    double priorities[kGroup];
+    for (u32 i = 0; i < slots.count; ++i) {
+      priorities[i] = memory_.items[slots.first + i].priority;
+      highest_.note({slots.first + i, 1}, priorities[i]);
+    }
+    for (SumTree& tree : trees_) {
+      if (tree.exists()) tree.set_leaves(slots, priorities);
+    }
+    if (memory_.members) add_members(slots);
+    derived_.last_live = slots.last();
+  });
   crash_point();
   for (const Role role : {kSampler, kRemover}) {
-    if (trees_[role].exists()) trees_[role].rebuild(memory_.items);
+    if (trees_[role].exists()) trees_[role].add_up();
     if (tournaments_[role].exists()) tournaments_[role].rebuild(used);
   }
 }
@@ -225,8 +236,9 @@ std::string Selectors::audit() {
   const u64 used = memory_.header.used[kSlots];
   double highest = 0;
   for (u32 slot = 1; slot <= used; ++slot) {
+    if (!live_.contains(slot)) continue;
+    if (slot > derived_.last_live) return "an item lies beyond a uniform draw";
     const Item& item = memory_.items[slot];
-    if (item.state != State::live) continue;
     highest = std::max(highest, item.priority);
     if (!memory_.members) continue;
     const u32 place = memory_.member_places[slot];
@@ -237,7 +249,7 @@ std::string Selectors::audit() {
   if (derived_.members && !derived_.undrawn) return "the epoch should have ended";
   if (highest != highest_.find()) return "wrong highest priority";
   for (const Role role : {kSampler, kRemover}) {
-    if (trees_[role].exists() && !trees_[role].audit(memory_.items)) return "wrong sum tree";
+    if (trees_[role].exists() && !trees_[role].audit(memory_.items, live_)) return "wrong sum tree";
     if (tournaments_[role].exists() && !tournaments_[role].audit(used)) return "wrong heap";
   }
   return "";

@@ -8,27 +8,45 @@ namespace shmreplay {
 
 enum Role : u32 { kSampler, kRemover };
 
+// The priorities of new items: one each, one for all, or none, for the highest in the table.
+struct Priorities {
+  const double* values = nullptr;
+  size_t stride = 0;
+
+  Priorities from(size_t first) const {
+    return {values ? values + first * stride : nullptr, stride};
+  }
+};
+
+// Throws unless a table whose Prioritized selectors have these exponents can take each of them.
+void check_priorities(const double* priorities, size_t count, const std::vector<double>& exponents);
+
 // What the sampler and the remover choose from. All of it is derived from the live items.
 // Needs the table's lock, but for check_priorities().
 class Selectors {
  public:
-  explicit Selectors(Memory& memory);
+  Selectors(Memory& memory, const EntrySet& live);
 
   // Throws unless both selectors can take each of them.
-  void check_priorities(const double* priorities, size_t count) const;
-  double default_priority();
+  void check_priorities(const double* priorities, size_t count) const {
+    shmreplay::check_priorities(priorities, count, exponents_);
+  }
+  double default_priority() {
+    const double highest = live_.size() ? highest_.find() : 0;
+    return highest > 0 ? highest : 1.0;
+  }
   // The sum of a Prioritized sampler's weights; 0 under any other sampler.
   double total_weight() { return trees_[kSampler].exists() ? trees_[kSampler].total() : 0; }
 
-  // Each is called after the items' own fields have changed.
-  void add(Slots slots);
-  void remove(Slots slots);
-  // Sets the priorities of up to kChunk live items, in order.
+  // Each is called after the live set and the items' own fields have changed.
+  void add(Span slots, Priorities priorities);
+  void remove(Span slots);
+  // Sets the priorities of up to kGroup live items, in order.
   void update(const u32* slots, const double* priorities, size_t count);
 
   // The table must not be empty.
   u32 choose(Role role, Random& random, double& probability);
-  // Up to kChunk choices of the sampler, for a table that sampling does not change.
+  // Up to kGroup choices of the sampler, for a table that sampling does not change.
   void choose_many(Random& random, size_t count, u32* slots, double* probabilities);
 
   // For WithoutReplacement. Marks alternate, so a new epoch touches no item.
@@ -36,7 +54,11 @@ class Selectors {
   u8 epoch_mark() const { return mark_of(memory_.header.counters.epoch); }
   void move_to_drawn(u32 slot);
   // In a transaction.
-  void end_epoch_if_done();
+  void end_epoch_if_done() {
+    if (derived_.undrawn || !derived_.members) return;
+    ++memory_.header.counters.epoch;
+    derived_.undrawn = derived_.members;
+  }
 
   void rebuild();
   // Returns a fault or "".
@@ -47,16 +69,18 @@ class Selectors {
     return role == kSampler ? memory_.config.sampler : memory_.config.remover;
   }
   void place_member(u32 slot, u32 place);
-  void add_members(Slots slots);
-  void remove_members(Slots slots);
-  void replay(Slots slots);
+  void add_members(Span slots);
+  void remove_members(Span slots);
+  void replay(Span slots);
   void choose_uniformly(Random& random, size_t count, u32* slots) const;
 
   Memory& memory_;
+  const EntrySet& live_;
   Derived& derived_;
   SumTree trees_[2];
   Tournament tournaments_[2];
   HighestPriority highest_;
+  std::vector<double> exponents_;
 };
 
 }  // namespace shmreplay

@@ -36,15 +36,17 @@ void choose_children(const double*& one, const double*& other, Pair& targets) {
 
 double SumTree::weigh(double priority) const {
   if (priority == 0) return 0;
-  return exponent_ == 1 ? priority : std::pow(priority, exponent_);
+  return std::max(exponent_ == 1 ? priority : std::pow(priority, exponent_), kLightest);
 }
 
 void SumTree::weigh(const double* priorities, size_t count, double* weights) const {
-  if (exponent_ == 1) return void(std::copy_n(priorities, count, weights));
-  raise_all(priorities, count, exponent_, weights);
-  for (size_t i = 0; exponent_ <= 0 && i < count; ++i) {
-    if (priorities[i] == 0) weights[i] = 0;
+  if (exponent_ == 1) {
+    std::copy_n(priorities, count, weights);
+  } else {
+    raise_all(priorities, count, exponent_, weights);
   }
+  for (size_t i = 0; i < count; ++i)
+    weights[i] = priorities[i] == 0 ? 0 : std::max(weights[i], kLightest);
 }
 
 void SumTree::refresh() {
@@ -79,8 +81,8 @@ double SumTree::total() {
 void SumTree::draw(Random& random, size_t count, u32* slots, double* probabilities) {
   const double sum = total();
   const size_t pairs = (count + 1) / 2;
-  Pair targets[kChunk / 2];
-  u32 nodes[kChunk];
+  Pair targets[kGroup / 2];
+  u32 nodes[kGroup];
   for (size_t i = 0; i < pairs; ++i) {
     targets[i] = Pair{random.fraction(), random.fraction()} * sum;
     nodes[2 * i] = nodes[2 * i + 1] = 0;
@@ -104,23 +106,20 @@ void SumTree::draw(Random& random, size_t count, u32* slots, double* probabiliti
     }
   }
   for (size_t i = 0; i < count; ++i) {
-    const double weight = levels_.level[0][slots[i] = nodes[i]];
+    slots[i] = nodes[i];
+    const double weight = levels_.level[0][nodes[i]];
     probabilities[i] = weight / sum;
     // Rounding can carry a target past the last weight of its group.
     if (weight == 0) draw(random, 1, slots + i, probabilities + i);
   }
 }
 
-void SumTree::rebuild(const Item* items) {
+void SumTree::clear() {
   stale_.count = 0;
-  double priorities[kChunk];
-  for (u64 first = 0; first <= slots_used_; first += kChunk) {
-    const u64 count = std::min<u64>(kChunk, slots_used_ + 1 - first);
-    for (u64 i = 0; i < count; ++i) {
-      priorities[i] = items[first + i].state == State::live ? items[first + i].priority : 0;
-    }
-    weigh(priorities, count, levels_.level[0] + first);
-  }
+  std::fill_n(levels_.level[0], slots_used_ + 1, 0.0);
+}
+
+void SumTree::add_up() {
   for (u32 level = 0; level + 1 < levels_.count; ++level) {
     for (u64 group = 0; group <= slots_used_ >> 3 * (level + 1); ++group) {
       levels_.level[level + 1][group] = sum_of_group(levels_.level[level] + 8 * group);
@@ -128,10 +127,10 @@ void SumTree::rebuild(const Item* items) {
   }
 }
 
-bool SumTree::audit(const Item* items) {
+bool SumTree::audit(const Item* items, const EntrySet& live) {
   refresh();
-  for (u64 slot = 0; slot <= slots_used_; ++slot) {
-    const double weight = items[slot].state == State::live ? weigh(items[slot].priority) : 0;
+  for (u32 slot = 0; slot <= slots_used_; ++slot) {
+    const double weight = live.contains(slot) ? weigh(items[slot].priority) : 0;
     if (!(std::abs(levels_.level[0][slot] - weight) <= 1e-12 * weight)) return false;
   }
   for (u32 level = 0; level + 1 < levels_.count; ++level) {

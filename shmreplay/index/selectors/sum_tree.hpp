@@ -1,7 +1,9 @@
 #pragma once
 
+#include <limits>
+
 #include "common/random.hpp"
-#include "storage/memory.hpp"
+#include "storage/entry_set.hpp"
 
 namespace shmreplay {
 
@@ -18,6 +20,9 @@ class SumTree {
 
   bool exists() const { return levels_.count != 0; }
 
+  // What a priority above 0 weighs at least, so that it outweighs 0 even if its power underflows.
+  static constexpr double kLightest = std::numeric_limits<double>::min();
+
   // Of a priority that is not negative. Needs no lock.
   double weigh(double priority) const;
   void weigh(const double* priorities, size_t count, double* weights) const;
@@ -26,29 +31,46 @@ class SumTree {
 
   void set_weight(u32 slot, double weight) {
     levels_.level[0][slot] = weight;
-    const u32 group = slot / 8;
+    mark_stale(slot / 8);
+  }
+  void set_weights(Span slots, double weight) {
+    std::fill_n(levels_.level[0] + slots.first, slots.count, weight);
+    mark_stale(slots);
+  }
+  // One priority for all.
+  void set_priority(Span slots, double priority) {
+    if (priority != last_priority_) {  // items tend to arrive with the same
+      last_weight_ = weigh(priority);
+      last_priority_ = priority;
+    }
+    set_weights(slots, last_weight_);
+  }
+  void set_priorities(Span slots, const double* priorities) {
+    weigh(priorities, slots.count, levels_.level[0] + slots.first);
+    mark_stale(slots);
+  }
+
+  double total();
+  // Draws up to kGroup slots, each of a weight above 0. total() must be above 0.
+  void draw(Random& random, size_t count, u32* slots, double* probabilities);
+
+  // To rebuild it: clear(), then set_leaves() for the live items, then add_up().
+  void clear();
+  void set_leaves(Span slots, const double* priorities) {
+    weigh(priorities, slots.count, levels_.level[0] + slots.first);
+  }
+  void add_up();
+  bool audit(const Item* items, const EntrySet& live);
+
+ private:
+  void mark_stale(u32 group) {
     if (stale_.count && stale_.groups[stale_.count - 1] == group) return;
     stale_.groups[stale_.count++] = group;
     if (stale_.count == StaleGroups::kCapacity) refresh();
   }
-
-  // Items tend to arrive with the same priority.
-  void set_priority(u32 slot, double priority) {
-    if (priority != last_priority_) {
-      last_weight_ = weigh(priority);
-      last_priority_ = priority;
-    }
-    set_weight(slot, last_weight_);
+  void mark_stale(Span slots) {
+    for (u32 group = slots.first / 8; group <= slots.last() / 8; ++group) mark_stale(group);
   }
-
-  double total();
-  // Draws up to kChunk slots, each of a weight above 0. total() must be above 0.
-  void draw(Random& random, size_t count, u32* slots, double* probabilities);
-
-  void rebuild(const Item* items);
-  bool audit(const Item* items);
-
- private:
   void refresh();
 
   const Levels<double> levels_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "storage/memory.hpp"
+#include "storage/entry_set.hpp"
 
 namespace shmreplay {
 
@@ -11,8 +11,10 @@ namespace shmreplay {
 // Ties go to the item least recently inserted or updated. Needs the table's lock.
 class Tournament {
  public:
-  Tournament(const Levels<HeapNode>& levels, const Arrays& arrays, bool highest_wins)
+  Tournament(const Levels<HeapNode>& levels, const Arrays& arrays, const EntrySet& live,
+             bool highest_wins)
       : levels_(levels),
+        live_(live),
         items_(arrays.items),
         stamps_(arrays.stamps),
         sign_(highest_wins ? -1 : 1) {}
@@ -20,14 +22,14 @@ class Tournament {
   bool exists() const { return levels_.count != 0; }
   u32 winner() const { return best_of(levels_.level[levels_.count - 1]).slot; }
 
-  // After the slot's state, priority or stamp has changed.
+  // After the slot has come or gone, or its priority or stamp has changed.
   void replay(u32 slot) {
     u32 node = slot / 8;
     for (u32 level = 0; level < levels_.count; ++level, node /= 8) {
       const HeapNode winner = play(level, node);
-      HeapNode& best_below = levels_.level[level][node];
-      if (winner.slot == best_below.slot && winner.slot != slot) return;
-      best_below = winner;
+      HeapNode& stored = levels_.level[level][node];
+      if (winner.slot == stored.slot && winner.slot != slot) return;
+      stored = winner;
     }
   }
 
@@ -71,15 +73,14 @@ class Tournament {
     const u32 first = 8 * node;
     double scores[8], best_score = kAbsent;
     for (u32 i = 0; i < 8; ++i) {
-      const Item& item = items_[first + i];
-      scores[i] = item.state == State::live ? sign_ * item.priority : kAbsent;
+      scores[i] = live_.contains(first + i) ? sign_ * items_[first + i].priority : kAbsent;
       best_score = std::min(best_score, scores[i]);
     }
     if (best_score == kAbsent) return {};
     u32 tied = 0;
     for (u32 i = 0; i < 8; ++i) tied |= u32{scores[i] == best_score} << i;
     u32 best = first + static_cast<u32>(__builtin_ctz(tied));
-    while (tied &= tied - 1) {
+    for (tied &= tied - 1; tied; tied &= tied - 1) {
       const u32 slot = first + static_cast<u32>(__builtin_ctz(tied));
       if (stamps_[slot] < stamps_[best]) best = slot;
     }
@@ -87,6 +88,7 @@ class Tournament {
   }
 
   const Levels<HeapNode> levels_;
+  const EntrySet& live_;
   const Item* const items_;
   const u64* const stamps_;
   const double sign_;

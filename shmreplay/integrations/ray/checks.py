@@ -7,13 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from shmreplay import _core
 from shmreplay.data.values import Array, as_array
 from shmreplay.engine.config import TableConfig
-
-_HEAVIEST = 1e290  # SumTree::kHeaviest
 
 
 def check_shardable(config: TableConfig) -> None:
@@ -49,31 +45,6 @@ def checked_keys(keys: Any) -> Array:
 def checked_priorities(config: TableConfig, priorities: Any) -> Array:
     """Returns the priorities as float64, or raises as a local handle of this table would."""
     given = as_array(priorities)
-    array = _core.checked_priorities(given).reshape(given.shape)
-    if not array.size:
-        return array
-    lowest, highest = float(array.min()), float(array.max())
-    if not -np.inf < lowest <= highest < np.inf:
-        raise ValueError(f"a priority must be a finite number, not {array[~np.isfinite(array)][0]}")
-    for kind, exponent in (config.sampler, config.remover):
-        if kind != "prioritized":
-            continue
-        if lowest < 0:
-            raise ValueError(
-                f"a Prioritized table takes no negative priority, and got {lowest}; pass its "
-                "absolute value"
-            )
-        heaviest = highest if exponent >= 0 else float(array.min(where=array > 0, initial=highest))
-        if heaviest and _power(heaviest, exponent) > _HEAVIEST:
-            raise ValueError(
-                f"priority {heaviest} to the power {exponent} is above {_HEAVIEST}; scale the "
-                "priorities"
-            )
-    return array
-
-
-def _power(base: float, exponent: float) -> float:
-    try:
-        return float(base**exponent)
-    except OverflowError:
-        return np.inf
+    selectors = (config.sampler, config.remover)
+    exponents = [exponent for kind, exponent in selectors if kind == "prioritized"]
+    return _core.checked_priorities(given, exponents).reshape(given.shape)

@@ -1,0 +1,129 @@
+// Looking at a table. Nothing here takes its lock, so nothing waits, and figures are approximate.
+#include <map>
+
+#include "binding/counters.hpp"
+#include "binding/python.hpp"
+#include "storage/transaction.hpp"
+
+namespace shmreplay {
+namespace {
+
+Counters counters_of(const Engine& engine) {
+  return Transaction::committed_counters(engine.header);
+}
+
+nb::list waiters(Engine& engine) {
+  const Counters counters = counters_of(engine);
+  nb::list found;
+  for (const Side side : {kInserting, kSampling}) {
+    for (u32 i = 0; i < std::min(engine.header.derived.waiting[side], kMaxWaiters); ++i) {
+      const Waiter waiter = engine.header.waiters[side].in_order[i];
+      if (waiter.lapses_at < coarse_now() || waiter.client > kMaxClients) continue;
+      found.append(nb::make_tuple(engine.pid_of(waiter.client),
+                                  side == kInserting ? "insert" : "sample", waiter.need,
+                                  engine.index.limiter.explain(side, counters, waiter.need)));
+    }
+  }
+  return found;
+}
+
+nb::list clients(Engine& engine) {
+  std::map<u32, std::map<std::string, u64>> held;
+  engine.memory.expose();
+  engine.index.leases.for_each([&](const Lease& lease) {
+    const u64 count = Leases::count_unreleased(lease);
+    if (count) held[lease.owner][kPurposeNames[static_cast<u32>(lease.purpose)]] += count;
+  });
+  nb::list found;
+  for (u32 client = 1; client <= kMaxClients; ++client) {
+    if (!engine.header.clients[client].pid) continue;
+    nb::dict counts;
+    for (const auto& [purpose, count] : held[client]) counts[purpose.c_str()] = count;
+    const i32 pid = engine.pid_of(client);
+    if (pid) found.append(nb::make_tuple(pid, engine.client_lives(client), counts));
+  }
+  return found;
+}
+
+nb::dict usage(Engine& engine) {
+  const Header& header = engine.header;
+  const Allocator& owners = engine.index.row_owners();
+  const u64 used = header.used[engine.memory.row_owners()];
+  const u64 unused = std::min<u64>(used, u64{owners.free.size()} + owners.hollow.size());
+  nb::dict found;
+  found["index_bytes"] = engine.memory.control().allocated_bytes();
+  found["rows_bytes"] = engine.memory.row_data().allocated_bytes();
+  found["arena_bytes"] = engine.memory.arena_data().allocated_bytes();
+  found["arena_live_bytes"] = header.arena.live_bytes;
+  found["row_bytes"] = header.rows.bytes;
+  found["chunk_rows"] = u64{1} << header.rows.chunk_bits;
+  found["max_bytes"] = header.config.max_bytes;
+  found["rows_in_use"] = (used - unused) << header.rows.chunk_bits;
+  found["huge_pages_due"] = header.huge_pages_due.load();
+  return found;
+}
+
+// The keys, priorities and ages of about `most` live items, evenly spread over the slots.
+nb::object survey(Engine& engine, u64 most) {
+  Memory& memory = engine.memory;
+  memory.expose();
+  const u64 last = engine.header.dismantled ? 0 : memory.used_and_exposed(kSlots);
+  const u64 step = std::max<u64>(1, engine.header.counters.size / std::max<u64>(1, most));
+  const u32 time = engine.index.age_clock();
+  std::vector<i64> keys;
+  std::vector<double> priorities, ages;
+  for (u64 slot = 1; slot <= last; slot += step) {
+    if (!engine.index.live.contains(static_cast<u32>(slot))) continue;
+    const Item item = memory.items[slot];
+    keys.push_back(item.key);
+    priorities.push_back(item.priority);
+    ages.push_back((time - std::min(time, memory.order[slot].born)) / 10.0);
+  }
+  return nb::make_tuple(to_array(keys), to_array(priorities), to_array(ages));
+}
+
+bool can_insert(Engine& engine, u64 count) {
+  return engine.index.limiter.can_insert(counters_of(engine), count);
+}
+
+bool can_sample(Engine& engine, u64 count) {
+  return engine.index.limiter.can_sample(counters_of(engine), count);
+}
+
+std::string missing_for_sample(Engine& engine, u64 count) {
+  return engine.index.limiter.explain(kSampling, counters_of(engine), count);
+}
+
+void check_given_priorities(Engine& engine, nb::handle priorities, size_t count) {
+  ParsedPriorities(priorities, count).check(engine, count);
+}
+
+nb::object time_lock(Engine& engine, bool on) {
+  const LockTimes times = std::exchange(engine.lock_times, {on});
+  return nb::make_tuple(times.holds, times.total, times.longest);
+}
+
+}  // namespace
+
+void bind_status(nb::class_<Engine>& engine) {
+  engine.def("server_runs", &Engine::server_runs)
+      .def("check_server", &Engine::check_server)
+      .def("refuse_if_finished", &Engine::refuse_if_finished)
+      .def("signature", &Engine::signature)
+      .def("size", [](Engine& self) { return counters_of(self).size; })
+      .def("counters", [](Engine& self) { return counters_to_dict(counters_of(self)); })
+      .def("finished", [](Engine& self) { return self.header.finished != 0; })
+      .def("can_insert", can_insert, "count"_a)
+      .def("can_sample", can_sample, "count"_a)
+      .def("missing_for_sample", missing_for_sample, "count"_a)
+      .def("check_priorities", check_given_priorities, "priorities"_a.none(), "count"_a)
+      .def("largest_batch", [](Engine& self) { return self.index.limiter.largest_batch(); })
+      .def("waiters", waiters)
+      .def("clients", clients)
+      .def("usage", usage)
+      .def("survey", survey, "most"_a)
+      .def("lock_holder", [](Engine& self) { return self.pid_of(self.lock_holder()); })
+      .def("time_lock", time_lock, "on"_a);
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,183 @@
+// What the coordinator does to a table: start it, clear up after clients, and end it.
+#include "engine/engine.hpp"
+
+namespace shmreplay {
+namespace {
+
+constexpr i64 kArenaReviewInterval = 2 * kSecond;
+constexpr u64 kArenaSlack = 8 * kHugePage;
+constexpr int kAttemptsToDismantle = 50;
+constexpr timespec kBetweenAttempts{0, 2 * kMillisecond};
+
+// The bytes of one segment that some process may still read or write.
+class KeptBytes {
+ public:
+  explicit KeptBytes(const Segment& segment) : segment_(segment) {}
+
+  void keep(const void* start, u64 bytes) {
+    if (bytes == 0) return;
+    const u64 begin = static_cast<u64>(static_cast<const char*>(start) - segment_.data());
+    kept_.emplace_back(round_down(begin, page_size()), round_up(begin + bytes, page_size()));
+  }
+
+  void deallocate_the_rest() {
+    std::sort(kept_.begin(), kept_.end());
+    u64 next = 0;
+    for (const auto& [begin, end] : kept_) {
+      segment_.deallocate(next, begin);
+      next = std::max(next, end);
+    }
+    segment_.deallocate(next, segment_.size());
+  }
+
+ private:
+  const Segment& segment_;
+  std::vector<std::pair<u64, u64>> kept_;
+};
+
+// Finds what the holders of leases need without the lock, and frees all else.
+class Dismantler {
+ public:
+  explicit Dismantler(Index& index)
+      : index_(index),
+        memory_(index.memory),
+        control_(memory_.control()),
+        rows_(memory_.row_data()),
+        arena_(memory_.arena_data()) {}
+
+  void run() {
+    const Header& header = memory_.header;
+    const u64 leases = header.used[kLeases];
+    control_.keep(&header, sizeof header);
+    control_.keep(memory_.signature, header.signature_bytes);
+    control_.keep(memory_.leases, (leases + 1) * sizeof(Lease));
+    control_.keep(memory_.leases_to_sweep, (leases / 64 + 1) * sizeof(u64));
+    if (memory_.by_draws_left)
+      control_.keep(memory_.by_draws_left, (memory_.most_draws_left + 1) * sizeof(u32));
+    bool is_being_saved = false;
+    index_.leases.for_each([&](const Lease& lease) {
+      const u64 entries = lease.held & ~lease.released;
+      is_being_saved |= entries && lease.purpose == Purpose::saving;
+      if (!is_being_saved) for_each_bit(entries, [&](u32 entry) { keep_entry(lease, entry); });
+    });
+    if (is_being_saved) return;  // which needs nearly all
+    for (KeptBytes* const segment : {&rows_, &arena_, &control_}) segment->deallocate_the_rest();
+  }
+
+ private:
+  void keep_entry(const Lease& lease, u32 entry) {
+    if (holds_pins(lease)) return keep_item(lease.slots[entry]);
+    const Span span = span_of(lease, entry);
+    if (lease.purpose == Purpose::inserting) return keep_rows(span);
+    keep_chain(span);
+  }
+
+  void keep_item(u32 slot) {
+    control_.keep(memory_.items + slot, sizeof(Item));
+    if (!memory_.runs) return keep_rows({slot, 1});
+    const Run& run = memory_.runs[slot];
+    control_.keep(&run, sizeof run);
+    const u32 start = run.first >> memory_.header.rows.chunk_bits;
+    if (run.length) keep_chain({start, memory_.chunks[start].reach});
+  }
+
+  void keep_chain(Span chain) {
+    const u32 bits = memory_.header.rows.chunk_bits;
+    u32 chunk = chain.first;
+    for (u32 i = 0; i < chain.count; ++i) {
+      control_.keep(memory_.chunks + chunk, sizeof(Chunk));
+      keep_rows({chunk << bits, u32{1} << bits});
+      chunk = memory_.chunks[chunk].next;
+    }
+  }
+
+  void keep_rows(Span rows) {
+    rows_.keep(memory_.row_array().address(rows.first), rows.count * memory_.header.rows.bytes);
+    for (u32 row = rows.first; row < rows.end() && row <= memory_.header.used[kBlobRows]; ++row) {
+      control_.keep(memory_.blobs + row, sizeof(u64));
+      const u64 blob = index_.blobs.of(row);
+      if (!blob) continue;
+      const Arena::Bytes block = index_.blobs.arena.block_of(blob);
+      arena_.keep(memory_.arena_data().data() + block.begin, block.end - block.begin);
+    }
+  }
+
+  Index& index_;
+  Memory& memory_;
+  KeptBytes control_, rows_, arena_;
+};
+
+}  // namespace
+
+void Engine::serve(Caller& caller) {
+  enrol();
+  header.incarnation = incarnation_ = system_random_bits() | 1;
+  if (!try_lock_byte(life_line_->fd(), kCoordinatorByte))
+    fail(Fault::order, "table '", name, "' has a coordinator");
+  with_lock(caller, [] {});  // which repairs a table that is being resumed
+}
+
+std::vector<u32> Engine::dead_clients() {
+  std::vector<u32> dead;
+  for (u32 client = 1; client <= kMaxClients; ++client) {
+    if (header.clients[client].pid && !client_lives(client)) dead.push_back(client);
+  }
+  return dead;
+}
+
+void Engine::reclaim(const std::vector<u32>& dead) {
+  for (const u32 client : dead) {
+    // Holding its byte proves that the number has not gone to a newcomer meanwhile. Another thread
+    // of this process cannot be that newcomer, since the process has its number.
+    if (!try_lock_byte(life_line_->fd(), client)) continue;
+    index.leases.release_all_of(client);
+    wait_queue.remove_client(client);
+    order_stores();
+    header.clients[client].pid = 0;
+    unlock_byte(life_line_->fd(), client);
+  }
+}
+
+void Engine::reap() {
+  const std::vector<u32> dead = dead_clients();
+  // Pins that the living have released are left to them, which keeps seeded runs repeatable.
+  const bool refund_due = header.counters.reserved && index.leases.sweep_is_due(0);
+  if (!dead.empty() && if_lock_is_free([&] { reclaim(dead); })) dead_left_leases_ = true;
+  bool more = dead_left_leases_ || refund_due || header.needs_repair;
+  QuietCaller caller;
+  while (more && if_lock_is_free([&] { more = index.clear_up(); })) {
+    between_pieces(caller);
+  }
+  if (!more) dead_left_leases_ = false;
+}
+
+bool Engine::manage_memory() {
+  peak_arena_bytes_ = std::max(peak_arena_bytes_, header.arena.live_bytes);
+  if (coarse_now() >= next_arena_review_) {
+    const u64 needed = peak_arena_bytes_ + peak_arena_bytes_ / 4 + kArenaSlack;
+    peak_arena_bytes_ = 0;
+    next_arena_review_ = coarse_now() + kArenaReviewInterval;
+    QuietCaller caller;
+    try {
+      if (memory.arena_data().allocated_bytes() > needed && !lock_holder()) give_back_arena(caller);
+    } catch (const Error&) {  // the lock's holder is stopped
+    }
+  }
+  return memory.allocate_ahead();
+}
+
+void Engine::dismantle() {
+  const auto free_pages = [&] {
+    reclaim(dead_clients());
+    header.dismantled = true;
+    order_stores();
+    Dismantler(index).run();
+  };
+  // Behind a stopped holder of the lock, the pages stay until the last handle has gone.
+  for (int attempt = 0; attempt < kAttemptsToDismantle; ++attempt) {
+    if (if_lock_is_free(free_pages)) return;
+    nanosleep(&kBetweenAttempts, nullptr);
+  }
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,89 @@
+#include "storage/allocator.hpp"
+
+namespace shmreplay {
+namespace {
+
+Allocation& allocation_of(Memory& memory, Pool pool) {
+  return pool == kSlots ? memory.header.derived.slots : memory.header.derived.chunks;
+}
+
+EntrySet set_of(Memory& memory, Pool pool, Set set) {
+  return {pool == kSlots ? memory.slot_sets : memory.chunk_sets, set,
+          allocation_of(memory, pool).counts, memory.header.used[pool]};
+}
+
+}  // namespace
+
+Allocator::Allocator(Memory& memory, Pool pool)
+    : free(set_of(memory, pool, kFree)),
+      hollow(set_of(memory, pool, kHollow)),
+      memory_(memory),
+      pool_(pool),
+      cursor_(allocation_of(memory, pool).cursor),
+      used_(memory.header.used[pool]) {}
+
+u64 Allocator::entry_limit() const {
+  if (pool_ == kSlots) return memory_.limits[kSlots];
+  const u64 chunks = memory_.limits[kChunks] >> memory_.header.rows.chunk_bits;
+  return chunks - 1;  // the rows of chunk 0 have numbers too
+}
+
+u64 Allocator::room_to_grow() const {
+  const u64 entries = hollow.size() + entry_limit() - std::min(entry_limit(), used_);
+  return entry_bytes() ? std::min(entries, memory_.bytes_left() / entry_bytes()) : entries;
+}
+
+void Allocator::grow(u64 count, u64 gap) {
+  const u64 missing = count - std::min<u64>(count, free.size());
+  const u64 room = room_to_grow();
+  if (missing > room) {
+    const u64 bytes = missing * entry_bytes(), left = memory_.bytes_left();
+    if (bytes > left) throw Shortfall{Shortfall::Cause::over_max_bytes, pool_, left, bytes};
+    throw Shortfall{Shortfall::Cause::exhausted, pool_, 0, entry_limit()};
+  }
+  // The gap opens by a batch at most, so that a table which is filling takes nothing ahead.
+  const u64 with_gap = std::min({count + gap - free.size(), count, room});
+  const u64 added = memory_.header.cramped ? missing : with_gap;
+  if (added == 0) return;
+  if (hollow.size()) ask_for_hollow(added);
+  const Span span{static_cast<u32>(used_ + 1), static_cast<u32>(added)};
+  memory_.use_up_to(kRowBytes, span.last() * entry_bytes());
+  memory_.use_up_to(pool_, span.last());
+  free.add(span);
+  if (added == count) cursor_ = span.first;
+}
+
+void Allocator::ask_for_hollow(u64 count) const {
+  const u64 in_a_page = kHugePage / std::max<u64>(entry_bytes(), sizeof(Item) + sizeof(Order));
+  const u64 more = memory_.header.cramped ? 0 : std::min(in_a_page, room_to_grow() / 2);
+  const u64 wanted = std::min<u64>(std::max(count, more), hollow.size());
+  const u32 first = hollow.next(1), last = hollow.nth(static_cast<u32>(wanted - 1));
+  memory_.use_up_to(kRowBytes, last * entry_bytes());  // rows may have had another size
+  throw Shortfall{Shortfall::Cause::hollow, pool_, first, last, 0, memory_.header.give_backs};
+}
+
+void Allocator::refill(u64 first, u64 last) {
+  u32 entry = hollow.next(first);
+  while (entry && entry <= last) {
+    const Span span{entry, hollow.consecutive(entry, static_cast<u32>(last + 1 - entry))};
+    hollow.remove(span);
+    free.add(span);
+    entry = hollow.next(span.end());
+  }
+}
+
+void Allocator::hollow_out(u64 kept) {
+  const u64 kept_free = kept - std::min<u64>(kept, in_use());
+  if (kept_free >= free.size()) return;
+  const u32 first = free.nth(static_cast<u32>(kept_free));
+  const auto going = [&](u64 word) -> u64 {
+    if (word < first / 64) return 0;
+    const u64 bits = free.words()[word];
+    return word == first / 64 ? bits >> first % 64 << first % 64 : bits;
+  };
+  hollow.assign([&](u64 word) { return hollow.words()[word] | going(word); });
+  free.assign([&](u64 word) { return free.words()[word] & ~going(word); });
+  cursor_ = 1;
+}
+
+}  // namespace shmreplay

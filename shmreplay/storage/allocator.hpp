@@ -1,0 +1,65 @@
+#pragma once
+
+#include "storage/entry_set.hpp"
+#include "storage/memory.hpp"
+
+namespace shmreplay {
+
+// Hands out slots or chunks, in spans, going round their pool in the order of addresses. Where
+// entries come back in the order in which they went out, they form a ring, and a batch is one span.
+// Needs the table's lock.
+class Allocator {
+ public:
+  Allocator(Memory& memory, Pool pool);
+
+  u32 in_use() const { return static_cast<u32>(used_) - free.size() - hollow.size(); }
+  // The most that require() could find within the table's limits.
+  u64 room() const { return free.size() + room_to_grow(); }
+
+  // Throws Shortfall unless that many can be taken. Where there is room, it sees to it that `gap`
+  // more are free.
+  void require(u64 count, u64 gap = 0) {
+    if (free.size() < count + gap) grow(count, gap);
+  }
+  // Gives from 1 to `most` entries. require() comes first.
+  Span take(u32 most) {
+    u32 first = free.next(cursor_);
+    if (!first) first = free.next(1);
+    const Span span{first, most == 1 ? 1 : free.consecutive(first, most)};
+    free.remove(span);
+    cursor_ = span.end();
+    return span;
+  }
+  void give(Span span) {
+    if (free.size() == 0) cursor_ = span.first;  // which spares a search
+    free.add(span);
+  }
+
+  // Makes free entries hollow, the highest first, while more than `kept` entries are not.
+  void hollow_out(u64 kept);
+  // Makes those entries free that are still hollow. Their memory has been allocated again.
+  void refill(u64 first, u64 last);
+
+  // For repair: every entry is hollow but for those in in_use(w), for each word w.
+  template <class InUse>
+  void rebuild(InUse in_use) {
+    free.clear();
+    hollow.assign([&](u64 word) { return hollow.existing(word) & ~in_use(word); });
+  }
+
+  EntrySet free, hollow;
+
+ private:
+  u64 entry_bytes() const { return pool_ == memory_.row_owners() ? memory_.owner_bytes() : 0; }
+  u64 entry_limit() const;
+  u64 room_to_grow() const;
+  void grow(u64 count, u64 gap);
+  [[noreturn]] void ask_for_hollow(u64 count) const;
+
+  Memory& memory_;
+  const Pool pool_;
+  u32& cursor_;
+  const u64& used_;
+};
+
+}  // namespace shmreplay

@@ -1,0 +1,90 @@
+#include "storage/entry_set.hpp"
+
+namespace shmreplay {
+namespace {
+
+constexpr u64 kBlockEntries = u64{1} << SetArrays::kBlockBits;
+constexpr u64 kRegionEntries = u64{1} << SetArrays::kRegionBits;
+constexpr u64 kWordsInBlock = kBlockEntries / 64;
+constexpr u64 kBlocksInRegion = kRegionEntries / kBlockEntries;
+
+u32 count_bits(u64 bits) { return static_cast<u32>(__builtin_popcountll(bits)); }
+
+}  // namespace
+
+u32 EntrySet::search(u64 entry) const {
+  while (entry <= used_) {
+    if (regions_[entry / kRegionEntries].of[set_] == 0) {
+      entry = round_up(entry + 1, kRegionEntries);
+    } else if (blocks_[entry / kBlockEntries].of[set_] == 0) {
+      entry = round_up(entry + 1, kBlockEntries);
+    } else {
+      const u64 members = words_[entry / 64] >> entry % 64;
+      if (members) return static_cast<u32>(entry + lowest_bit(members));
+      entry = round_up(entry + 1, 64);
+    }
+  }
+  return 0;
+}
+
+u32 EntrySet::nth(u32 rank) const {
+  u64 region = 0;
+  while (rank >= regions_[region].of[set_]) rank -= regions_[region++].of[set_];
+  u64 block = region * kBlocksInRegion;
+  while (rank >= blocks_[block].of[set_]) rank -= blocks_[block++].of[set_];
+  for (u64 word = block * kWordsInBlock;; ++word) {
+    u64 bits = words_[word];
+    const u32 count = bits ? count_bits(bits) : 0;
+    if (rank < count) {
+      for (; rank; --rank) bits &= bits - 1;
+      return static_cast<u32>(64 * word + lowest_bit(bits));
+    }
+    rank -= count;
+  }
+}
+
+u32 EntrySet::count_block(u64 block) const {
+  const u64 end = std::min(word_count(), (block + 1) * kWordsInBlock);
+  u32 count = 0;
+  for (u64 word = block * kWordsInBlock; word < end; ++word) count += count_bits(words_[word]);
+  return count;
+}
+
+void EntrySet::recount() {
+  size_ = 0;
+  for (u64 region = 0; region <= used_ / kRegionEntries; ++region) regions_[region].of[set_] = 0;
+  for (u64 block = 0; block <= used_ / kBlockEntries; ++block) {
+    const u32 count = count_block(block);
+    blocks_[block].of[set_] = count;
+    regions_[block / kBlocksInRegion].of[set_] += count;
+    size_ += count;
+  }
+  crash_point();
+}
+
+u64 EntrySet::existing(u64 word) const {
+  u64 bits = ~u64{0};
+  if (word == 0) bits &= ~u64{1};
+  if (word == used_ / 64) bits &= ~u64{0} >> (63 - used_ % 64);
+  return bits;
+}
+
+bool EntrySet::audit() const {
+  std::vector<u32> by_region(used_ / kRegionEntries + 1);
+  u64 total = 0;
+  for (u64 block = 0; block <= used_ / kBlockEntries; ++block) {
+    const u32 count = count_block(block);
+    if (blocks_[block].of[set_] != count) return false;
+    by_region[block / kBlocksInRegion] += count;
+    total += count;
+  }
+  for (u64 region = 0; region < by_region.size(); ++region) {
+    if (regions_[region].of[set_] != by_region[region]) return false;
+  }
+  for (u64 word = 0; word < word_count(); ++word) {
+    if (words_[word] & ~existing(word)) return false;
+  }
+  return total == size_;
+}
+
+}  // namespace shmreplay
