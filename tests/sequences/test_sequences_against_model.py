@@ -135,11 +135,15 @@ class Program:
             assert keys == list(self.expected)[-info.max_size :]
         needed = [self.expected[key].steps for key in keys]
         assert stored_steps(self.handle) == len(set().union(*needed))
-        needed += [each.waiting() for driver in self.drivers for each in driver.models]
+        tails = [each.waiting() for driver in self.drivers for each in driver.models]
+        # Items that start at one step together hold all that the longest of them has covered.
+        starts = {min(steps) for steps in needed}
+        held = [item.steps for item in self.expected.values() if min(item.steps) in starts]
         used = usage(self.handle)
         # Each item or tail may start and end inside a chunk, and a tail may have one more ahead.
-        most_wasted = 3 * (used["chunk_rows"] - 1) * len(needed)
-        assert 0 <= used["rows_in_use"] - len(set().union(*needed)) <= most_wasted
+        wasted = 3 * (used["chunk_rows"] - 1) * len(needed + tails)
+        least, most = (len(set().union(*steps, *tails)) for steps in (needed, held))
+        assert least <= used["rows_in_use"] <= most + wasted
 
 
 def spoiled(data):
