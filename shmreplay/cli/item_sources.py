@@ -55,7 +55,7 @@ class LiveItems:
 
     def keys(self, newest: int | None = None) -> Array:
         """Lists all keys, or only so many of the newest, oldest first."""
-        return self._core.keys(targets.LOCK_TIMEOUT)[-(newest or 0) :]
+        return self._core.keys(targets.LOCK_TIMEOUT, limit=newest, newest=newest is not None)
 
     def priorities(self) -> tuple[Array, Array]:
         """Lists keys and their priorities, in no order, and takes no lock."""

@@ -56,7 +56,10 @@ def _choose(source: LiveItems | SavedItems, count: int, highest: bool) -> list[i
     """Returns the keys to show, in the order in which to show them."""
     if highest:
         keys, priorities = source.priorities()
-        keys = keys[np.argsort(priorities)[-count:]]
+        if count < len(keys):  # spares sorting those that are not shown
+            best = np.argpartition(priorities, -count)[-count:]
+            keys, priorities = keys[best], priorities[best]
+        keys = keys[np.argsort(priorities)]
     else:
         keys = source.keys(newest=min(count, LARGEST_COUNT))
     return list(keys[::-1].tolist())

@@ -11,7 +11,7 @@ from cli_support import error_of, run, run_json
 from support import make_table, usage
 
 import shmreplay
-from shmreplay import Episodes, Server, Spec, Transitions, Windows
+from shmreplay import Episodes, Server, Spec, Transitions, Windows, _core
 from shmreplay.cli import export, item_sources
 
 SIGNATURES = {
@@ -95,6 +95,19 @@ def test_peek_gives_the_newest_the_highest_or_those_asked_for(emptied):
     assert (item["key"], item["priority"], item["times_sampled"]) == (str(keys[4]), 8, 0)
     assert f"has the key {keys[0]}" in error_of("peek", "numbers", "-k", keys[0])
     assert "one of them" in error_of("peek", "numbers", "-k", keys[5], "--highest")
+
+
+def test_peek_lists_only_the_keys_that_it_shows(emptied, monkeypatch):
+    emptied("numbers").extend(np.arange(10))
+    list_keys, lengths = _core.Engine.keys, []
+
+    def keys(*arguments, **options):
+        listed = list_keys(*arguments, **options)
+        lengths.append(len(listed))
+        return listed
+
+    monkeypatch.setattr(_core.Engine, "keys", keys)
+    assert (values("numbers", "-n", 2), lengths) == ([{"": 9}, {"": 8}], [2])
 
 
 def test_an_empty_table_is_said_to_be_empty(server, tmp_path):
