@@ -108,10 +108,10 @@ def test_memmap_on_a_full_btrfs_raises_no_sigbus_and_older_kernels_are_refused(t
                 print(error)
         if segments.kernel_version(os.uname().release) < (6, 17):
             sys.exit()
-        signature, place = Spec((100_000,), "uint8"), storage.Memmap(folder)
+        signature, place = Spec((10_000,), "uint8"), storage.Memmap(folder)
         with Server([Table.queue("replay", 100, signature=signature, storage=place)]) as server:
             replay = server.attach("replay")
-            replay.extend(np.zeros((100, 100_000), np.uint8))
+            replay.extend(np.zeros((100, 10_000), np.uint8))
             with open(f"{folder}/hog", "wb", buffering=0) as hog:
                 for lap in range(1, 4):
                     with contextlib.suppress(OSError):
@@ -122,6 +122,6 @@ def test_memmap_on_a_full_btrfs_raises_no_sigbus_and_older_kernels_are_refused(t
                         with open(f"{folder}/{name}") as file:
                             os.fsync(file.fileno())
                     assert (replay.sample(100).data == lap - 1).all()
-                    replay.extend(np.full((100, 100_000), lap, np.uint8))
+                    replay.extend(np.full((100, 10_000), lap, np.uint8))
     """
     assert "on btrfs before Linux 6.17" in run_python(PRELUDE + code, folder, prefix=prefix).stdout

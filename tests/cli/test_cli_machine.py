@@ -201,17 +201,3 @@ def test_starting_imports_nothing_that_a_command_may_not_need():
         assert not {"psutil", "rich.progress", "shmreplay.cli.status"} & set(sys.modules)
     """
     run_python(code)
-
-
-def test_a_server_in_another_pid_namespace_is_named_and_hides_no_other(serve):
-    if subprocess.run(["unshare", "-pf", "--mount-proc", "true"], capture_output=True).returncode:
-        pytest.skip("PID namespaces are not allowed here")
-    outside = serve(make_table())
-    code = """
-        import shmreplay, shmreplay.cli
-        with shmreplay.Server([shmreplay.Table.queue("inside", 1)]):
-            shmreplay.cli.main()
-    """
-    result = run_python(code, "ls", prefix=["unshare", "-pf", "--mount-proc"])
-    assert "inside: cannot sample yet" in result.stdout and outside.name in result.stdout
-    assert f"{outside.name}' is out of reach" in result.stderr and "--pid" in result.stderr

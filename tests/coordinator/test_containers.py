@@ -65,3 +65,10 @@ def test_each_container_finds_its_own_table_and_takes_no_foreign_id_for_its_own(
         assert "is running, started by process 1 of another PID namespace" in refusal
         for job in (first, second):
             assert job(f"len(attach({table!r}))") == 0
+
+        # Named in full, a table is shared. Both its clients are process 1.
+        shared = f"{second_name}/{table}"
+        first(f"(handle := attach({shared!r})).insert(7)")
+        assert second(f"attach({table!r}).sample(1, timeout=0).data[0].item()") == 7
+        processes = json.loads(first(f"command('info', {shared!r}, '--json')"))["processes"]
+        assert {p["pid"]: p["command"] is not None for p in processes} == {1: True, -1: False}
