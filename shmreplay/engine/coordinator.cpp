@@ -25,6 +25,7 @@ class KeptBytes {
     u64 next = 0;
     for (const auto& [begin, end] : kept_) {
       segment_.deallocate(next, begin);
+      crash_point();
       next = std::max(next, end);
     }
     segment_.deallocate(next, segment_.size());

@@ -22,6 +22,7 @@ bool deallocate_hollow_pages(const Memory::Elements& array, const EntrySet& holl
     const u64 end = std::min(round_down(span_end, kHugePage), begin + kGivenBackAtOnce);
     if (begin < end) {
       array.segment.deallocate(begin, end);
+      crash_point();
       next = end;
       return true;
     }
@@ -67,6 +68,7 @@ void Engine::give_back_arena(Caller& caller) {
       ++header.give_backs;
       index.blobs.mark_hollow(pages, true);
       memory.arena_data().deallocate(pages.begin, pages.end);
+      crash_point();
       return true;
     }
     return false;
@@ -92,6 +94,7 @@ bool Engine::allocate_for(Caller& caller, const Shortfall& shortfall) {
     return memory.back_generously(pool, shortfall.last, shortfall.more);
   if (shortfall.cause != Shortfall::Cause::hollow) return false;
   if (!memory.back_again(pool, shortfall.first, shortfall.last)) return false;
+  crash_point();
   const Locked locked(*this, caller);
   if (header.give_backs != shortfall.give_backs) return true;  // the pages may be gone again
   if (pool == kArena) {

@@ -42,15 +42,15 @@ bool Engine::try_shape_rows(RowShape rows) {
   if (header.signature_bytes) return false;
   index.clear_up();
   Allocator& owners = index.row_owners();
-  if (owners.in_use()) {
-    // Items that describe themselves have a row each, but never look at it.
-    if (header.rows.bytes || memory.runs) return false;
-    memory.use_up_to(kRowBytes, header.used[kSlots] * rows.bytes);
-  }
+  if (owners.in_use() && (header.rows.bytes || memory.runs)) return false;
+  if (header.used[kRowBytes]) memory.forget_rows();  // those of a load that was abandoned
+  // Items that describe themselves have a row each, but never look at it.
+  if (owners.in_use()) memory.use_up_to(kRowBytes, header.used[kSlots] * rows.bytes);
   // Rows of the new size lie elsewhere, so their memory is allocated when they are next needed.
   ++header.give_backs;
   owners.hollow_out(0);
   header.rows = rows;
+  crash_point();
   return true;
 }
 

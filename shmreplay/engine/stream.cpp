@@ -304,7 +304,7 @@ void Stream::move_tails() {
   }
   index.blobs.release_queued();
   if (engine_.header.rows.chunk_bits < kLeastChunkBitsForRoomAhead) return;
-  if (engine_.header.cramped && short_of_room) return;
+  if (short_of_room && (engine_.header.cramped || !engine_.header.signature_bytes)) return;
   try {
     index.require_chunks(short_of_room);
   } catch (const Shortfall&) {
@@ -322,7 +322,7 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
   Index& index = engine_.index;
   size_t published = 0;
   bool stored = false;
-  keys.reserve(keys.size() + items_.size());
+  if (keys.size() + items_.size() > keys.capacity()) keys.reserve(2 * keys.size() + items_.size());
   const auto publish_admitted = [&](u64 claims_ahead) {
     size_t count;
     const Need need = wait_for_items(caller, items_.size() - published, claims_ahead, count);

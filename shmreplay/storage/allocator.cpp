@@ -67,6 +67,7 @@ void Allocator::refill(u64 first, u64 last) {
   while (entry && entry <= last) {
     const Span span{entry, hollow.consecutive(entry, static_cast<u32>(last + 1 - entry))};
     hollow.remove(span);
+    crash_point();
     free.add(span);
     entry = hollow.next(span.end());
   }

@@ -119,6 +119,14 @@ void Memory::refuse(Pool pool, u64 entry) const {
   throw Shortfall{Shortfall::Cause::unbacked, pool, 0, entry};
 }
 
+void Memory::forget_rows() {
+  header.rows = {};
+  order_stores();
+  header.backed[kRowBytes] = 0;
+  order_stores();
+  header.used[kRowBytes] = 0;
+}
+
 u64 Memory::bytes_left() const {
   const Allocation& owners = runs ? header.derived.chunks : header.derived.slots;
   const u64 solid_owners = header.used[row_owners()] - owners.counts.of[kHollow];
@@ -152,7 +160,7 @@ bool Memory::back(Pool pool, u64 entry) {
   // In steps, so that other processes can use the first entries while the last are being backed.
   const u64 step = std::max<u64>(1, entries_in(pool, 4 * kHugePage));
   while (header.backed[pool] < entry) {
-    const u64 backed = header.backed[pool];
+    u64 backed = header.backed[pool];
     const u64 goal = std::min(entry, backed + step);
     if (pool == kSlots && !back(kLeases, leases_for(goal))) return false;
     const std::vector<Extent> before = extents(pool, backed), after = extents(pool, goal);
@@ -162,7 +170,8 @@ bool Memory::back(Pool pool, u64 entry) {
         return false;
     }
     crash_point();
-    raise_to(header.backed[pool], goal);
+    // Others may have raised the mark meanwhile, or forget_rows() lowered it.
+    if (goal > backed) header.backed[pool].compare_exchange_strong(backed, goal);
   }
   return true;
 }

@@ -65,7 +65,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
 
   // Under the lock. Throws Shortfall unless the pool can be used up to that entry.
   void require_entry(Pool pool, u64 entry) const {
-    if (entry > exposed_[pool].load(std::memory_order_relaxed)) refuse(pool, entry);
+    if (entry > std::min<u64>(exposed_[pool], header.backed[pool])) refuse(pool, entry);
   }
   // The same, and counts the entry as used.
   void use_up_to(Pool pool, u64 entry) {
@@ -74,6 +74,9 @@ class Memory : private std::array<Segment, 3>, public Arrays {
     header.used[pool] = entry;
     order_stores();  // repair looks no further than `used`
   }
+  // Under the lock, before rows change their shape. Pages may have been given back anywhere, and
+  // hollow entries will no longer tell where, so none of the rows' bytes counts as allocated.
+  void forget_rows();
   // What max_bytes leaves, beside the arena and the rows that are not hollow.
   u64 bytes_left() const;
 
