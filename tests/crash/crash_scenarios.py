@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from crash_walk import Scenario, fork, fresh_table, handle_of, was_killed
-from support import make_table
+from support import NUMBER, make_table
 
 from shmreplay import (
     DeadlineExceededError,
@@ -23,6 +23,7 @@ from shmreplay import (
     selectors,
     storage,
 )
+from shmreplay.checkpoint import loading
 
 SCENARIOS = {}
 
@@ -105,11 +106,21 @@ def extend_long_rows(handle, count):
     yield
 
 
-@scenario(small_table(max_size=200, sampler=PRIORITIZED), batch=280, stride=3)
-def extend_past_one_transaction(handle, count):
+@scenario(small_table(max_size=200, sampler=PRIORITIZED), batch=280, prefixes=(256,))
+def extend_in_pieces(handle, count):
     fill(handle, 100)
     yield
     handle.extend(items(900, count))
+    yield
+
+
+@scenario(small_table(max_size=5), "_short_rows")
+@scenario(small_table(LONG, max_size=5), "_long_rows")
+def publish_several_spans(handle):
+    keys = fill(handle, 5)
+    handle.delete(keys[::2])
+    yield
+    handle.extend(items(9, 4, handle.signature.shape[0]))
     yield
 
 
@@ -154,7 +165,7 @@ def sample(handle):
     yield
 
 
-@scenario(small_table(sampler=PRIORITIZED), batch=270, stride=23)
+@scenario(small_table(sampler=PRIORITIZED), batch=270, prefixes=(256,), stride=23)
 def sample_past_one_transaction(handle, count):
     fill(handle)
     yield
@@ -181,6 +192,18 @@ def sample_from_a_queue(handle):
     handle.sample(2)
     yield
     handle.insert(item(9))
+    yield
+
+
+@scenario(Table.queue("queue", 300, signature=SHORT), batch=270, prefixes=(256,), stride=13)
+def drain_a_queue_in_spans(handle, count):
+    keys = fill(handle, 300)
+    handle.sample(20)
+    handle.extend(items(900, 20))
+    handle.delete(keys[[30, 100]])
+    yield
+    handle.sample(count)
+    handle.keys()  # applies the released pins, which frees the slots
     yield
 
 
@@ -264,7 +287,7 @@ def delete(handle, count):
     yield
 
 
-@scenario(small_table(max_size=300), batch=270, stride=61)
+@scenario(small_table(max_size=300), batch=270, prefixes=(256,), stride=97)
 def delete_past_one_transaction(handle, count):
     keys = fill(handle, 300)
     yield
@@ -273,7 +296,7 @@ def delete_past_one_transaction(handle, count):
 
 
 @scenario(small_table(sampler=PRIORITIZED))
-@scenario(small_table(max_size=270), "_past_one_transaction")
+@scenario(small_table(max_size=270), "_several_spans")
 def finish_and_reset(handle):
     fill(handle, handle.info.max_size)
     yield
@@ -281,6 +304,55 @@ def finish_and_reset(handle):
     yield
     handle.reset()
     yield
+
+
+# Giving memory back, and taking it again.
+
+MEBIBYTE = 1 << 17  # in elements
+
+
+def keeper_of_a_large_item(handle):
+    """Its item lies between pages that go. Afterwards it takes whatever the victim left."""
+    keys = handle.extend(list(items(1, 7, MEBIBYTE)))
+    handle.update_priorities(keys[:1], [2.0])
+    [borrowed] = handle.borrow(1)
+    yield
+    handle.extend(list(items(20, 2, MEBIBYTE)))
+    assert (borrowed.data == item(1, MEBIBYTE)).all()
+
+
+def data_bytes(handle):
+    usage = handle._attached().core.usage()
+    return usage["rows_bytes"] + usage["arena_bytes"]
+
+
+def reset_gives_memory_back(handle):
+    before = data_bytes(handle)
+    yield
+    handle.reset()
+    assert data_bytes(handle) < before
+    yield
+
+
+def insert_takes_memory_again(handle):
+    handle.reset()
+    handle.extend(list(items(8, 2, MEBIBYTE)))
+    before = data_bytes(handle)
+    yield
+    for number in (10, 11):
+        handle.insert(item(number, MEBIBYTE))
+        yield
+    assert data_bytes(handle) > before
+
+
+LARGE_TABLES = {
+    suffix: small_table(Spec((length,), "int64"), 7, sampler=SELECTORS["max_heap"])
+    for suffix, length in {"_rows": MEBIBYTE, "_blobs": None}.items()
+}
+for suffix, table in LARGE_TABLES.items():
+    stride = 7 if suffix == "_blobs" else 1
+    for act in (reset_gives_memory_back, insert_takes_memory_again):
+        scenario(table, suffix, bystander=keeper_of_a_large_item, stride=stride)(act)
 
 
 # The arena.
@@ -398,8 +470,115 @@ def open_a_stream_beside_another(handle):
     yield
 
 
-@scenario(small_table(max_size=2, items=Episodes()), stride=7)
-def stream_past_one_transaction(handle):
+def chunked_table(signature=SHORT, **changes):
+    """Its chunks have 8 rows, which is enough for streams to take room ahead."""
+    return small_table(signature, max_size=128, **changes)
+
+
+def chunks_in_use(handle):
+    usage = handle._attached().core.usage()
+    assert usage["chunk_rows"] == 8
+    return usage["rows_in_use"] // 8
+
+
+def vector_steps(first, count):
+    return items(first, 2 * count).reshape(count, 2, 3)
+
+
+@scenario(chunked_table(items=Windows(3)), repairs=True)
+def stream_across_chunks(handle):
+    writer = handle.stream(2)
+    writer.extend(vector_steps(1, 70))  # which fills the table
+    before = chunks_in_use(handle)
+    yield
+    writer.append(items(200, 2))
+    assert chunks_in_use(handle) == before + 2  # room for the step after the next
+    yield
+    for first in (202, 204, 206):
+        writer.append(items(first, 2))
+        yield
+    assert chunks_in_use(handle) == before + 1  # one went with its last window
+
+
+@scenario(
+    chunked_table(
+        {"observation": SHORT, "action": Spec((), "int64")},
+        items=Transitions(2, 0.5, frame_stack=2),
+    )
+)
+def stream_final_observations(handle):
+    writer = handle.stream(2, autoreset="same_step")
+    writer.start(items(1, 2))
+    going_on = [False, False]
+    for number in range(5):
+        writer.step([number, -number], [1.0, 2.0], items(10 + 2 * number, 2), going_on, going_on)
+    assert chunks_in_use(handle) == 2
+    yield
+    finals = items(50, 2)
+    writer.step([5, 6], [3.0, 4.0], items(30, 2), [True, False], going_on, final_observation=finals)
+    yield
+    writer.step([7, 8], [5.0, 6.0], items(32, 2), going_on, [False, True], final_observation=finals)
+    yield
+
+
+@scenario(chunked_table(items=Windows(2)))
+def resume_an_unfilled_chunk(handle):
+    writer = handle.stream()
+    writer.extend(items(1, 3))
+    yield
+    writer.close()
+    yield
+    writer = handle.stream()
+    yield
+    writer.extend(items(10, 2))
+    assert chunks_in_use(handle) == 1
+    yield
+
+
+@scenario(small_table(VARIABLE, items=Windows(2), storage=storage.SharedMemory(64 << 10)))
+def refused_write_gives_room_back(handle):
+    writer = handle.stream()
+    writer.append(item(1, 5000))
+    core = handle._attached().core
+    before = core.usage()
+    yield
+    with contextlib.suppress(OutOfSpaceError):
+        writer.extend([item(2, 5000)])
+    assert (len(handle), core.usage()["rows_in_use"]) == (0, before["rows_in_use"])
+    yield
+    writer.append(item(3, 5))
+    yield
+
+
+@scenario(
+    small_table(Spec((32,), "int64"), 2, items=Windows(2), storage=storage.SharedMemory(64 << 10)),
+    batch=10,
+    prefixes=(4, 8),
+    stride=3,
+)
+def stream_in_pieces(handle, count):
+    writer = handle.stream()
+    yield
+    writer.extend(items(1, count, 32))
+    yield
+
+
+@scenario(
+    small_table(items=Windows(1), remover=SELECTORS["min_heap"]),
+    batch=430,
+    prefixes=(410,),
+    stride=499,
+)
+def publish_past_one_transaction(handle, count):
+    writer = handle.stream()
+    writer.extend(items(1, 4))
+    yield
+    writer.extend(items(5, count))
+    yield
+
+
+@scenario(small_table(max_size=2, items=Episodes()), stride=29)
+def stream_a_long_episode(handle):
     writer = handle.stream()
     for first in (0, 200):
         writer.extend(items(first, 140))
@@ -451,7 +630,8 @@ SAVED_TABLES = {
     "_rows": small_table(max_size=3, sampler=SELECTORS["without_replacement"]),
     "_blobs": small_table(VARIABLE, max_size=2, remover=SELECTORS["min_heap"]),
     "_windows": small_table(max_size=2, items=Windows(2)),
-    "_past_one_transaction": small_table(max_size=270),
+    "_chunks": chunked_table(items=Windows(2)),
+    "_several_leases": small_table(max_size=270),
 }
 
 
@@ -467,27 +647,35 @@ def populate(handle, first):
 
 @functools.cache
 def checkpoint(suffix):
-    handle = handle_of(fresh_table(SAVED_TABLES[suffix], first_key=1 << 40))
-    populate(handle, 500)
+    if suffix == "_large":
+        handle = handle_of(fresh_table(LARGE_TABLES["_rows"], first_key=1 << 40))
+        handle.insert(item(500, MEBIBYTE))
+    else:
+        handle = handle_of(fresh_table(SAVED_TABLES[suffix], first_key=1 << 40))
+        populate(handle, 500)
     handle.save(path := Path(FOLDER().name) / suffix)
     return path
+
+
+def keeper_of(suffix):
+    def keeper(handle):
+        checkpoint(suffix)  # in the helper, so that every victim inherits it
+        yield
+
+    return keeper
 
 
 def checkpoint_scenarios(suffix, table):
     stride = 5 if table.info.max_size > 100 else 1
 
-    def keeper(handle):
-        checkpoint(suffix)  # in the helper, so that every victim inherits it
-        yield
-
-    @scenario(table, suffix, bystander=keeper, stride=stride, repairs=suffix == "_rows")
+    @scenario(table, suffix, bystander=keeper_of(suffix), stride=stride, repairs=suffix == "_rows")
     def load(handle):
         populate(handle, 1)
         yield
         handle.load(checkpoint(suffix))
         yield
 
-    @scenario(table, suffix, stride=min(stride, 13))
+    @scenario(table, suffix, stride=stride)
     def snapshot_while_evicting(handle):
         populate(handle, 1)
         yield
@@ -501,3 +689,63 @@ def checkpoint_scenarios(suffix, table):
 
 for suffix, table in SAVED_TABLES.items():
     checkpoint_scenarios(suffix, table)
+
+
+@scenario(small_table("infer", 3), bystander=keeper_of("_rows"))
+def load_an_inferred_signature(handle):
+    yield
+    handle.load(checkpoint("_rows"))
+    yield
+
+
+def later_writer(handle):
+    """Wherever the load was killed, rows of another shape can take the place of its own."""
+    checkpoint("_rows")
+    checkpoint("_large")
+    yield
+    handle.insert(item(9, 5), timeout=0)
+
+
+@scenario(small_table("infer", 3), bystander=later_writer)
+def abandon_an_inferred_signature(handle):
+    def give_up(done, total):
+        raise InterruptedError
+
+    yield
+    with contextlib.suppress(InterruptedError):
+        loading.load(handle._attached(), checkpoint("_rows"), progress=give_up)
+    yield
+    with contextlib.suppress(InterruptedError):
+        loading.load(handle._attached(), checkpoint("_large"), progress=give_up)
+    yield
+
+
+@scenario(
+    small_table(max_size=1, remover=SELECTORS["min_heap"]),
+    bystander=keeper_of("_rows"),
+    repairs=True,
+)
+def load_above_max_size(handle):
+    fill(handle, 1)
+    yield
+    handle.load(checkpoint("_rows"))
+    yield
+
+
+@scenario(LARGE_TABLES["_rows"], bystander=keeper_of("_large"), stride=3)
+def load_gives_memory_back(handle):
+    handle.extend(items(1, 6, MEBIBYTE))
+    before = data_bytes(handle)
+    yield
+    handle.load(checkpoint("_large"))
+    assert data_bytes(handle) < before
+    yield
+
+
+@scenario(small_table(NUMBER, max_size=33_000), stride=211)
+def list_in_pieces(handle):
+    handle.extend(np.arange(33_000))
+    yield
+    handle.keys()
+    _core.Snapshot(handle._attached().core, None)
+    yield

@@ -6,7 +6,8 @@ import signal
 import time
 
 import numpy as np
-from crash_scenarios import LONG, SHORT, VARIABLE, item, items, small_table
+import pytest
+from crash_scenarios import LARGE_TABLES, LONG, MEBIBYTE, SHORT, VARIABLE, item, items, small_table
 from crash_walk import (
     assert_nothing_leaked,
     fork,
@@ -16,7 +17,7 @@ from crash_walk import (
 )
 from support import wait_until
 
-from shmreplay import Table, Windows, _core
+from shmreplay import ServerStoppedError, Table, Windows, _core
 
 
 def assert_whole(values):
@@ -118,6 +119,31 @@ def kill_the_waker_at_each_point():
         core.reap()
         assert_nothing_leaked(core)
         if not killed:
+            return point - 1
+
+
+def kill_the_dismantler_at_each_point(name):
+    """A stopped server frees all but a borrowed item. Returns the number of kills."""
+    for point in itertools.count(1):
+        attachment = fresh_table(LARGE_TABLES[name])
+        core, handle = attachment.core, handle_of(attachment)
+        keys = handle.extend(list(items(1, 5, MEBIBYTE)))
+        handle.update_priorities(keys[2:3], [2.0])
+        [borrowed] = handle.borrow(1)
+
+        def dismantler(core=core, point=point):
+            core.enter()
+            core.stop()
+            _core.signal_at_point(point, signal.SIGKILL)
+            core.dismantle()
+
+        killed = was_killed(fork(dismantler))
+        assert (borrowed.data == item(3, MEBIBYTE)).all()
+        with pytest.raises(ServerStoppedError):
+            handle.sample(1)
+        if not killed:
+            usage = core.usage()
+            assert usage["rows_bytes"] + usage["arena_bytes"] <= 2 << 20
             return point - 1
 
 

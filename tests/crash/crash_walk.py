@@ -35,10 +35,12 @@ class Scenario:
     """Prepares until its first yield. What lies between two yields must be all or nothing."""
     batch: int = 0
     """If set, `act` takes this as the size of its last call, of which a prefix may go in."""
+    prefixes: tuple[int, ...] = ()
+    """If given, the only prefixes that a kill may leave. The walk must meet each of them."""
     bystander: Callable[[TableHandle], Iterator[None]] | None = None
     """Runs in a process that survives: up to its yield before the victim, and on after it."""
     stride: int = 1
-    """Above 1 for calls that span transactions, which have thousands of points."""
+    """Above 1 for calls that have many points. Those at which the outcome changes are still met."""
     repairs: bool = False
     """Whether an ordinary run also walks the points of repair."""
 
@@ -159,7 +161,8 @@ def contents(attachment):
     fields = _core.Snapshot(core, PATIENCE).fields()
     del fields["tie_rank"]  # a killed update may have changed a priority and not its rank
     data = handle_of(attachment).get(fields["key"]).data if len(fields["key"]) else None
-    return plain(fields | core.counters() | {"data": data, "finished": core.finished()})
+    state = {"data": data, "finished": core.finished(), "signature": core.signature()}
+    return plain(fields | core.counters() | state)
 
 
 def plain(value):
@@ -189,23 +192,39 @@ class Walk:
         done = trial.acknowledged
         allowed = [{"steps": done}, {"steps": min(done + 1, self.steps)}]
         if done == self.steps - 1:
-            allowed += [{"batch": size} for size in reversed(range(1, self.scenario.batch))]
+            sizes = self.scenario.prefixes or reversed(range(1, self.scenario.batch))
+            allowed += [{"batch": size} for size in sizes]
         for limits in allowed:
             if self.outcome_of(**limits) == found:
                 return limits
         raise AssertionError(
-            f"killed at {place}, after {done} steps, it left what no whole call does:\n{found}\n"
-            f"The last acknowledged step left:\n{self.outcome_of(steps=done)}"
+            f"killed at {place}, after {done} steps, it left what no whole call does:\n"
+            f"{found!s:.5000}\n"
+            f"The last acknowledged step left:\n{self.outcome_of(steps=done)!s:.5000}"
         )
 
     def kill_the_caller(self):
         """Returns the outcome at each point."""
-        outcomes = {}
-        for point in itertools.count(1, self.scenario.stride):
+        outcomes = {}  # None for a point beyond the last
+
+        def kill_at(point):
             trial = Trial(self.scenario, self.arm, point)
-            if not trial.killed:
-                return outcomes
-            outcomes[point] = self.check(trial, f"point {point}")
+            outcomes[point] = self.check(trial, f"point {point}") if trial.killed else None
+
+        def bisect(low, high):
+            if low + 1 < high and outcomes[low] != outcomes[high]:
+                middle = (low + high) // 2
+                kill_at(middle)
+                bisect(low, middle)
+                bisect(middle, high)
+
+        for point in itertools.count(1, self.scenario.stride):
+            kill_at(point)
+            if outcomes[point] is None:
+                break
+        for low, high in itertools.pairwise(list(outcomes)):
+            bisect(low, high)
+        return {point: outcomes[point] for point in sorted(outcomes) if outcomes[point]}
 
     def kill_the_repairer(self, point, outcome):
         """Returns how many points the repairer had. Its death must not change the outcome."""
@@ -221,6 +240,8 @@ def walk(scenario, arm=kill_at_crash_point, every_repair=False):
     """Returns how many callers and how many repairers were killed."""
     walker = Walk(scenario, arm)
     outcomes = walker.kill_the_caller()
+    for size in scenario.prefixes:
+        assert {"batch": size} in outcomes.values(), f"no kill left a prefix of {size}"
     points = list(outcomes) if every_repair else []
     if scenario.repairs and not every_repair:
         # Repair has most to undo just before a call takes effect, and most to finish just after.

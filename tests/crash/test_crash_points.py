@@ -82,5 +82,10 @@ def test_a_waiter_gets_the_item_of_an_insert_that_died_before_waking_it(helpers)
     assert helpers(crash_stops.kill_the_waker_at_each_point).result() >= 10
 
 
+@pytest.mark.parametrize("table", crash_scenarios.LARGE_TABLES)
+def test_a_view_outlasts_a_kill_while_a_stopped_server_frees_its_pages(helpers, table):
+    assert helpers(crash_stops.kill_the_dismantler_at_each_point, table).result() >= 5
+
+
 def test_the_release_build_has_no_crash_points():
     assert not hasattr(_core, "signal_at_point")
