@@ -1,7 +1,8 @@
 """Kills and stops busy clients at random, and checks every promise of docs/crash-safety.md.
 
 Each round puts ten workers on the tables of one kind of item, sends them signals, and then checks
-the tables at rest. The seed fixes the choices made, not the instructions at which signals land.
+the tables at rest. Half of the kills are followed at once by process_mrelease, as earlyoom's are.
+The seed fixes the choices made, not the instructions at which signals land.
 """
 
 import argparse
@@ -18,13 +19,13 @@ import time
 import traceback
 from pathlib import Path
 
+import memory_release
 from soak_kinds import KINDS, Fault, ids_of
 from soak_workers import LARGEST_BATCH, SEATS, Book, Worker
 
 from shmreplay import Server, Table, rate_limiters, selectors
 from shmreplay.checkpointers import DefaultCheckpointer
 
-RING_SIZE, QUEUE_SIZE = 48, 32
 RING_SELECTORS = [
     (selectors.Prioritized(0.6), selectors.Fifo()),
     (selectors.Uniform(), selectors.MinHeap()),
@@ -34,12 +35,20 @@ RING_SELECTORS = [
 
 def make_tables(kinds):
     tables = []
-    for name, (sampler, remover) in zip(kinds, itertools.cycle(RING_SELECTORS)):
-        shape = {"signature": KINDS[name].signature, "items": KINDS[name].items}
+    selectors_of = dict(zip(KINDS, itertools.cycle(RING_SELECTORS)))
+    for name in kinds:
+        kind = KINDS[name]
+        shape = {"signature": kind.signature, "items": kind.items}
         tables += [
-            Table(f"{name}-ring", sampler, remover, RING_SIZE, rate_limiters.MinSize(1), **shape),
-            Table.queue(f"{name}-kept", QUEUE_SIZE, **shape),
-            Table.queue(f"{name}-queue", QUEUE_SIZE, **shape),
+            Table(
+                f"{name}-ring",
+                *selectors_of[name],
+                kind.ring_size,
+                rate_limiters.MinSize(1),
+                **shape,
+            ),
+            Table.queue(f"{name}-kept", kind.queue_size, **shape),
+            Table.queue(f"{name}-queue", kind.queue_size, **shape),
         ]
     return tables
 
@@ -57,6 +66,7 @@ class Round:
         self._book = Book(soak.figures["rounds"], len(SEATS))
         self._pids = {}
         self._consumers_killed = 0
+        self._ring_bytes = 0
 
     def run(self, kills):
         goal = self._figures["kills"] + kills
@@ -87,6 +97,8 @@ class Round:
             return
         try:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+            # Otherwise a victim that SIGKILL wakes would take the core from its killer.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             handle = self._handles[role]
             worker = Worker(self._kind, handle, self._book, seat, own_random, self._path)
             while os.getppid() == supervisor:
@@ -149,7 +161,11 @@ class Round:
         """A moment apart, so that a later one can be hit while it repairs after an earlier."""
         for seat in seats:
             self._require_no_failure()
-            os.kill(self._pids[seat], signal.SIGKILL)
+            if self._random.random() < 0.5 and self._soak.releases_memory:
+                released = memory_release.kill_and_release(self._pids[seat])
+                self._figures["victims whose memory was released first"] += released
+            else:
+                os.kill(self._pids[seat], signal.SIGKILL)
             time.sleep(self._random.random() * 0.0005)
         for seat in seats:
             code = os.waitstatus_to_exitcode(os.waitpid(self._pids.pop(seat), 0)[1])
@@ -157,7 +173,14 @@ class Round:
                 raise Fault(f"{self._name(seat)} failed, and ended with {code}")
             self._figures["kills"] += 1
             self._consumers_killed += SEATS[seat][1] is Worker.consume
+        self._watch_memory()
         return seats
+
+    def _watch_memory(self):
+        usage = core_of(self._handles["ring"]).usage()
+        ring_bytes = usage["rows_bytes"] + usage["arena_bytes"]
+        self._figures["times that a ring had given memory back"] += ring_bytes < self._ring_bytes
+        self._ring_bytes = ring_bytes
 
     def _name(self, seat):
         return f"the worker in seat {seat} ({SEATS[seat][1].__name__} on {SEATS[seat][0]})"
@@ -222,7 +245,8 @@ class Round:
     def _require_empty(self, handle):
         core = core_of(handle)
         usage = core.usage()
-        if usage["rows_in_use"] or usage["arena_live_bytes"] or not core.can_insert(QUEUE_SIZE):
+        has_room = core.can_insert(self._kind.queue_size)
+        if usage["rows_in_use"] or usage["arena_live_bytes"] or not has_room:
             raise Fault(f"a leak: {handle} is empty, with {usage} and {core.counters()}")
 
 
@@ -231,6 +255,7 @@ class Soak:
         self.folder, self.patience, self._kinds = Path(folder), patience, kinds
         self.random = random.Random(seed)
         self.figures = collections.Counter()
+        self.releases_memory = memory_release.is_supported()
 
     def run(self, kills, seconds, kills_per_round):
         began = time.monotonic()
@@ -269,7 +294,14 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--patience", type=float, default=30, help="seconds that count as a hang")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
+    parser.add_argument(
+        "--one-core", action="store_true", help="so that no victim exits before its memory has gone"
+    )
     options = parser.parse_args()
+    if options.one_core:
+        memory_release.keep_to_one_core()
+    if not memory_release.is_supported():
+        print("This system has no process_mrelease, so all kills are plain.", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="shmreplay-soak-") as folder:
         soak = Soak(folder, list(dict.fromkeys(options.kinds)), options.seed, options.patience)
         try:

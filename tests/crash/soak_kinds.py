@@ -25,9 +25,13 @@ def require_equal(found, expected):
         raise Fault(f"a torn item: read {found}, where {expected} was written")
 
 
-class Rows:
+class Kind:
     items = None
+    ring_size, queue_size = 48, 32
+    most_ids = 12  # in one turn of a writer
 
+
+class Rows(Kind):
     def __init__(self, length):
         self.length = length
         self.signature = Spec((length,), "int64")
@@ -48,8 +52,14 @@ class Rows:
         return item[0]
 
 
-class Blobs:
-    items = None
+class BulkRows(Rows):
+    """An extend goes in pieces, each of which is copied outside the lock."""
+
+    ring_size, queue_size = 600, 512
+    most_ids = 400
+
+
+class Blobs(Kind):
     signature = Spec((None,), "int64")
 
     @staticmethod
@@ -66,7 +76,13 @@ class Blobs:
         return item[0]
 
 
-class WindowsOfBlobs:
+class LargeBlobs(Blobs):
+    @staticmethod
+    def blob(number):
+        return values(number, 1 + (number * 7919 % 251) ** 2)
+
+
+class WindowsOfBlobs(Kind):
     """A window's id is that of its first step."""
 
     items = Windows(3)
@@ -85,7 +101,28 @@ class WindowsOfBlobs:
         return item[0][0]
 
 
-class WholeEpisodes:
+class VectorWindows(Kind):
+    """Three environments take their ids in turn. Chunks have 8 rows, so room is taken ahead."""
+
+    items = Windows(3)
+    signature = Spec((4,), "int64")
+    ring_size = queue_size = 128
+    most_ids = 90
+
+    def write(self, handle, ids, random):
+        steps = values(ids[: len(ids) // 3 * 3], 4).reshape(-1, 3, 4)
+        together = random.randrange(len(steps)) + 1
+        with handle.stream(3) as stream:
+            yield len(stream.extend(steps[:together]))
+            for step in steps[together:]:
+                yield len(stream.append(step, random.random()))
+
+    def id_of(self, item):
+        require_equal(item, values(item[0, 0] + np.arange(0, 9, 3), 4))
+        return item[0, 0]
+
+
+class WholeEpisodes(Kind):
     """Each step holds its id, and how many steps are left."""
 
     items = Episodes()
@@ -104,7 +141,7 @@ class WholeEpisodes:
         return item[0, 0]
 
 
-class StackedTransitions:
+class StackedTransitions(Kind):
     """Every reward is 1, so their sum is the number of steps to the next observation."""
 
     items = Transitions(n_step=2, discount=1.0, frame_stack=2, frame_padding="zero")
@@ -135,6 +172,11 @@ KINDS = {
     "windows": WindowsOfBlobs(),
     "episodes": WholeEpisodes(),
     "transitions": StackedTransitions(),
+    "vectors": VectorWindows(),
+    "bulk": BulkRows(64),
+    # A ring of either spans huge pages, which a reset or a load gives back.
+    "large": Rows(16_384),
+    "large-blobs": LargeBlobs(),
 }
 
 

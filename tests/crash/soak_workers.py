@@ -15,7 +15,7 @@ import time
 import numpy as np
 from soak_kinds import Fault, ids_of
 
-IDS_PER_SEAT = 1 << 20
+IDS_PER_SEAT = 1 << 24
 LARGEST_BATCH = 4
 
 
@@ -63,7 +63,7 @@ class Worker:
         self._seat, self._random, self._path = seat, random, path
 
     def write(self):
-        ids = self._book.new_ids(self._seat, self._random.randint(3, 12))
+        ids = self._book.new_ids(self._seat, self._random.randint(3, self._kind.most_ids))
         for count in self._kind.write(self._handle, ids, self._random):
             self._book.acknowledge(ids[:count])
             ids = ids[count:]

@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import memory_release
 import pytest
+from soak_kinds import KINDS
 
 SOAK = Path(__file__).with_name("soak.py")
 
@@ -51,12 +53,24 @@ soak.main()
 """
 
 
-def test_random_kills_and_stops_break_no_promise(tmp_path):
-    arguments = ["--kills", "120", "--kills-per-round", "20", "--json", tmp_path / "figures"]
-    subprocess.run([sys.executable, SOAK, *arguments], check=True)
-    figures = json.loads((tmp_path / "figures").read_text())
-    assert (figures["kills"], figures["rounds"]) == (120, 6)
+def soak(folder, rounds, *arguments):
+    kills = ["--kills", str(16 * rounds), "--kills-per-round", "16"]
+    command = [sys.executable, SOAK, *kills, "--json", folder / "figures", *arguments]
+    subprocess.run(command, check=True)
+    figures = json.loads((folder / "figures").read_text())
+    assert (figures["kills"], figures["rounds"]) == (16 * rounds, rounds)
     assert figures["acknowledged items traced one by one"] > 0
+    return figures
+
+
+def test_random_kills_and_stops_break_no_promise(tmp_path):
+    soak(tmp_path, len(KINDS))
+
+
+@pytest.mark.skipif(not memory_release.is_supported(), reason="needs process_mrelease")
+def test_nor_do_kills_that_release_memory_on_one_core(tmp_path):
+    figures = soak(tmp_path, 3, "--one-core", "--kinds", "short", "vectors", "bulk")
+    assert figures["victims whose memory was released first"] > 0
 
 
 @pytest.mark.parametrize("complaint", SABOTAGE)
