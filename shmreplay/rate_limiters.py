@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import ClassVar
 
@@ -15,7 +16,8 @@ __all__ = ["MinSize", "Queue", "RateLimiter", "SampleToInsertRatio", "Stack"]
 class RateLimiter:
     """Makes calls wait so that `inserts * samples_per_insert - samples` stays within bounds.
 
-    A limiter has no state of its own, so one object can serve any number of tables.
+    A limiter has no state of its own, so one object can serve any number of tables. A range below
+    `samples_per_insert + 1` can make both sides wait until items are deleted, and is warned of.
 
     Args:
         samples_per_insert: How many samples each insert pays for.
@@ -51,6 +53,21 @@ class RateLimiter:
         if config.min_diff > config.max_diff:
             raise ValueError(f"min_diff ({min_diff}) must not be above max_diff ({max_diff})")
         self._config = config
+        self._check_range()
+
+    def _check_range(self) -> None:
+        """Warns of a range that can block both sides. It is legal, since a delete ends the wait."""
+        rate, _, low, high, _ = self._config
+        if rate.is_integer():  # then the difference is a whole number too
+            is_narrow = math.floor(high) - math.ceil(low) < rate
+        else:
+            is_narrow = high - low < rate + 1
+        if is_narrow:
+            logger().warning(
+                "between min_diff %s and max_diff %s, inserts and samples can block each other "
+                "until items are deleted; make the range at least %s",
+                *(low, high, rate + 1),
+            )
 
     def __repr__(self) -> str:
         fields = self._config._asdict()
@@ -116,11 +133,6 @@ class SampleToInsertRatio(RateLimiter):
                 raise ValueError(f"error_buffer must not be negative, and is {buffer}")
             low, high = start - buffer, start + buffer
         super().__init__(ratio, min_size_to_sample, low, high)
-        if high - low < 2 * max(1.0, ratio):
-            raise ValueError(
-                f"error_buffer leaves a range of {high - low}, in which inserts and samples could "
-                f"block each other; make the range at least {2 * max(1.0, ratio)}"
-            )
         if low > start:
             raise ValueError(
                 f"the lower bound {low} is above samples_per_insert * min_size_to_sample = "
@@ -132,6 +144,14 @@ class SampleToInsertRatio(RateLimiter):
                 "inserts will wait at the minimum size until sampling has caught up",
                 high,
                 start,
+            )
+
+    def _check_range(self) -> None:
+        rate, _, low, high, _ = self._config
+        if high - low < 2 * max(1.0, rate):
+            raise ValueError(
+                f"error_buffer leaves a range of {high - low}, in which inserts and samples could "
+                f"block each other; make the range at least {2 * max(1.0, rate)}"
             )
 
 

@@ -78,6 +78,11 @@ bool Limiter::deadlocks(const Counters& counters, u64 batch) const {
 
 std::string Limiter::explain(Side side, const Counters& counters, u64 count) const {
   if (admits(side, counters, count)) return "older waiters have first claim";
+  if (counters.reserved == 0 && !can_insert(counters, 1) && !can_sample(counters, 1) &&
+      counters.size >= config_.min_size) {
+    return "its rate limiter's range is too narrow for either an insert or a sample; widen it, "
+           "or delete items";
+  }
   if (side == kInserting) {
     const u64 samples =
         as_count(std::ceil(balance(counters, counters.reserved + count) - config_.max_diff));
