@@ -138,8 +138,11 @@ def reserve_commit_and_abandon(handle):
 
 @scenario(small_table("infer"))
 def infer_signature(handle):
+    first = {"obs": item(1), "reward": 1.0}
     yield
-    handle.insert({"obs": item(1), "reward": 1.0})
+    handle._attached().infer_signature(first, (), None, None)  # what a first insert begins with
+    yield
+    handle.insert(first)
     yield
 
 
