@@ -35,6 +35,7 @@ void allocate_blobs(Engine& engine, const SlotSpans& slots, const Payload& paylo
     }
   } catch (Shortfall& shortfall) {
     for (const Span span : slots) engine.index.discard(span);
+    engine.index.slots.rewind(slots.spans[0]);
     // Asks for the arena that the rest need too, so that the next attempt is the last.
     for (; shortfall.pool == kArena && value < first + slots.slot_count; ++value)
       shortfall.more += payload.blobs[value].bytes();
@@ -76,6 +77,7 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   SlotSpans slots;
   SpanLease lease(index.leases, Purpose::inserting);
   bool published = false;
+  bool has_required_slots = false;
 
   // Until the slots are published or leased, a kill leaves them to repair, which frees them.
   engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
@@ -89,7 +91,10 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
     } else {
       index.leases.require(1);
     }
-    index.require_slots(count);
+    // Whether the arena has to grow first is a matter of timing. A second attempt must take the
+    // same slots, or seeded runs would differ.
+    if (!has_required_slots || index.slots.free.size() < count) index.require_slots(count);
+    has_required_slots = true;
     index.take(count, slots);
     if (payload.blobs) allocate_blobs(engine, slots, payload, first);
     if (is_short) {

@@ -34,6 +34,8 @@ class Allocator {
     if (free.size() == 0) cursor_ = span.first;  // which spares a search
     free.add(span);
   }
+  // Makes the next take() start from a span that has been given back unused.
+  void rewind(Span span) { cursor_ = span.first; }
 
   // Makes free entries hollow, the highest first, while more than `kept` entries are not.
   void hollow_out(u64 kept);
