@@ -34,6 +34,7 @@ SELECTORS = [
 PAIRS = list(itertools.product(SELECTORS, repeat=2))
 KINDS = ("windows", "episodes", "transitions")
 CALLS = 50
+CHUNKED_PROGRAMS = 6
 
 
 def random_items(rng, kind, names):
@@ -52,17 +53,17 @@ def random_items(rng, kind, names):
 
 
 class Program:
+    """A short run on a tiny table, with any selectors and leaves."""
+
+    ENVIRONMENTS = (None, 1, 3)
+    LONGEST_WRITE = 6
+    END_CHANCES = (0.08, 0.2, 0.5)
+
     def __init__(self, kind, seed, directory):
         self.rng = rng = random.Random(f"{kind} {seed}")
         self.names = rng.choice([model.FIXED, model.MIXED])
         self.items = random_items(rng, kind, self.names)
-        self.has_extras = rng.random() < 0.5
-        signature = model.signature(self.names)
-        if kind == "transitions":
-            extras = {"extras": signature} if self.has_extras else {}
-            signature = {"observation": signature, "action": Spec((), "int32")} | extras
-        elif self.names == model.FIXED and rng.random() < 0.3:
-            signature = "infer"
+        signature = self.choose_signature()
         size = rng.choice([1, 2, 3, 8, 50])
         limiter, times = rng.choice(
             [(rate_limiters.MinSize(1), times) for times in (0, 0, 0, 1, 3)]
@@ -80,26 +81,48 @@ class Program:
             items=self.items,
             storage=storage.Memmap(directory) if seed % 5 == 0 else None,
         )
-        self.numbers = itertools.count(1)
-        self.expected, self.priorities = {}, {}
+
+    def choose_signature(self):
+        self.has_extras = self.rng.random() < 0.5
+        signature = model.signature(self.names)
+        if isinstance(self.items, Transitions):
+            extras = {"extras": signature} if self.has_extras else {}
+            return {"observation": signature, "action": Spec((), "int32")} | extras
+        return "infer" if self.names == model.FIXED and self.rng.random() < 0.3 else signature
+
+    def open_stream(self):
+        driver = TransitionDriver if isinstance(self.items, Transitions) else StepDriver
+        self.drivers.append(driver(self, self.rng.choice(self.ENVIRONMENTS)))
+
+    def close_stream(self):
+        """A stream that the limiter holds up is dropped with its episodes open."""
+        with contextlib.suppress(Refused):
+            self.drivers[-1].end_episodes([True] * self.drivers[-1].count)
+            self.drivers[-1].stream.close()
+        self.drivers.pop()
+
+    def write_and_read(self):
+        with contextlib.suppress(Refused):
+            self.rng.choice(self.drivers).act()
+        if self.rng.random() < 0.4 and self.table.can_sample(1):
+            self.read()
+
+    def make_calls(self):
+        for _ in range(CALLS):
+            self.write_and_read()
+            if self.rng.random() < 0.15:
+                self.check_table()
 
     def run(self, handle):
-        self.handle, rng = handle, self.rng
-        driver = TransitionDriver if isinstance(self.items, Transitions) else StepDriver
-        self.drivers = [driver(self, rng.choice([None, 1, 3])) for _ in range(rng.randint(1, 3))]
-        for _ in range(CALLS):
-            with contextlib.suppress(Refused):
-                rng.choice(self.drivers).act()
-            if rng.random() < 0.4 and self.table.can_sample(1):
-                self.read()
-            if rng.random() < 0.15:
-                self.check_table()
+        self.handle = handle
+        self.numbers = itertools.count(1)
+        self.expected, self.priorities, self.drivers = {}, {}, []
+        self.copied_steps = 0  # which a load gave rows of their own, and a stream still held
+        for _ in range(self.rng.randint(1, 3)):
+            self.open_stream()
+        self.make_calls()
         while self.drivers:
-            # A stream that the limiter holds up is dropped with its episodes open.
-            with contextlib.suppress(Refused):
-                self.drivers[-1].end_episodes([True] * self.drivers[-1].count)
-                self.drivers[-1].stream.close()
-            self.drivers.pop()
+            self.close_stream()
             self.check_table()
         assert self.expected
         handle.delete(handle.keys())
@@ -134,7 +157,7 @@ class Program:
         if isinstance(self.remover, selectors.Fifo) and not info.max_times_sampled:
             assert keys == list(self.expected)[-info.max_size :]
         needed = [self.expected[key].steps for key in keys]
-        assert stored_steps(self.handle) == len(set().union(*needed))
+        assert 0 <= stored_steps(self.handle) - len(set().union(*needed)) <= self.copied_steps
         tails = [each.waiting() for driver in self.drivers for each in driver.models]
         # Items that start at one step together hold all that the longest of them has covered.
         starts = {min(steps) for steps in needed}
@@ -143,7 +166,75 @@ class Program:
         # Each item or tail may start and end inside a chunk, and a tail may have one more ahead.
         wasted = 3 * (used["chunk_rows"] - 1) * len(needed + tails)
         least, most = (len(set().union(*steps, *tails)) for steps in (needed, held))
-        assert least <= used["rows_in_use"] <= most + wasted
+        assert least <= used["rows_in_use"] <= most + wasted + self.copied_steps
+
+
+class ChunkedProgram(Program):
+    """A long run on a table whose chunks have several rows, which goes round them twice."""
+
+    ENVIRONMENTS = (None, 3, 16)
+    LONGEST_WRITE = 40
+
+    def __init__(self, kind, seed, directory):
+        self.rng = rng = random.Random(f"chunked {kind} {seed}")
+        self.names, self.path = model.FIXED, directory / f"{kind}-{seed}"
+        self.items = random_items(rng, kind, self.names)
+        self.END_CHANCES = (0.2, 0.5) if kind == "episodes" else (0.01, 0.08, 0.5)
+        if kind == "windows" and seed % 4 < 2:  # each lies in several chunks
+            self.items = Windows(rng.choice([33, 50]), rng.choice([1, 1, 3]), pad=seed % 3 == 0)
+            self.END_CHANCES = (0.002, 0.02)
+        self.chunk_rows = 32 if seed % 2 else 8
+        size = 16 * self.chunk_rows
+        limiter, times = [
+            (rate_limiters.MinSize(1), 0),
+            (rate_limiters.Queue(size), 1),
+            (rate_limiters.SampleToInsertRatio(1, 1, size // 2), 0),
+        ][seed % 3]
+        self.remover = selectors.Fifo()
+        self.table = make_table(
+            f"{kind}-{seed}",
+            self.choose_signature(),
+            size,
+            sampler=selectors.Fifo() if times else rng.choice(SELECTORS),
+            rate_limiter=limiter,
+            max_times_sampled=times,
+            items=self.items,
+        )
+
+    def make_calls(self):
+        size = self.handle.info.max_size
+        for tenths in range(2, 24, 3):
+            while len(self.expected) < size * tenths / 10:
+                self.write_and_read()
+                self.rng.choices(
+                    [self.replace_stream, self.write_wrongly, self.drain, lambda: None],
+                    [2, 1, 1, 16],
+                )[0]()
+            if tenths in (8, 14):
+                self.save_and_load()
+            if tenths in (8, 11, 17):
+                self.check_table()
+        assert usage(self.handle)["chunk_rows"] == self.chunk_rows
+
+    def replace_stream(self):
+        """Short streams in a row, each of which starts in the chunk that the last left unfilled."""
+        self.close_stream()
+        self.open_stream()
+
+    def write_wrongly(self):
+        with pytest.raises(ValueError, match="priorit"):
+            self.rng.choice(self.drivers).write_with_a_bad_priority()
+
+    def drain(self):
+        count = self.handle.info.max_size // 4
+        if not self.table.can_insert(count) and self.table.can_sample(count):
+            self.check(self.handle.sample(count, timeout=0))
+
+    def save_and_load(self):
+        self.handle.save(self.path)
+        self.handle.load(self.path)
+        for driver in self.drivers:
+            self.copied_steps += sum(len(each.waiting()) for each in driver.models)
 
 
 def spoiled(data):
@@ -161,7 +252,7 @@ class Driver:
         self.program, self.rng, self.names = program, program.rng, program.names
         self.is_vector, self.count = num_envs is not None, num_envs or 1
         self.stream = program.handle.stream(num_envs, **options)
-        self.end_chance = self.rng.choice([0.08, 0.2, 0.5])
+        self.end_chance = self.rng.choice(program.END_CHANCES)
 
     def shaped(self, by_environment):
         return by_environment if self.is_vector else by_environment[0]
@@ -200,7 +291,8 @@ class StepDriver(Driver):
 
     def act(self):
         if self.rng.random() < 0.2:
-            moments = [self.new_steps() for _ in range(self.rng.randint(1, 6))]
+            longest = self.program.LONGEST_WRITE if self.count <= 3 else 6
+            moments = [self.new_steps() for _ in range(self.rng.randint(1, longest))]
             self.write(
                 self.stream.extend,
                 model.arrays(self.names, list(map(self.shaped, moments))),
@@ -216,6 +308,9 @@ class StepDriver(Driver):
                 advance=lambda n: self.models[n].append(steps[n]) if where[n] else [],
             )
         self.end_episodes(self.chances(self.end_chance))
+
+    def write_with_a_bad_priority(self):
+        self.stream.append(model.arrays(self.names, self.shaped(self.new_steps())), np.nan)
 
 
 class TransitionDriver(Driver):
@@ -242,6 +337,9 @@ class TransitionDriver(Driver):
             self.needs_start = where
         else:
             self.step()
+
+    def write_with_a_bad_priority(self):
+        self.stream.end_episode(np.nan)
 
     def observations(self, steps):
         return model.arrays(self.names, self.shaped(steps))
@@ -294,3 +392,12 @@ def test_every_item_and_every_row_is_as_in_a_model_that_copies(programs, remover
     for program in made[remover :: len(SELECTORS)]:
         print(program.table)  # shown if it fails
         program.run(server.attach(program.table.name, seed=0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tables_with_long_chunks_are_as_in_the_model_too(kind, tmp_path):
+    made = [ChunkedProgram(kind, seed, tmp_path) for seed in range(CHUNKED_PROGRAMS)]
+    with Server([program.table for program in made]) as server:
+        for program in made:
+            print(program.table)  # shown if it fails
+            program.run(server.attach(program.table.name, seed=0))
