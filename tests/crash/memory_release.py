@@ -17,7 +17,7 @@ def is_supported():
 
 
 def kill_and_release(child):
-    """Returns whether the memory went first. Otherwise the child was quicker to exit."""
+    """Returns whether the child still had memory to release. Otherwise it was quicker to exit."""
     os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises for any other process
     pidfd = libc.syscall(PIDFD_OPEN, child, 0)
     if pidfd < 0:

@@ -163,7 +163,7 @@ class Round:
             self._require_no_failure()
             if self._random.random() < 0.5 and self._soak.releases_memory:
                 released = memory_release.kill_and_release(self._pids[seat])
-                self._figures["victims whose memory was released first"] += released
+                self._figures["victims that process_mrelease reached"] += released
             else:
                 os.kill(self._pids[seat], signal.SIGKILL)
             time.sleep(self._random.random() * 0.0005)

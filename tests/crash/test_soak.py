@@ -70,7 +70,7 @@ def test_random_kills_and_stops_break_no_promise(tmp_path):
 @pytest.mark.skipif(not memory_release.is_supported(), reason="needs process_mrelease")
 def test_nor_do_kills_that_release_memory_on_one_core(tmp_path):
     figures = soak(tmp_path, 3, "--one-core", "--kinds", "short", "vectors", "bulk")
-    assert figures["victims whose memory was released first"] > 0
+    assert figures["victims that process_mrelease reached"] > 0
 
 
 @pytest.mark.parametrize("complaint", SABOTAGE)
