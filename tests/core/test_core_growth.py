@@ -57,8 +57,10 @@ def test_a_heap_finds_keys_as_fast_whichever_it_keeps(open_table):
 
 
 def test_the_cost_of_a_streams_write_is_linear_in_its_steps(open_table):
-    stream = open_table(max_size=1000, items=Windows(32)).stream()
+    table = open_table(max_size=1000, items=Windows(32))
+    stream = table.stream()
     short, long = (cpu_time(stream.extend, np.zeros(steps, int)) for steps in (250_000, 5_000_000))
+    assert table.info.allocated_bytes < 12 << 20
     assert long < 120 * short  # linear is 20, and quadratic 400
 
 

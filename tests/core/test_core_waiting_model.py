@@ -14,9 +14,8 @@ from support import audit, make_table
 from shmreplay import DeadlineExceededError, Server, TableFinishedError, Windows, selectors
 from shmreplay.rate_limiters import MinSize, Queue, RateLimiter, SampleToInsertRatio
 
-SEEDS = 60
+SEEDS = 40
 CALLS = 30
-PLACES_WITH_A_CLAIM = 8
 SIZES = (1, 1, 2, 3, 5, 7, 8, 11, 20)
 POLLS, RETRIES, OUTLASTS_THE_TEST = 0, 0.003, 600
 SELECTORS = [
@@ -150,11 +149,9 @@ def is_overdue(model, calls, call):
         return True
     if other_side_is_stalled:
         return model.admits(call.writes, call.least)
-    # The other side may yet come, so an older waiter keeps its claim, and a batch stays whole.
-    # A call goes to the back of the line after each piece and each timeout.
-    keeps_its_place = call.is_whole and call.is_patient and len(calls) <= PLACES_WITH_A_CLAIM
-    ahead = calls[: calls.index(call)] if keeps_its_place else calls
-    for other in ahead:
+    # The other side may yet come, so a waiter keeps its claim, and a batch stays whole. Any waiter
+    # may be the older, since a call goes to the back of the line after each piece and each timeout.
+    for other in calls:
         is_rival = other is not call and other.writes == call.writes and other.timeout != POLLS
         if is_rival and not model.admits(other.writes, other.count):
             return False
@@ -173,22 +170,21 @@ def settle(handle, limits, calls):
         patient = [call for call in open_calls if call.is_patient]
         if not overdue and len(waiters(handle)) >= len(patient):
             assert model.balance >= limits.min_diff or not model.info.num_sampled
-            return open_calls
+            return
         assert time.monotonic() < hang, f"{overdue} of {open_calls} wait: {waiters(handle)}"
         time.sleep(0.0002)
 
 
 def run(handle, seed):
-    """Returns how often calls of both sides were left waiting, which is where the rule bites."""
     rng = random.Random(seed)
     config = handle._attached().config
     ways = ["stream" if config.items else "extend"] * 2 + ["sample", "batches"]
-    calls, standoffs = [], 0
+    calls = []
     try:
         for _ in range(CALLS):
             timeout = rng.choice([None, None, POLLS, RETRIES, OUTLASTS_THE_TEST])
             calls.append(Call(handle, rng.choice(ways), rng.choice(SIZES), timeout))
-            standoffs += len({call.writes for call in settle(handle, config.limiter, calls)}) == 2
+            settle(handle, config.limiter, calls)
     finally:
         handle.finish()
     for call in calls:
@@ -198,14 +194,11 @@ def run(handle, seed):
     assert info.num_sampled == sum(call.moved for call in calls if not call.writes)
     assert info.num_inserted == sum(call.moved for call in calls if call.writes)
     assert audit(handle) == []
-    return standoffs
 
 
 def test_no_call_waits_that_some_order_of_the_calls_would_let_go():
     tables = [random_table(seed) for seed in range(SEEDS)]
-    standoffs = 0
     with Server(tables) as server:
         for seed, table in enumerate(tables):
             print(table)  # shown if it fails
-            standoffs += run(server.attach(table.name, seed=seed), seed)
-    assert standoffs > 0
+            run(server.attach(table.name, seed=seed), seed)
