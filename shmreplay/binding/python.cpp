@@ -84,9 +84,7 @@ std::vector<double> parse_priorities(nb::handle array) {
   return to_vector<double>(array);
 }
 
-ParsedPriorities::ParsedPriorities(nb::handle priorities, size_t count)
-    : given_(!priorities.is_none()) {
-  if (!given_) return;
+void ParsedPriorities::parse(nb::handle priorities, size_t count) {
   if (!PyArray_Check(priorities.ptr()) || PyArray_NDIM(as_array(priorities)) == 0) {
     one_ = parse_number(priorities, "a priority");
     return;

@@ -107,7 +107,9 @@ std::vector<double> parse_priorities(nb::handle array);
 // None, one number, or an array of `count` numbers.
 class ParsedPriorities {
  public:
-  ParsedPriorities(nb::handle priorities, size_t count);
+  ParsedPriorities(nb::handle priorities, size_t count) : given_(!priorities.is_none()) {
+    if (given_) parse(priorities, count);
+  }
   Priorities get() const {
     return !given_         ? Priorities{}
            : many_.empty() ? Priorities{&one_, 0}
@@ -116,6 +118,8 @@ class ParsedPriorities {
   void check(const Engine& engine, size_t count) const { engine.index.check(get(), count); }
 
  private:
+  void parse(nb::handle priorities, size_t count);
+
   bool given_;
   double one_ = 1;
   std::vector<double> many_;

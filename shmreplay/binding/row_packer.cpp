@@ -174,16 +174,21 @@ bool Values::walk(nb::handle nest) {
   return packer_.walk(nest.ptr(), note);
 }
 
-void Values::read(nb::handle nest) {
+void Values::flatten_in_python(nb::handle nest) {
+  const nb::object found = packer_.flatten(nest);
+  for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) given_[leaf].object = found[leaf];
+}
+
+void Values::convert_in_python(size_t leaf) {
+  given_[leaf].object = packer_.coerce(leaf, given_[leaf].object, lead.to_tuple());
+  if (!take_array(leaf)) fail(Fault::signature, "leaf ", leaf, " could not be converted");
+}
+
+[[gnu::flatten]] void Values::read(nb::handle nest) {
+  if (!walk(nest)) flatten_in_python(nest);
   const size_t count = packer_.leaves.size();
-  if (!walk(nest)) {
-    const nb::object found = packer_.flatten(nest);
-    for (size_t leaf = 0; leaf < count; ++leaf) given_[leaf].object = found[leaf];
-  }
   for (size_t leaf = 0; leaf < count; ++leaf) {
-    if (take_array(leaf) || take_scalar(leaf) || narrow_doubles(leaf)) continue;
-    given_[leaf].object = packer_.coerce(leaf, given_[leaf].object, lead.to_tuple());
-    if (!take_array(leaf)) fail(Fault::signature, "leaf ", leaf, " could not be converted");
+    if (!take_array(leaf) && !take_scalar(leaf) && !narrow_doubles(leaf)) convert_in_python(leaf);
   }
 }
 

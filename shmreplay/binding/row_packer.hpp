@@ -84,8 +84,10 @@ class Values {
   bool has_shape(size_t leaf, PyArrayObject* array);
   bool take_array(size_t leaf);
   bool take_scalar(size_t leaf);
-  bool narrow_doubles(size_t leaf);
+  [[gnu::noinline]] bool narrow_doubles(size_t leaf);
   bool walk(nb::handle nest);
+  [[gnu::noinline]] void flatten_in_python(nb::handle nest);
+  [[gnu::noinline]] void convert_in_python(size_t leaf);
   bool columns_overlap() const;
   void point(size_t leaf, void* values);
 

@@ -179,15 +179,16 @@ class BoundStream {
     return events;
   }
 
-  bool read_endings(nb::handle terminated, nb::handle truncated, u8* events, u8& all_events) const {
+  bool read_endings(nb::handle terminated, nb::handle truncated, u8* __restrict events,
+                    u8& all_events) const {
     const u8* const is_terminated = plain_flags(terminated, lead_);
     const u8* const is_truncated = plain_flags(truncated, lead_);
     if (!is_terminated || !is_truncated) return false;
     const u8 step = step_event_, end = end_event_;
     u8 all = 0;
     for (size_t i = 0, count = lead_.count(); i < count; ++i) {
-      const u8 terminal = is_terminated[i] ? kTerminal : 0;
-      const u8 ends = is_terminated[i] | is_truncated[i] ? end : 0;
+      const u8 terminal = static_cast<u8>((is_terminated[i] != 0) * kTerminal);
+      const u8 ends = static_cast<u8>(((is_terminated[i] | is_truncated[i]) != 0) * end);
       events[i] = step | ends | terminal;
       all |= ends;
     }

@@ -5,24 +5,19 @@
 namespace shmreplay {
 namespace {
 
-i64 insert_one(Engine& engine, HandleRandom& random, const NewItems& item, nb::handle timeout,
-               nb::handle while_waiting) {
-  engine.enter();
-  Random& numbers = random.get();
-  PythonCaller caller(timeout, while_waiting);
-  i64 key;
-  size_t inserted = 0;
-  insert(engine, caller, numbers, item, &key, inserted);
-  return key;
-}
-
 i64 insert_any(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle item,
                nb::handle blobs, nb::handle priority, nb::handle timeout, u8 form,
                const std::vector<EpisodeToken*>& episodes, nb::handle while_waiting) {
   const ParsedPayload payload(engine.header.rows.bytes, packer, item, {}, blobs);
   const ParsedPriorities priorities(priority, 1);
   const NewItems new_item{payload.get(), priorities.get(), static_cast<Form>(form), &episodes};
-  return insert_one(engine, random, new_item, timeout, while_waiting);
+  engine.enter();
+  Random& numbers = random.get();
+  PythonCaller caller(timeout, while_waiting);
+  i64 key;
+  size_t inserted = 0;
+  insert(engine, caller, numbers, new_item, &key, inserted);
+  return key;
 }
 
 // insert(item, priority, timeout) for one handle's items of fixed size. It is a bare CPython
@@ -32,6 +27,7 @@ class BoundInsert {
   static nb::object make(nb::pointer_and_handle<Engine> engine,
                          nb::pointer_and_handle<HandleRandom> random,
                          nb::pointer_and_handle<RowPacker> packer, nb::handle while_waiting) {
+    packer.p->check_fits_rows(engine.p->header.rows.bytes);
     static PyMethodDef definition{
         "insert", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL, ""};
     const nb::object owners = nb::make_tuple(engine.h, random.h, packer.h, while_waiting);
@@ -47,10 +43,19 @@ class BoundInsert {
   const nb::object owners;
 
  private:
-  [[gnu::flatten]] i64 run(nb::handle item, nb::handle priority, nb::handle timeout) const {
-    const ParsedPayload payload(engine.header.rows.bytes, packer, item, {}, Py_None);
+  i64 run(nb::handle item, nb::handle priority, nb::handle timeout) const {
+    Values values(packer, {});
+    values.read(item);
     const ParsedPriorities priorities(priority, 1);
-    return insert_one(engine, random, {payload.get(), priorities.get()}, timeout, while_waiting);
+    engine.enter();
+    Random& numbers = random.get();
+    PythonCaller caller(timeout, while_waiting);
+    i64 key = try_insert_one(engine, caller, numbers, values.columns(), priorities.get());
+    size_t inserted = 0;
+    if (key == kNoKey)
+      insert(engine, caller, numbers, {{values.columns(), nullptr, 1}, priorities.get()}, &key,
+             inserted);
+    return key;
   }
 
   static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {

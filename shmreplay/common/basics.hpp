@@ -46,9 +46,25 @@ inline void fetch_ahead(const void* address) {
   asm volatile("");
 }
 
+// Also takes the line from other processors' caches, which saves a second round trip.
 inline void fetch_to_write(const void* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" : : "r"(address));  // which GCC emits only for named processors
+#else
   __builtin_prefetch(address, 1);
   asm volatile("");
+#endif
+}
+
+constexpr u64 kCacheLine = 64;
+
+// Neither of these touches the memory, so it need not exist.
+inline void fetch_ahead(const void* start, u64 bytes) {
+  for (u64 at = 0; at < bytes; at += kCacheLine) fetch_ahead(static_cast<const char*>(start) + at);
+}
+inline void fetch_to_write(const void* start, u64 bytes) {
+  for (u64 at = 0; at < bytes; at += kCacheLine)
+    fetch_to_write(static_cast<const char*>(start) + at);
 }
 
 // Consecutive entries of a pool. Work on slots goes span by span, in loops without decisions.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "storage/layout.hpp"
 
@@ -27,6 +28,25 @@ enum Event : u8 {
 class Cutter {
  public:
   u32 tail() const { return tail_; }
+
+  // In the middle of a long episode, each plain step completes one item and lets one row go, and
+  // the cutter stays as it is. This is that state, unless items start less often than at every
+  // step.
+  static std::optional<Cutter> steady(const ItemShape& shape) {
+    Cutter cutter;
+    if (shape.kind == ItemKind::transitions) {
+      cutter.tail_ = shape.frame_stack + shape.length - 1;
+      cutter.pending_ = shape.length - 1;
+      cutter.phase_ = Phase::open;
+      return cutter;
+    }
+    if (shape.stride != 1 || shape.length == 1) return std::nullopt;
+    cutter.tail_ = shape.length - 1;
+    return cutter;
+  }
+  bool operator==(const Cutter& other) const {
+    return std::memcmp(this, &other, sizeof other) == 0;
+  }
 
   // Says how the event is out of order, or returns null.
   const char* objection(u8 event) const {

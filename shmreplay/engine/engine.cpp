@@ -133,6 +133,14 @@ void Engine::begin_hold(bool needs_server) {
     // A write must not be acknowledged after the last checkpoint has been taken.
     if (needs_server && !has_same_server()) refuse_stopped();
     if (header.dismantled) return;
+    if (header.last_holder != client_) {
+      header.last_holder = client_;
+      holds_alone_.store(0, std::memory_order_relaxed);
+      index.fetch_shared_lines();
+    } else if (is_shared()) {
+      holds_alone_.store(holds_alone_.load(std::memory_order_relaxed) + 1,
+                         std::memory_order_relaxed);
+    }
     memory.expose();
     if (header.needs_repair) {
       index.repair();

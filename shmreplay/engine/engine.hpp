@@ -68,6 +68,9 @@ class Engine {
   // The client that holds the lock, or 0. Takes nothing.
   u32 lock_holder() const;
 
+  // Whether other processes have lately held the lock, so that it pays to keep holds short.
+  bool is_shared() const { return holds_alone_.load(std::memory_order_relaxed) < kFewHolds; }
+
   // Runs work() under the lock. After a Shortfall, gets the memory without the lock and runs it
   // again.
   template <class Work>
@@ -177,25 +180,27 @@ class Engine {
   LockTimes lock_times;
 
  private:
+  static constexpr u32 kFewHolds = 8;
+
   bool has_same_server() const {
     return header.incarnation.load(std::memory_order_relaxed) ==
            incarnation_.load(std::memory_order_relaxed);
   }
   void enrol();
-  void probe_server();
+  [[gnu::noinline]] void probe_server();
   [[noreturn]] void refuse_stopped();
   [[noreturn]] void refuse_finished() const;
 
   bool try_lock();
   bool take_lock_if_holder_died();
-  void wait_for_lock(Caller& caller);
+  [[gnu::noinline]] void wait_for_lock(Caller& caller);
   void begin_hold(bool needs_server);
   void end_hold();
   Semaphore& join_queue(Caller& caller, Side side, u64& ticket, Need need);
   void sleep(Caller& caller, Semaphore& semaphore);
 
   // room.cpp
-  void make_room(Caller& caller, const Shortfall& shortfall, int& failures);
+  [[gnu::noinline]] void make_room(Caller& caller, const Shortfall& shortfall, int& failures);
   bool allocate_for(Caller& caller, const Shortfall& shortfall);
   [[noreturn]] void refuse_for_lack_of_room(const Shortfall& shortfall);
   std::string describe_pins() const;
@@ -209,6 +214,7 @@ class Engine {
   std::atomic<u64> incarnation_;
   std::atomic<i64> next_probe_{0};
   std::atomic<bool> woke_a_sleeper_{false};
+  std::atomic<u32> holds_alone_{0};
   std::optional<LifeLine> life_line_;
   u32 client_ = 0;
   u32 client_generation_ = 0;

@@ -78,6 +78,7 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   SpanLease lease(index.leases, Purpose::inserting);
   bool published = false;
   bool has_required_slots = false;
+  u32 reserved_before = 0;
 
   // Until the slots are published or leased, a kill leaves them to repair, which frees them.
   engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
@@ -103,6 +104,7 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
       published = true;
     } else {
       for (u32 i = 0; i < slots.span_count; ++i) lease.record(engine.client(), i, slots.spans[i]);
+      reserved_before = counters.reserved;
       counters.reserved += slots.slot_count;
     }
     return {};
@@ -112,6 +114,8 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   // Others have the lock meanwhile. After a kill or an exception, the lease gives the slots back.
   if (payload.bytes(engine, first, slots.slot_count) >= kLongCopyBytes) caller.let_threads_run();
   write_rows(engine, slots, payload, first);
+  if (engine.is_shared())
+    index.fetch_for_publishing(slots.spans[0].first, slots.spans[0].count, reserved_before);
   engine.with_lock(caller, [&] {
     engine.refuse_if_finished();
     require_to_publish(index, items, slots.slot_count);
@@ -168,6 +172,27 @@ void insert(Engine& engine, Caller& caller, Random& random, const NewItems& item
     inserted += insert_piece(engine, caller, random, items, inserted, keys);
     if (is_long && inserted < count) engine.between_pieces(caller);
   }
+}
+
+// Flattened, so that each loop over a span becomes the plain statements for one slot.
+[[gnu::flatten]] i64 try_insert_one(Engine& engine, Caller& caller, Random& random, Columns columns,
+                                    Priorities priority) {
+  Index& index = engine.index;
+  const Header& header = engine.header;
+  if (header.rows.bytes > kCopyUnderLockBytes) return kNoKey;
+  index.check(priority, 1);
+  return engine.with_lock(caller, [&] {
+    const bool is_held_up = header.finished || header.derived.waiting[kInserting] ||
+                            !index.limiter.can_insert(header.counters, 1);
+    if (is_held_up) return kNoKey;
+    index.key_map.require_new_keys(1);
+    index.require_slots(1);
+    const Span slot = index.slots.take(1);
+    crash_point();
+    scatter(engine.memory.row_array(), {slot.first, 1}, columns, 0);
+    engine.wait_queue.forget_refusal(kInserting);
+    return index.publish_one(slot.first, {priority}, random);
+  });
 }
 
 Reservation::Reservation(Engine& engine, Caller& caller)

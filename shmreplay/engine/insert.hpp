@@ -42,6 +42,11 @@ struct NewItems {
 void insert(Engine& engine, Caller& caller, Random& random, const NewItems& items, i64* keys,
             size_t& inserted);
 
+// The short way for one small item of fixed size, which nothing holds up. Returns its key, or
+// kNoKey if it is for insert() to wait or to refuse.
+i64 try_insert_one(Engine& engine, Caller& caller, Random& random, Columns columns,
+                   Priorities priority);
+
 // One zeroed row, to fill in place. Destroying it without commit() refunds it.
 class Reservation {
  public:

@@ -10,6 +10,24 @@ constexpr size_t kRowsInAPiece = 8192;
 constexpr u64 kBytesInAPiece = 16 << 20;
 constexpr size_t kTakenAtOnce = 8 * kGroup;
 
+// Of `steps` rewards from place `oldest` on, in a ring of `size`.
+double discounted_sum(const double* rewards, u32 size, u32 oldest, u32 steps, double discount) {
+  double sum = 0, weight = 1;
+  u32 place = oldest;
+  for (u32 step = 0; step < steps; ++step) {
+    sum += weight * rewards[place];
+    weight *= discount;
+    place = place + 1 == size ? 0 : place + 1;
+  }
+  return sum;
+}
+
+float discount_after(u32 steps, double discount) {
+  double weight = 1;
+  for (u32 step = 0; step < steps; ++step) weight *= discount;
+  return static_cast<float>(weight);
+}
+
 // The sink of a dry run.
 struct Counter {
   u32 rows = 0;
@@ -79,18 +97,18 @@ class Stream::Sink {
   }
 
   void emit(u32 length, u32 anchor, bool terminal) {
-    double sum = 0, discount = 1;
+    Run run{environment_.first_row, length, anchor, 0, 1};
     if (!stream_.rewards_.empty()) {
-      const u32 n_step = stream_.shape_.length, steps = length - 1 - anchor;
-      u32 place = environment_.reward_place + n_step - steps;
-      for (u32 step = 0; step < steps; ++step, ++place) {
-        sum += discount * own_rewards()[place < n_step ? place : place - n_step];
-        discount *= stream_.shape_.discount;
-      }
+      const ItemShape& shape = stream_.shape_;
+      const u32 steps = length - 1 - anchor;
+      const u32 oldest = (environment_.reward_place + shape.length - steps) % shape.length;
+      run.reward = static_cast<float>(
+          discounted_sum(own_rewards(), shape.length, oldest, steps, shape.discount));
+      run.bootstrap_discount = terminal ? 0 : discount_after(steps, shape.discount);
     }
-    const Run run{environment_.first_row, length, anchor, static_cast<float>(sum),
-                  terminal ? 0 : static_cast<float>(discount)};
-    stream_.items_.push_back({run, number_, environment_.episode});
+    std::vector<NewItem>& items = stream_.items_;
+    if (stream_.item_count_ == items.size()) items.resize(2 * items.size());
+    items[stream_.item_count_++] = {run, number_, environment_.episode};
   }
 
   void drop(u32 count) { environment_.first_row = walker_.after(environment_.first_row, count); }
@@ -113,9 +131,12 @@ Stream::Stream(Engine& engine, Caller& caller, size_t environments)
       environments_(environments),
       episodes_(environments),
       rewards_(shape_.kind == ItemKind::transitions ? environments * shape_.length : 0),
+      steady_bootstrap_discount_(rewards_.empty() ? 1
+                                                  : discount_after(shape_.length, shape_.discount)),
       tails_(engine, environments),
       advanced_(environments),
-      rows_needed_(environments) {
+      rows_needed_(environments),
+      items_(environments) {
   engine.with_lock(caller, [&] {
     tails_.open();
     for (size_t number = 0; number < environments; ++number)
@@ -209,27 +230,86 @@ void Stream::take_chunks(Caller& caller, const Piece& piece) {
   if (missing) engine_.in_pieces(caller, take_some);
 }
 
+// Cuts all the moments of one environment.
+void Stream::cut_any(const StreamWrite& write, const u8* events, u32 number) {
+  const StepWalker walker(engine_.memory);
+  Environment& environment = advanced_[number];
+  environment = environments_[number];
+  Sink sink(*this, walker, number, environment);
+  if (write.rewards) sink.reward = write.rewards[number];
+  for (size_t event = number; event < rows_.size(); event += environments()) {
+    sink.row_of_event = &rows_[event];
+    advance(environment.cutter, number, events[event], sink);
+  }
+  if (environment.unneeded() >= walker.chunk_rows() || environment.room() < kRowsInAMoment)
+    to_move_.push_back(number);
+}
+
+// Does what cut_any() does, for a single moment and for as long as each environment from `first` on
+// takes a plain step in its steady state. Returns the first that does not.
+size_t Stream::cut_steady(const StreamWrite& write, const u8* events, size_t first) {
+  const std::optional<Cutter> steady = Cutter::steady(shape_);
+  if (!steady) return first;
+  const size_t count = environments();
+  if (items_.size() < item_count_ + count) items_.resize(item_count_ + 2 * count);
+  // Copies, which the compiler need not read again after each store.
+  const Cutter cutter = *steady;
+  const StepWalker walker(engine_.memory);
+  const u32 n_step = rewards_.empty() ? 0 : shape_.length;
+  const u32 anchor = n_step ? shape_.frame_stack - 1 : 0;
+  const double discount = shape_.discount;
+  const float bootstrap_discount = steady_bootstrap_discount_;
+  const double* const new_rewards = write.rewards;
+  double* const all_rewards = rewards_.data();
+  const Environment* const before = environments_.data();
+  Environment* const after = advanced_.data();
+  u32* const rows = rows_.data();
+  NewItem* item = items_.data() + item_count_;
+
+  size_t number = first;
+  for (; number < count; ++number) {
+    const Environment& old = before[number];
+    const bool is_plain_step = (events[number] & (kStep | kEnd)) == kStep;
+    if (!is_plain_step || !(old.cutter == cutter)) break;
+    const u32 row = walker.after(old.last_row);
+    rows[number] = row;
+
+    double sum = 0;
+    u32 place = 0;
+    if (n_step == 1) {
+      sum += new_rewards[number];
+    } else if (n_step) {
+      double* const rewards = all_rewards + number * n_step;
+      rewards[old.reward_place] = new_rewards[number];
+      place = old.reward_place + 1 == n_step ? 0 : old.reward_place + 1;
+      sum = discounted_sum(rewards, n_step, place, n_step, discount);
+    }
+    const Run run{old.first_row, cutter.tail() + 1, anchor, static_cast<float>(sum),
+                  bootstrap_discount};
+    *item++ = {run, static_cast<u32>(number), old.episode};
+
+    const u32 written = old.written + 1;
+    const bool must_move =
+        written - cutter.tail() >= walker.chunk_rows() || old.capacity - written < kRowsInAMoment;
+    after[number] = {cutter, walker.after(old.first_row), row, written, old.capacity, old.episode,
+                     place};
+    if (must_move) to_move_.push_back(static_cast<u32>(number));
+  }
+  item_count_ += number - first;
+  return number;
+}
+
 // Works out the rows and the items, and leaves in advanced_ where each environment then stands.
 void Stream::cut(const StreamWrite& write, const Piece& piece) {
-  const StepWalker walker(engine_.memory);
-  const size_t count = environments();
-  const u8* const events = write.events + piece.first * count;
-  rows_.assign(piece.moments * count, 0);
+  const u8* const events = write.events + piece.first * environments();
+  rows_.assign(piece.moments * environments(), 0);
   final_rows_.clear();
   final_environments_.clear();
-  items_.clear();
+  item_count_ = 0;
   to_move_.clear();
-  for (u32 number = 0; number < count; ++number) {
-    Environment environment = environments_[number];
-    Sink sink(*this, walker, number, environment);
-    if (write.rewards) sink.reward = write.rewards[number];
-    for (size_t event = number; event < rows_.size(); event += count) {
-      sink.row_of_event = &rows_[event];
-      advance(environment.cutter, number, events[event], sink);
-    }
-    if (environment.unneeded() >= walker.chunk_rows() || environment.room() < kRowsInAMoment)
-      to_move_.push_back(number);
-    advanced_[number] = environment;
+  for (size_t number = 0; number < environments(); ++number) {
+    if (piece.moments == 1) number = cut_steady(write, events, number);
+    if (number < environments()) cut_any(write, events, static_cast<u32>(number));
   }
 }
 
@@ -264,29 +344,49 @@ void Stream::copy_steps(const StreamWrite& write, const Piece& piece) {
   }
 }
 
+// Each of these two is under the lock, and is a short loop so that its cache misses overlap.
+void Stream::add_runs(const NewItem* items, const SlotSpans& slots) {
+  Chunks& chunks = engine_.index.chunks;
+  const u32 bits = engine_.header.rows.chunk_bits;
+  for (const Span span : slots) {
+    Run* const runs = engine_.memory.runs + span.first;
+    for (size_t i = 0; i < span.count; ++i) {
+      const Run& run = items[i].run;
+      runs[i] = run;
+      chunks.add_run(run.first >> bits, chunks_reached(run, bits));
+    }
+    items += span.count;
+  }
+}
+
+void Stream::join_episodes(const NewItem* items, u32 count, u32* episodes) {
+  EpisodeCounter& counter = engine_.index.episodes;
+  KnownEpisode* const known_episodes = episodes_.data();
+  for (size_t i = 0; i < count; ++i)
+    counter.prefetch(known_episodes[items[i].environment].token.record);
+  for (size_t i = 0; i < count; ++i) {
+    KnownEpisode& known = known_episodes[items[i].environment];
+    if (known.number != items[i].episode) known = {items[i].episode, {}};
+    episodes[i] = counter.join_live(known.token);
+  }
+}
+
 // Under the lock: inserts that many of items_, whose steps the chains still hold.
 void Stream::publish(size_t first, size_t count, const StreamWrite& write, Random& random,
                      i64* keys) {
   Index& index = engine_.index;
-  Run* const runs = engine_.memory.runs;
   const bool priority_by_environment = write.priorities.values && write.priorities.stride;
-  const NewItem* item = items_.data() + first;
+  const NewItem* items = items_.data() + first;
   while (count) {
     SlotSpans slots;
     index.take(count, slots);
+    add_runs(items, slots);
     u32 episodes[SlotSpans::kMostSlots];
+    join_episodes(items, slots.slot_count, episodes);
     double priorities[SlotSpans::kMostSlots];
-    u32 place = 0;
-    for (const Span span : slots) {
-      for (u32 slot = span.first; slot < span.end(); ++slot, ++place, ++item) {
-        runs[slot] = item->run;
-        index.chunks.add_run(item->run);
-        KnownEpisode& known = episodes_[item->environment];
-        if (known.number != item->episode) known = {item->episode, {}};
-        episodes[place] = index.episodes.join(0, known.token, kLive);
-        if (priority_by_environment) priorities[place] = write.priorities.values[item->environment];
-      }
-    }
+    for (u32 i = 0; priority_by_environment && i < slots.slot_count; ++i)
+      priorities[i] = write.priorities.values[items[i].environment];
+    items += slots.slot_count;
     const Priorities given = priority_by_environment ? Priorities{priorities, 1} : write.priorities;
     index.publish(slots, {given, Form::fitting, episodes}, random, keys);
     keys += slots.slot_count;
@@ -322,10 +422,14 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
   Index& index = engine_.index;
   size_t published = 0;
   bool stored = false;
-  if (keys.size() + items_.size() > keys.capacity()) keys.reserve(2 * keys.size() + items_.size());
+  if (keys.size() + item_count_ > keys.capacity()) keys.reserve(2 * keys.size() + item_count_);
+  if (engine_.is_shared()) {
+    const u32 count = static_cast<u32>(std::min<size_t>(item_count_, SlotSpans::kMostSlots));
+    index.fetch_for_publishing(index.likely_next_slot(), count, 0);
+  }
   const auto publish_admitted = [&](u64 claims_ahead) {
     size_t count;
-    const Need need = wait_for_items(caller, items_.size() - published, claims_ahead, count);
+    const Need need = wait_for_items(caller, item_count_ - published, claims_ahead, count);
     if (need.count) return need;
     index.key_map.require_new_keys(count);
     index.episodes.require(count);
@@ -338,12 +442,12 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
     keys.resize(keys.size() + count);
     publish(published, count, write, random, keys.data() + keys.size() - count);
     published += count;
-    if (published == items_.size()) move_tails();
+    if (published == item_count_) move_tails();
     return Need{};
   };
   do {
     engine_.when_admitted(caller, kInserting, publish_admitted);
-  } while (published < items_.size());
+  } while (published < item_count_);
 }
 
 // After a write that failed: gives back the room that it took, if that needs no wait.
@@ -391,7 +495,7 @@ void Stream::write(Caller& caller, Random& random, const StreamWrite& write,
   std::vector<u32> environment_of_key;
   while (piece.moments) {
     write_piece(caller, random, write, piece, keys);
-    for (size_t i = 0; environments() > 1 && i < items_.size(); ++i)
+    for (size_t i = 0; environments() > 1 && i < item_count_; ++i)
       environment_of_key.push_back(items_[i].environment);
     caller.wait_forever();
     piece = measure_piece(write, piece.first + piece.moments, false);

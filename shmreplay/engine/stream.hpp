@@ -65,9 +65,13 @@ class Stream {
   Need wait_for_items(Caller& caller, size_t items, u64 claims_ahead, size_t& admitted);
   void take_chunks(Caller& caller, const Piece& piece);
   void cut(const StreamWrite& write, const Piece& piece);
+  size_t cut_steady(const StreamWrite& write, const u8* events, size_t first);
+  void cut_any(const StreamWrite& write, const u8* events, u32 number);
   void allocate_blobs(Caller& caller, const StreamWrite& write, const Piece& piece);
   void copy_steps(const StreamWrite& write, const Piece& piece);
   void commit(Caller& caller, Random& random, const StreamWrite& write, std::vector<i64>& keys);
+  void add_runs(const NewItem* items, const SlotSpans& slots);
+  void join_episodes(const NewItem* items, u32 count, u32* episodes);
   void publish(size_t first, size_t count, const StreamWrite& write, Random& random, i64* keys);
   void move_tails();
   void forget_unwritten();
@@ -78,6 +82,7 @@ class Stream {
   std::vector<Environment> environments_;
   std::vector<KnownEpisode> episodes_;
   std::vector<double> rewards_;  // the last n_step of each environment
+  const float steady_bootstrap_discount_;
   Tails tails_;
   bool has_room_ = false;  // whether every environment has room for any one moment
   bool closed_ = false;
@@ -88,7 +93,8 @@ class Stream {
   std::vector<u32> rows_needed_;  // by environment
   std::vector<u32> rows_;         // by event; 0 where it brings none
   std::vector<u32> final_rows_, final_environments_;
-  std::vector<NewItem> items_;
+  std::vector<NewItem> items_;  // it never shrinks, and item_count_ tells how many there are
+  size_t item_count_ = 0;
   std::vector<u32> to_move_;  // environments whose chains are due to change
 };
 

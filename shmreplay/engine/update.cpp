@@ -11,6 +11,8 @@ size_t mutate(Engine& engine, Caller& caller, const std::vector<i64>& deleted,
               const std::vector<i64>& updated, const std::vector<double>& priorities) {
   Index& index = engine.index;
   size_t live = 0, deletes_done = 0, updates_done = 0;
+  for (size_t i = 0; i < std::min<size_t>(updated.size(), kGroup); ++i)
+    index.key_map.prefetch(updated[i]);
   engine.in_pieces(caller, [&] {
     const size_t deletes = std::min(kKeysAtOnce, deleted.size() - deletes_done);
     live += index.erase(deleted.data() + deletes_done, deletes);

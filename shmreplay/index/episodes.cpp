@@ -8,6 +8,18 @@ void EpisodeCounter::open(EpisodeToken& token) {
   records_[token.record] = {token.id, 0, 0, 0, 0, 0};
 }
 
+u32 EpisodeCounter::leave_each(u32 head, Set to) {
+  u32 ended = 0;
+  walk(records_, head, [&](u32 number) {
+    Episode& record = records_[number];
+    if (to == kDetached) ++record.detached_items;
+    if (--record.live_items) return;
+    ended += record.id != 0;
+    if (is_free(record)) free_.give(number);
+  });
+  return ended;
+}
+
 void EpisodeCounter::replace_live(const std::vector<u32>& new_records) {
   for (u32 number = 1; number <= free_.used(); ++number) {
     Episode& record = records_[number];

@@ -27,7 +27,7 @@ class EpisodeCounter {
 
   // Counts one more item in the token's episode, and returns what the item's `episode` becomes. An
   // item that is about to be published counts as live. Takes up to two records.
-  u32 join(u32 episode_so_far, EpisodeToken& token, Set set) {
+  [[gnu::noinline]] u32 join(u32 episode_so_far, EpisodeToken& token, Set set) {
     if (!is_current(token)) open(token);
     add_item(records_[token.record], set);
     if (!episode_so_far) return token.record;
@@ -37,22 +37,27 @@ class EpisodeCounter {
     return cell;
   }
 
-  // In a transaction: these items leave the table, for that set.
-  void remove_live(Span slots, Set to) {
-    u64 ended = in_use() ? 0 : slots.count;
-    for (u32 slot = slots.first; in_use() && slot < slots.end(); ++slot) {
-      const u32 head = order_[slot].episode;
-      ended += head == 0;
-      walk(records_, head, [&](u32 number) {
-        Episode& record = records_[number];
-        record.detached_items += to == kDetached;
-        if (--record.live_items) return;
-        ended += record.id != 0;
-        if (is_free(record)) free_.give(number);
-      });
-    }
-    header_.counters.episodes -= ended;
-    header_.counters.deleted_episodes += ended;
+  // The same for a live item of one episode, which is quick if the episode has another.
+  u32 join_live(EpisodeToken& token) {
+    Episode& record = records_[token.record];  // record 0 has no items
+    if (!record.live_items || record.id != token.id) return join(0, token, kLive);
+    ++record.live_items;
+    return token.record;
+  }
+  void prefetch(u32 record) const { fetch_to_write(records_ + record); }
+
+  // An item with that `episode` leaves the table, for that set. Returns how many episodes it was
+  // the last of, which count_ended() then takes in a transaction.
+  u32 remove_live(u32 head, Set to) {
+    if (!head) return 1;
+    Episode& first = records_[head];
+    if (to != kFree || first.live_items < 2 || !first.id) return leave_each(head, to);
+    --first.live_items;  // a stream's item, and not its episode's last
+    return 0;
+  }
+  void count_ended(u64 episodes) {
+    header_.counters.episodes -= episodes;
+    header_.counters.deleted_episodes += episodes;
   }
 
   void remove_detached(Span slots) {
@@ -88,7 +93,8 @@ class EpisodeCounter {
     const Episode& record = records_[token.record];
     return token.record && record.id == token.id && !is_free(record);
   }
-  void open(EpisodeToken& token);
+  [[gnu::noinline]] u32 leave_each(u32 head, Set to);
+  [[gnu::noinline]] void open(EpisodeToken& token);
   void add_item(Episode& record, Set set) {
     if (set == kDetached) {
       ++record.detached_items;

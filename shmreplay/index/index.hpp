@@ -65,6 +65,13 @@ class Index {
 
   // Entering: insertion.cpp.
 
+  // These only fetch memory ahead, all at once where the work would miss line after line.
+  // For a holder that follows another process.
+  [[gnu::noinline]] void fetch_shared_lines() const;
+  // Without the lock, for a writer that will soon publish `count` items into slots from `first` on,
+  // after `earlier` items of other writers.
+  void fetch_for_publishing(u32 first, u32 count, u32 earlier) const;
+
   // How many slots take() could give without breaking a limit; at least 1.
   size_t room_for(size_t wanted) const;
   void require_slots(size_t count);
@@ -78,6 +85,8 @@ class Index {
   void set_reserved(u32 slot, bool reserved);
   // Inserts filled slots, in order, evicting as it goes. KeyMap::require_new_keys() comes first.
   void publish(const SlotSpans& taken, const NewFields& fields, Random& random, i64* keys);
+  // The same for one slot, which is the short way for a single insert.
+  i64 publish_one(u32 slot, const NewFields& fields, Random& random);
   i64 publish_pinned(u32 slot, Priorities priority, Random& random);
 
   // Reading: draw.cpp.
@@ -97,14 +106,14 @@ class Index {
   size_t erase(const i64* keys, size_t count);
   // Takes back some of what this process, given its number, or with 0 any process has released.
   // True if there was anything.
-  bool sweep(u32 client);
+  [[gnu::noinline]] bool sweep(u32 client);
 
   // Starting afresh: replacement.cpp.
 
   // Once begun, it is completed even if this process dies. The old items are left detached.
   void replace_contents(const NewContents& contents, Random& random);
   // Frees some of those old items. True while there are more.
-  bool free_replaced();
+  [[gnu::noinline]] bool free_replaced();
 
   // Does some of both for every process. True while there is more to do.
   bool clear_up() {
@@ -113,7 +122,7 @@ class Index {
   }
 
   // After the lock's holder died. Can be repeated.
-  void repair();
+  [[gnu::noinline]] void repair();
   // Checks every invariant. Returns the faults found.
   std::vector<std::string> audit();
 
@@ -138,15 +147,17 @@ class Index {
  private:
   // In a transaction, after which Blobs::release_queued() is due.
   void admit(Span group, const NewFields& fields, size_t first, i64* keys);
-  void evict_excess(Random& random);
-  void remove(u32 slot);
+  void evict(u32 count, Random& random);
+  [[gnu::noinline]] void remove(u32 slot);
   void remove_oldest(u32 count);
-  void take_out(Span group);
+  u32 free_oldest(u32 first, u32 most);
+  [[gnu::noinline]] void take_out(Span group);
+  void count_out(Span group);
 
   u32 ring_gap() const;
   u32 most_to_admit_together() const;
-  void count_items(Span group, int change);
-  void free_slots(Span group);
+  [[gnu::noinline]] void count_items(Span group, int change);
+  void free_rows_and_slots(Span group);
   void free_detached(Span group);
   void unpin(const Lease& lease, u64 entries);
 

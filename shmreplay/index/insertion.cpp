@@ -23,6 +23,46 @@ Index::Index(Memory& table_memory)
       counters_(header.counters),
       derived_(header.derived) {}
 
+void Index::fetch_shared_lines() const {
+  constexpr u64 kLogBytes = 3 * kCacheLine;
+  const auto* const first = reinterpret_cast<const char*>(&header.transaction);
+  fetch_to_write(first,
+                 static_cast<u64>(reinterpret_cast<const char*>(&header.undo) - first) + kLogBytes);
+  fetch_to_write(memory.leases_to_sweep);
+  const SetArrays& sets = memory.slot_sets;
+  const u32 next = derived_.slots.cursor, oldest = counters_.oldest;
+  for (const u32 slot : {next, oldest}) {
+    fetch_to_write(sets.words[kLive] + slot / 64);
+    fetch_to_write(sets.words[kFree] + slot / 64);
+    fetch_to_write(sets.blocks + (slot >> SetArrays::kBlockBits));
+    fetch_to_write(sets.regions + (slot >> SetArrays::kRegionBits));
+    fetch_to_write(order_ + slot);
+  }
+  fetch_to_write(order_ + counters_.newest);
+  fetch_to_write(items_ + next);
+  fetch_to_write(memory.leases + derived_.free_leases.head);
+  fetch_to_write(key_map.buckets_from(counters_.next_key, 1).heads);
+  fetch_to_write(key_map.buckets_from(counters_.next_key - counters_.size, 1).heads);
+  fetch_ahead(items_ + derived_.highest_slot);
+}
+
+// It guesses that the table is a ring. The counters may be changing, which only spoils the guess.
+void Index::fetch_for_publishing(u32 first, u32 count, u32 earlier) const {
+  const i64 key = counters_.next_key + earlier;
+  fetch_to_write(items_ + first, count * sizeof(Item));
+  fetch_to_write(order_ + first, count * sizeof(Order));
+  if (memory.runs) fetch_to_write(memory.runs + first, count * sizeof(Run));
+  fetch_to_write(key_map.buckets_from(key, 1).heads, count * sizeof(u32));
+  const bool evicts_oldest =
+      memory.config.remover.kind == SelectorKind::fifo && counters_.size == memory.config.max_size;
+  if (!evicts_oldest) return;
+  const u64 oldest = u64{counters_.oldest} + earlier;
+  fetch_ahead(items_ + oldest, count * sizeof(Item));
+  fetch_ahead(order_ + oldest, count * sizeof(Order));
+  if (memory.runs) fetch_ahead(memory.runs + oldest, count * sizeof(Run));
+  fetch_to_write(key_map.buckets_from(key - counters_.size, 1).heads, count * sizeof(u32));
+}
+
 size_t Index::room_for(size_t wanted) const {
   if (wanted == 1 || slots.free.size() >= wanted) return wanted;
   return std::clamp<u64>(slots.room(), 1, wanted);
@@ -74,7 +114,7 @@ void Index::take_pinned(size_t count, Pins& pins, u32 client) {
     for (u32 i = 0; i < span.count; ++i) {
       const u32 slot = span.first + i;
       numbers[i] = slot;
-      items_[slot] = {kNoKey, 0, 0, 1, 0, 0, Form::fitting, false};
+      items_[slot] = {kNoKey, 0, 0, 1, 0, 0, Form::fitting, false, 0};
       order_[slot] = {};
       if (memory.runs) memory.runs[slot] = {};
     }
@@ -111,14 +151,16 @@ void Index::admit(Span group, const NewFields& fields, size_t first, i64* keys) 
   Order* const order = order_ + group.first;
 
   // Nobody can see these slots yet, so their own fields need no log.
-  Item item{0, 0, 0, fields.pins, 0, 0, fields.form, false};
+  const u32 pins = fields.pins;
+  const Form form = fields.form;
   for (u32 done = 0; done < group.count;) {
     const KeyMap::Buckets buckets = key_map.buckets_from(first_key + done, group.count - done);
-    for (u32 i = done; i < done + buckets.count; ++i) {
-      item.key = keys[i] = first_key + i;
-      item.priority = priorities.values[i * priorities.stride];
-      item.chain = std::exchange(buckets.heads[i - done], group.first + i);
-      items[i] = item;
+    for (size_t i = done; i < done + buckets.count; ++i) {
+      const i64 key = first_key + static_cast<i64>(i);
+      const double priority = priorities.values[i * priorities.stride];
+      const u32 chain = std::exchange(buckets.heads[i - done], static_cast<u32>(group.first + i));
+      items[i] = {key, priority, 0, pins, chain, 0, form, false, 0};
+      keys[i] = key;
     }
     done += buckets.count;
   }
@@ -153,7 +195,8 @@ void Index::publish(const SlotSpans& taken, const NewFields& fields, Random& ran
     do {
       const u32 count = std::min(span->count - done_in_span, most_to_admit_together());
       admit({span->first + done_in_span, count}, fields, done, keys + done);
-      if (counters_.size > memory.config.max_size) evict_excess(random);
+      if (counters_.size > memory.config.max_size)
+        evict(counters_.size - memory.config.max_size, random);
       selectors.end_epoch_if_done();
       done += count;
       done_in_span += count;
@@ -167,12 +210,20 @@ void Index::publish(const SlotSpans& taken, const NewFields& fields, Random& ran
   }
 }
 
-i64 Index::publish_pinned(u32 slot, Priorities priority, Random& random) {
-  const SlotSpans own{{{slot, 1}}, 1, 1};
+i64 Index::publish_one(u32 slot, const NewFields& fields, Random& random) {
   i64 key;
-  detached.remove({slot, 1});
-  publish(own, {priority, Form::fitting, nullptr, items_[slot].pins}, random, &key);
+  const Transaction transaction(header);
+  admit({slot, 1}, fields, 0, &key);
+  if (counters_.size > memory.config.max_size) evict(1, random);
+  selectors.end_epoch_if_done();
+  transaction.commit();  // The insert's commit: a kill before this line undoes it.
+  blobs.release_queued();
   return key;
+}
+
+i64 Index::publish_pinned(u32 slot, Priorities priority, Random& random) {
+  detached.remove({slot, 1});
+  return publish_one(slot, {priority, Form::fitting, nullptr, items_[slot].pins}, random);
 }
 
 }  // namespace shmreplay

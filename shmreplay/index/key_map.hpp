@@ -49,20 +49,14 @@ class KeyMap {
   }
 
   void remove(Span slots) {
-    for (u32 slot = slots.first; slot < slots.end();) {
-      const i64 key = items_[slot].key;
-      if (key == kNoKey) {
-        ++slot;
-        continue;
-      }
-      // Neighbours in a ring have consecutive keys, which spares the hash of all but the first.
-      const Buckets buckets = buckets_from(key, slots.end() - slot);
-      for (u32 i = 0; i < buckets.count && items_[slot].key == key + i; ++i, ++slot) {
-        u32* link = buckets.heads + i;
-        while (*link != slot) link = &items_[*link].chain;
-        *link = items_[slot].chain;
-      }
+    for (u32 slot = slots.first; slot < slots.end(); ++slot) {
+      if (items_[slot].key != kNoKey) unlink(buckets_ + bucket(items_[slot].key), slot);
     }
+  }
+  // Removes the slot, given its bucket.
+  void unlink(u32* link, u32 slot) {
+    while (__builtin_expect(*link != slot, 0)) link = &items_[*link].chain;
+    *link = items_[slot].chain;
   }
 
   // 0 for a key that is not live.

@@ -14,18 +14,16 @@ void Index::count_items(Span group, int change) {
   }
 }
 
-// Removes all the excess under a Fifo remover, and otherwise one item.
-void Index::evict_excess(Random& random) {
-  u32 evicted = 1;
+// More than one go together only under a Fifo remover.
+void Index::evict(u32 count, Random& random) {
   if (memory.config.remover.kind == SelectorKind::fifo) {
-    evicted = std::min(counters_.size - memory.config.max_size, SlotSpans::kMostSlots);
-    remove_oldest(evicted);
+    remove_oldest(count);
   } else {
     double probability;
     remove(selectors.choose(kRemover, random, probability));
   }
-  counters_.evicted += evicted;
-  counters_.refunded += limiter.refunded_evictions(counters_, evicted);
+  counters_.evicted += count;
+  counters_.refunded += limiter.refunded_evictions(counters_, count);
 }
 
 void Index::remove(u32 slot) {
@@ -39,13 +37,44 @@ void Index::remove_oldest(u32 count) {
   u32 oldest = counters_.oldest;
   while (count) {
     Span group{oldest, 1};
-    while (group.count < count && order_[group.last()].newer == group.end()) ++group.count;
+    if (items_[oldest].pins == 0) {
+      group.count = free_oldest(oldest, count);
+    } else {
+      while (group.count < count && order_[group.last()].newer == group.end()) ++group.count;
+      take_out(group);
+    }
     oldest = order_[group.last()].newer;
     count -= group.count;
-    take_out(group);
   }
   counters_.oldest = oldest;
   log.set(oldest ? order_[oldest].older : counters_.newest, 0);
+}
+
+// What take_out() does, with no hashing, for the ring's common case: from an unpinned item on, for
+// as long as slots and keys are consecutive and nothing is pinned. Returns how many items that
+// were.
+u32 Index::free_oldest(u32 first, u32 most) {
+  const Item* const items = items_ + first;
+  const Order* const order = order_ + first;
+  const i64 first_key = items[0].key;
+  const KeyMap::Buckets buckets = key_map.buckets_from(first_key, most);
+  u32 count = 0;
+  do {
+    key_map.unlink(buckets.heads + count, first + count);
+    ++count;
+  } while (count < buckets.count && order[count - 1].newer == first + count &&
+           items[count].pins == 0 && items[count].key == first_key + count);
+
+  u32 episodes_ended = count;
+  if (episodes.in_use()) {
+    episodes_ended = 0;
+    for (u32 i = 0; i < count; ++i) episodes.prefetch(order[i].episode);
+    for (u32 i = 0; i < count; ++i) episodes_ended += episodes.remove_live(order[i].episode, kFree);
+  }
+  episodes.count_ended(episodes_ended);
+  count_out({first, count});
+  free_rows_and_slots({first, count});
+  return count;
 }
 
 // For live items that the order no longer lists. Freeing changes only what is derived, and nothing
@@ -53,27 +82,34 @@ void Index::remove_oldest(u32 count) {
 void Index::take_out(Span group) {
   u32 any_pins = 0;
   for (u32 slot = group.first; slot < group.end(); ++slot) any_pins |= items_[slot].pins;
-  live.remove(group, log);
-  counters_.size -= group.count;
-  selectors.remove(group);
-  if (derived_.foreign || memory.by_draws_left) count_items(group, -1);
+  u32 episodes_ended = 0;
+  for (u32 slot = group.first; slot < group.end(); ++slot)
+    episodes_ended += episodes.remove_live(order_[slot].episode, any_pins ? kDetached : kFree);
+  episodes.count_ended(episodes_ended);
+  count_out(group);
   if (!any_pins) {
-    episodes.remove_live(group, kFree);
-    free_slots(group);
-    return;
+    key_map.remove(group);
+    return free_rows_and_slots(group);
   }
-  episodes.remove_live(group, kDetached);
   detached.add(group);
   for (u32 slot = group.first; slot < group.end(); ++slot) {
     if (items_[slot].pins == 0) free_detached({slot, 1});
   }
 }
 
-void Index::free_slots(Span group) {
-  key_map.remove(group);
+void Index::count_out(Span group) {
+  live.remove(group, log);
+  counters_.size -= group.count;
+  selectors.remove(group);
+  if (derived_.foreign || memory.by_draws_left) count_items(group, -1);
+}
+
+void Index::free_rows_and_slots(Span group) {
   if (memory.runs) {
+    const Run* const runs = memory.runs;
+    const u32 bits = header.rows.chunk_bits;
     for (u32 slot = group.first; slot < group.end(); ++slot) {
-      if (memory.runs[slot].length) chunks.drop_run(memory.runs[slot]);
+      if (runs[slot].length) chunks.drop_run(runs[slot].first >> bits);
     }
   } else {
     blobs.queue_release(group);
@@ -87,13 +123,16 @@ void Index::free_detached(Span group) {
     counters_.reserved -= items_[slot].reserved;
   episodes.remove_detached(group);
   detached.remove(group);
-  free_slots(group);
+  key_map.remove(group);
+  free_rows_and_slots(group);
 }
 
 void Index::unpin(const Lease& lease, u64 entries) {
   Item* const items = items_;
   if (detached.size() == 0) {
-    for_each_bit(entries, [&](u32 entry) { --items[lease.slots[entry]].pins; });
+    if (~entries)
+      return for_each_bit(entries, [&](u32 entry) { --items[lease.slots[entry]].pins; });
+    for (const u32 slot : lease.slots) --items[slot].pins;
     return;
   }
   Span unpinned{0, 0};  // a queue's batch is freed as one span

@@ -59,7 +59,7 @@ void Index::recount_items() {
 void Index::trim_to_size(Random& random) {
   do {
     const Transaction transaction(header);
-    while (counters_.size > memory.config.max_size && log.has_room()) evict_excess(random);
+    while (counters_.size > memory.config.max_size && log.has_room()) evict(1, random);
     selectors.end_epoch_if_done();
     transaction.commit();
     blobs.release_queued();

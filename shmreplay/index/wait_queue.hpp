@@ -54,7 +54,7 @@ class WaitQueue {
   void forget_refusal(Side side);
 
   // Marks the waiters that could go now, and returns a bit for each of their semaphores.
-  u32 wake_ups_due();
+  [[gnu::noinline]] u32 wake_ups_due();
   void wake(u32 semaphores);
   void wake_all() { wake((u32{1} << kSemaphores) - 1); }
 

@@ -55,7 +55,7 @@ class Allocator {
   u64 entry_bytes() const { return pool_ == memory_.row_owners() ? memory_.owner_bytes() : 0; }
   u64 entry_limit() const;
   u64 room_to_grow() const;
-  void grow(u64 count, u64 gap);
+  [[gnu::noinline]] void grow(u64 count, u64 gap);
   [[noreturn]] void ask_for_hollow(u64 count) const;
 
   Memory& memory_;

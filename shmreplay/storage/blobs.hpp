@@ -15,7 +15,7 @@ class Blobs {
 
   // Gives the row a new blob, in place of any that it has. May throw Shortfall.
   void allocate(u32 row, u64 bytes);
-  void release(Span rows);
+  [[gnu::noinline]] void release(Span rows);
 
   // For rows that are freed inside a transaction: release_queued() follows its commit.
   void queue_release(Span rows) {

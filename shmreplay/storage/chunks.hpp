@@ -5,6 +5,11 @@
 
 namespace shmreplay {
 
+// How many chunks a run has steps in.
+inline u32 chunks_reached(const Run& run, u32 chunk_bits) {
+  return ((run.first + run.length - 1) >> chunk_bits) - (run.first >> chunk_bits) + 1;
+}
+
 // Follows a stream's steps from row to row. Needs no lock, for rows that a pin or a stream holds.
 struct StepWalker {
   const Chunk* chunks;
@@ -16,8 +21,9 @@ struct StepWalker {
   u32 chunk_rows() const { return u32{1} << bits; }
   u32 place(u32 row) const { return row & (chunk_rows() - 1); }
 
+  u32 after(u32 row) const { return place(row + 1) ? row + 1 : chunks[row >> bits].next << bits; }
   // The row that is `steps` later.
-  u32 after(u32 row, u32 steps = 1) const {
+  u32 after(u32 row, u32 steps) const {
     while (place(row) + steps >= chunk_rows()) {
       steps -= chunk_rows() - place(row);
       row = chunks[row >> bits].next << bits;
@@ -65,19 +71,18 @@ class Chunks {
     ++chain.count;
   }
   // Each is for a chain that its lease no longer lists. Returns the chunk after the last.
-  u32 release_chain(Span chain);
+  [[gnu::noinline]] u32 release_chain(Span chain);
   void hold_chain(Span chain);
 
-  // An item's run holds its chunks from add_run() to drop_run().
+  // An item's run holds its chunks from add_run() to drop_run(), which takes its first chunk.
   void add_run(const Run& run) {
-    const u32 bits = header_.rows.chunk_bits;
-    const u32 start = run.first >> bits;
-    const u32 reach = static_cast<u32>((u64{run.first} + run.length - 1) >> bits) - start + 1;
+    add_run(run.first >> header_.rows.chunk_bits, chunks_reached(run, header_.rows.chunk_bits));
+  }
+  void add_run(u32 start, u32 reach) {
     ++chunks_[start].starters;
     if (reach > chunks_[start].reach) reach_further(start, reach);
   }
-  void drop_run(const Run& run) {
-    const u32 start = run.first >> header_.rows.chunk_bits;
+  void drop_run(u32 start) {
     if (--chunks_[start].starters) return;
     release_chain({start, std::exchange(chunks_[start].reach, 0)});
   }
@@ -94,7 +99,7 @@ class Chunks {
 
  private:
   u32 used() const { return static_cast<u32>(header_.used[kChunks]); }
-  void reach_further(u32 start, u32 reach);
+  [[gnu::noinline]] void reach_further(u32 start, u32 reach);
 
   Header& header_;
   Chunk* const chunks_;

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 namespace shmreplay {
 namespace {
 
-constexpr u64 kCacheLine = 64;
 // Short rows go in tiles, leaf by leaf. Long ones go one by one, in the order of their bytes.
 constexpr u64 kShortRowBytes = 1024;
-// A gather's tile is small, so that its prefetches come evenly and not in bursts.
-constexpr size_t kGatherTile = 4, kScatterTile = 32, kRowsAhead = 16;
+constexpr size_t kScatterTile = 32;
+// Rows that take more than this cannot stay in a processor's cache.
+[[maybe_unused]] constexpr u64 kCachedBytes = 32 << 20;
 // For a leaf longer than this, memcpy alone is faster than copy_and_fetch.
 constexpr u64 kLongestFetchedBytes = 8192;
 constexpr u64 kPrefetchedBytes = 256;
@@ -47,13 +51,27 @@ template <class Loop>
   if (bytes == 1) return loop(Exactly<1>{});
 }
 
-void prefetch_rows(const RowArray& array, const u32* rows, size_t count) {
-  const u64 bytes = std::min(array.row_bytes, kPrefetchedBytes);
+// The start of what the columns take from a row, and the offset of the last byte to fetch ahead.
+struct Wanted {
+  u64 first = ~u64{0}, last = 0;
+
+  explicit Wanted(Columns columns) {
+    for (const Column& column : columns) {
+      if (column.bytes == 0) continue;
+      first = std::min(first, column.offset);
+      last = std::max(last, column.offset + column.bytes - 1);
+    }
+    last = std::min(last, first + kPrefetchedBytes - 1);
+  }
+  bool is_nothing() const { return first == ~u64{0}; }
+};
+
+[[gnu::always_inline]] inline void prefetch_rows(const RowArray array, const Wanted wanted,
+                                                 const u32* rows, size_t count) {
   for (size_t i = 0; i < count; ++i) {
-    if (!rows[i]) continue;
-    const char* const row = array.address(rows[i]);
-    for (u64 at = 0; at < bytes; at += kCacheLine) fetch_ahead(row + at);
-    fetch_ahead(row + bytes - 1);
+    const char* const row = array.address(std::max(rows[i], array.first_row));
+    for (u64 at = wanted.first; at < wanted.last; at += kCacheLine) fetch_ahead(row + at);
+    fetch_ahead(row + wanted.last);
   }
 }
 
@@ -77,50 +95,144 @@ void copy_and_fetch(char* to, const char* from, u64 bytes, const char* next) {
   copy_line(bytes - kCacheLine);
 }
 
-}  // namespace
-
-void gather(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first) {
-  if (columns.count == 0 || array.row_bytes == 0) return;
-  const bool short_rows = array.row_bytes <= kShortRowBytes;
-  const size_t tile = short_rows ? kGatherTile : 1, ahead = short_rows ? kRowsAhead : 2;
-  prefetch_rows(array, rows, std::min(count, ahead));
-  for (size_t begin = 0; begin < count; begin += tile) {
-    const size_t end = std::min(count, begin + tile);
-    if (const size_t next = begin + ahead; next < count)
-      prefetch_rows(array, rows + next, std::min(count - next, tile));
-    const bool next_row_follows = !short_rows && end < count && rows[begin] && rows[end];
+void gather_long_rows(const RowArray array, const Wanted wanted, const u32* rows, size_t count,
+                      Columns columns, size_t first) {
+  constexpr size_t kAhead = 2;
+  prefetch_rows(array, wanted, rows, std::min(count, kAhead));
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) prefetch_rows(array, wanted, rows + i + kAhead, 1);
+    const bool next_row_follows = i + 1 < count && rows[i + 1];
     for (const Column column : columns) {
-      if (next_row_follows && column.bytes > kPrefetchedBytes &&
-          column.bytes <= kLongestFetchedBytes) {
-        copy_and_fetch(column.values + (first + begin) * column.bytes,
-                       array.address(rows[begin]) + column.offset, column.bytes,
-                       array.address(rows[end]) + column.offset);
-        continue;
+      char* const value = column.values + (first + i) * column.bytes;
+      const bool is_worth_fetching =
+          column.bytes > kPrefetchedBytes && column.bytes <= kLongestFetchedBytes;
+      if (!rows[i]) {
+        std::memset(value, 0, column.bytes);
+      } else if (next_row_follows && is_worth_fetching) {
+        copy_and_fetch(value, array.address(rows[i]) + column.offset, column.bytes,
+                       array.address(rows[i + 1]) + column.offset);
+      } else {
+        std::memcpy(value, array.address(rows[i]) + column.offset, column.bytes);
       }
-      with_copy_for(column.bytes, [=](auto copy) {
-        for (size_t i = begin; i < end; ++i) {
-          char* const value = column.values + (first + i) * column.bytes;
-          if (rows[i]) {
-            copy(value, array.address(rows[i]) + column.offset, column.bytes);
-          } else {
-            std::memset(value, 0, column.bytes);
-          }
-        }
-      });
     }
   }
 }
 
-void scatter(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first) {
-  const size_t tile = array.row_bytes <= kShortRowBytes ? kScatterTile : 1;
-  for (size_t begin = 0; begin < count; begin += tile) {
-    const size_t end = std::min(count, begin + tile);
+// Rows of several cache lines go in small tiles, so that their prefetches come evenly and not in
+// bursts. For smaller ones, choosing each leaf's copy less often gains more. No row may be 0.
+template <size_t kTile>
+void gather_short_rows(const RowArray array, const Wanted wanted, const u32* rows, size_t count,
+                       Columns columns, size_t first) {
+  constexpr size_t kAhead = std::max<size_t>(16, 2 * kTile);
+  prefetch_rows(array, wanted, rows, std::min(count, kAhead));
+  const auto copy_tile = [&](size_t begin, size_t size) __attribute__((always_inline)) {
     for (const Column column : columns) {
       with_copy_for(column.bytes, [=](auto copy) {
-        for (size_t i = begin; i < end; ++i) {
-          if (!rows[i]) continue;
-          copy(array.address(rows[i]) + column.offset, column.values + (first + i) * column.bytes,
-               column.bytes);
+        char* to = column.values + (first + begin) * column.bytes;
+        for (size_t i = 0; i < size; ++i, to += column.bytes)
+          copy(to, array.address(rows[begin + i]) + column.offset, column.bytes);
+      });
+    }
+  };
+  size_t begin = 0;
+  for (; begin + kTile <= count; begin += kTile) {
+    const size_t next = std::min(count, begin + kAhead);
+    prefetch_rows(array, wanted, rows + next, std::min(count - next, kTile));
+    copy_tile(begin, kTile);
+  }
+  copy_tile(begin, count - begin);
+}
+
+// Writes rows that lie `stride` apart, leaf by leaf.
+[[gnu::always_inline]] inline void interleave(char* rows, u64 stride, size_t count, Columns columns,
+                                              size_t first) {
+  for (const Column column : columns) {
+    with_copy_for(column.bytes, [=](auto copy) {
+      char* to = rows + column.offset;
+      const char* from = column.values + first * column.bytes;
+#pragma GCC unroll 4
+      for (size_t i = 0; i < count; ++i, to += stride, from += column.bytes)
+        copy(to, from, column.bytes);
+    });
+  }
+}
+
+#ifdef __x86_64__
+constexpr u64 kLongestStreamedRow = 256;
+constexpr size_t kStreamedTile = 16;
+
+// Puts rows together in a small buffer, and sends its whole cache lines straight to memory. A plain
+// store would first read the line that it replaces.
+void stream_rows(char* destination, u64 stride, size_t count, Columns columns, size_t first) {
+  alignas(kCacheLine) char buffer[kStreamedTile * kLongestStreamedRow + 2 * kCacheLine] = {};
+  u64 filled = reinterpret_cast<std::uintptr_t>(destination) % kCacheLine;
+  u64 others = filled;  // the first line's bytes that belong to an earlier row
+  char* line = destination - filled;
+  for (size_t begin = 0; begin < count; begin += kStreamedTile) {
+    const size_t size = std::min(kStreamedTile, count - begin);
+    interleave(buffer + filled, stride, size, columns, first + begin);
+    filled += size * stride;
+    u64 sent = 0;
+    if (others && filled >= kCacheLine) {
+      std::memcpy(line + others, buffer + others, kCacheLine - others);
+      others = 0;
+      sent = kCacheLine;
+    }
+    for (; sent + kCacheLine <= filled; sent += kCacheLine) {
+      const auto* const from = reinterpret_cast<const __m128i*>(buffer + sent);
+      auto* const to = reinterpret_cast<__m128i*>(line + sent);
+      for (int quarter = 0; quarter < 4; ++quarter) _mm_stream_si128(to + quarter, from[quarter]);
+    }
+    std::memmove(buffer, buffer + sent, kCacheLine);
+    line += sent;
+    filled -= sent;
+  }
+  std::memcpy(line + others, buffer + others, filled - others);
+  _mm_sfence();  // or the store that publishes the rows could overtake these
+}
+#endif
+
+}  // namespace
+
+void gather(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first) {
+  const Wanted wanted(columns);
+  if (wanted.is_nothing()) return;
+  if (array.row_bytes > kShortRowBytes)
+    return gather_long_rows(array, wanted, rows, count, columns, first);
+  const auto gather_some =
+      wanted.last - wanted.first < kCacheLine ? gather_short_rows<16> : gather_short_rows<4>;
+  u32 has_padding = 0;
+  for (size_t i = 0; i < count; ++i) has_padding |= rows[i] == 0;
+  if (!has_padding) return gather_some(array, wanted, rows, count, columns, first);
+
+  for (size_t begin = 0; begin < count;) {
+    size_t padding = begin;
+    while (padding < count && rows[padding]) ++padding;
+    gather_some(array, wanted, rows + begin, padding - begin, columns, first + begin);
+    begin = padding;
+    while (begin < count && !rows[begin]) ++begin;
+    for (const Column column : columns)
+      std::memset(column.values + (first + padding) * column.bytes, 0,
+                  (begin - padding) * column.bytes);
+  }
+}
+
+void scatter(const RowArray& shared_array, const u32* rows, size_t count, Columns columns,
+             size_t first) {
+  constexpr size_t kTile = 8, kAhead = 16;
+  const RowArray array = shared_array;  // a copy, which no store to a row can change
+  const Wanted wanted(columns);
+  if (wanted.is_nothing()) return;
+  const size_t tile = array.row_bytes <= kShortRowBytes ? kTile : 1;
+  for (size_t begin = 0; begin < count; begin += tile) {
+    const size_t end = std::min(count, begin + tile);
+    const size_t next = std::min(count, begin + kAhead);
+    prefetch_rows(array, wanted, rows + next, std::min(count - next, tile));
+    for (const Column column : columns) {
+      with_copy_for(column.bytes, [=](auto copy) {
+        const char* from = column.values + (first + begin) * column.bytes;
+        for (size_t i = begin; i < end; ++i, from += column.bytes) {
+          if (rows[i]) copy(array.address(rows[i]) + column.offset, from, column.bytes);
         }
       });
     }
@@ -129,19 +241,17 @@ void scatter(const RowArray& array, const u32* rows, size_t count, Columns colum
 
 void scatter(const RowArray& array, Span rows, Columns columns, size_t first) {
   const u64 stride = array.row_bytes;
+  char* const start = array.address(rows.first);
+  if (rows.count == 1) return interleave(start, stride, 1, columns, first);
+#ifdef __x86_64__
+  const bool goes_to_memory = array.bytes_in_use >= kCachedBytes && rows.count * stride >= 8192;
+  if (goes_to_memory && stride <= kLongestStreamedRow)
+    return stream_rows(start, stride, rows.count, columns, first);
+#endif
   const size_t tile = stride <= kShortRowBytes ? kScatterTile : 1;
-  for (size_t begin = 0; begin < rows.count; begin += tile) {
-    const size_t count = std::min(tile, rows.count - begin);
-    char* const start = array.address(rows.first) + begin * stride;
-    for (const Column column : columns) {
-      with_copy_for(column.bytes, [=](auto copy) {
-        char* to = start + column.offset;
-        const char* from = column.values + (first + begin) * column.bytes;
-        for (size_t i = 0; i < count; ++i, to += stride, from += column.bytes)
-          copy(to, from, column.bytes);
-      });
-    }
-  }
+  for (size_t begin = 0; begin < rows.count; begin += tile)
+    interleave(start + begin * stride, stride, std::min(tile, rows.count - begin), columns,
+               first + begin);
 }
 
 void Blob::write(char* destination) const {

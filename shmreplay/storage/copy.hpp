@@ -28,6 +28,7 @@ struct RowArray {
   char* data;
   u64 row_bytes;
   u32 first_row;
+  u64 bytes_in_use;
 
   char* address(u32 row) const { return data + (row - first_row) * row_bytes; }
 };

@@ -92,7 +92,7 @@ class EntrySet {
   };
 
   static u64 lowest_bit(u64 bits) { return static_cast<u64>(__builtin_ctzll(bits)); }
-  u32 search(u64 entry) const;
+  [[gnu::noinline]] u32 search(u64 entry) const;
   u32 count_block(u64 block) const;
 
   template <class Store>

@@ -136,6 +136,7 @@ struct alignas(32) Item {
   u8 epoch_mark;      // logged: equals the epoch's mark once the item was drawn in it
   Form form;
   bool reserved;  // a row that reserve() gave out, which counts against the limiter
+  u8 unused;      // so that one store can write the last four bytes
 };
 
 struct alignas(16) Order {
@@ -304,6 +305,7 @@ struct Header {
   alignas(64) std::atomic<u64> words_to_sweep;
 
   alignas(64) ClientLock lock;
+  u32 last_holder;  // tells the next one whether the lines below are in another cache
 
   alignas(64) std::atomic<u64> transaction;  // odd while one is open
   Counters counters;

@@ -45,7 +45,9 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   Segment& arena_data() { return (*this)[2]; }
   Segment& segment_of(Pool pool);
 
-  RowArray row_array() { return {row_data().data(), header.rows.bytes, first_row()}; }
+  RowArray row_array() {
+    return {row_data().data(), header.rows.bytes, first_row(), header.used[kRowBytes]};
+  }
   // The pool whose entries own the rows, and the bytes of one entry's rows.
   Pool row_owners() const { return runs ? kChunks : kSlots; }
   u64 owner_bytes() const { return header.rows.bytes << header.rows.chunk_bits; }
@@ -106,7 +108,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
 
   u32 first_row() const { return u32{1} << header.rows.chunk_bits; }
   [[noreturn]] void refuse(Pool pool, u64 entry) const;
-  void expose_growth();
+  [[gnu::noinline]] void expose_growth();
   std::vector<Extent> extents(Pool pool, u64 entry);
   u64 bytes_up_to(Pool pool, u64 entry);
   u64 entries_in(Pool pool, u64 bytes);

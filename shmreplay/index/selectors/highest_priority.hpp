@@ -18,6 +18,8 @@ class HighestPriority {
         items_(memory.items),
         derived_(memory.header.derived) {}
 
+  void prefetch(u32 slot) const { fetch_ahead(bounds_.level[0] + slot / kFan); }
+
   // After these live items were all given that priority.
   void note(Span slots, double priority) {
     if (priority >= derived_.highest) {
@@ -64,7 +66,7 @@ class HighestPriority {
   }
 
   // Makes the highest bound exact for its group of slots.
-  void tighten() {
+  [[gnu::noinline]] void tighten() {
     u32 node = 0;
     for (u32 level = bounds_.count; level-- > 0;) node = highest_child(level, node);
     u32 best = kFan * node;

@@ -5,6 +5,12 @@
 #include "index/selectors/power.hpp"
 
 namespace shmreplay {
+namespace {
+
+// Their sums are taken at once, while the leaves are in this processor's cache and not the next's.
+constexpr size_t kManyUpdates = 16;
+
+}  // namespace
 
 Selectors::Selectors(Memory& memory, const EntrySet& live)
     : memory_(memory),
@@ -127,6 +133,12 @@ void Selectors::remove(Span slots) {
 // Not logged: each priority is a single store, and a killed call may have applied a prefix.
 void Selectors::update(const u32* slots, const double* priorities, size_t count) {
   for (size_t i = 0; i < count; ++i) {
+    highest_.prefetch(slots[i]);
+    for (const SumTree& tree : trees_) {
+      if (tree.exists()) tree.prefetch(slots[i]);
+    }
+  }
+  for (size_t i = 0; i < count; ++i) {
     memory_.items[slots[i]].priority = priorities[i];
     crash_point();
     if (!memory_.stamps) continue;
@@ -138,10 +150,10 @@ void Selectors::update(const u32* slots, const double* priorities, size_t count)
   for (size_t i = 0; i < count; ++i) highest_.note({slots[i], 1}, priorities[i]);
   for (SumTree& tree : trees_) {
     if (!tree.exists()) continue;
-    for (size_t i = 0; i < count; ++i) tree.prefetch(slots[i]);
     double weights[kGroup];
     tree.weigh(priorities, count, weights);
     for (size_t i = 0; i < count; ++i) tree.set_weight(slots[i], weights[i]);
+    if (count >= kManyUpdates) tree.refresh();
   }
 }
 

@@ -45,7 +45,7 @@ class Selectors {
   void update(const u32* slots, const double* priorities, size_t count);
 
   // The table must not be empty.
-  u32 choose(Role role, Random& random, double& probability);
+  [[gnu::noinline]] u32 choose(Role role, Random& random, double& probability);
   // Up to kGroup choices of the sampler, for a table that sampling does not change.
   void choose_many(Random& random, size_t count, u32* slots, double* probabilities);
 
@@ -71,7 +71,7 @@ class Selectors {
   void place_member(u32 slot, u32 place);
   void add_members(Span slots);
   void remove_members(Span slots);
-  void replay(Span slots);
+  [[gnu::noinline]] void replay(Span slots);
   void choose_uniformly(Random& random, size_t count, u32* slots) const;
 
   Memory& memory_;

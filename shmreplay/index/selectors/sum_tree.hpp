@@ -27,7 +27,10 @@ class SumTree {
   double weigh(double priority) const;
   void weigh(const double* priorities, size_t count, double* weights) const;
 
-  void prefetch(u32 slot) const { fetch_ahead(levels_.level[0] + slot); }
+  void prefetch(u32 slot) const {
+    fetch_to_write(levels_.level[0] + slot);
+    if (levels_.count > 1) fetch_to_write(levels_.level[1] + slot / 8);
+  }
 
   void set_weight(u32 slot, double weight) {
     levels_.level[0][slot] = weight;
@@ -50,6 +53,8 @@ class SumTree {
     mark_stale(slots);
   }
 
+  // Brings the sums up to date.
+  [[gnu::noinline]] void refresh();
   double total();
   // Draws up to kGroup slots, each of a weight above 0. total() must be above 0.
   void draw(Random& random, size_t count, u32* slots, double* probabilities);
@@ -71,7 +76,6 @@ class SumTree {
   void mark_stale(Span slots) {
     for (u32 group = slots.first / 8; group <= slots.last() / 8; ++group) mark_stale(group);
   }
-  void refresh();
 
   const Levels<double> levels_;
   StaleGroups& stale_;
