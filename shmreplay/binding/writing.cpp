@@ -41,6 +41,7 @@ class BoundInsert {
   const RowPacker& packer;
   const nb::handle while_waiting;
   const nb::object owners;
+  mutable TurnTaking turns{};
 
  private:
   i64 run(nb::handle item, nb::handle priority, nb::handle timeout) const {
@@ -50,7 +51,11 @@ class BoundInsert {
     engine.enter();
     Random& numbers = random.get();
     PythonCaller caller(timeout, while_waiting);
+    const bool is_shared = engine.is_shared();
+    if (is_shared) turns.before_insert(engine);
     i64 key = try_insert_one(engine, caller, numbers, values.columns(), priorities.get());
+    caller.take_gil();  // which guards `turns`
+    if (is_shared) turns.after_insert(engine);
     size_t inserted = 0;
     if (key == kNoKey)
       insert(engine, caller, numbers, {{values.columns(), nullptr, 1}, priorities.get()}, &key,

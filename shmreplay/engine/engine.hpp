@@ -71,6 +71,8 @@ class Engine {
   // Whether other processes have lately held the lock, so that it pays to keep holds short.
   bool is_shared() const { return holds_alone_.load(std::memory_order_relaxed) < kFewHolds; }
 
+  bool has_followed_another() const { return holds_alone_.load(std::memory_order_relaxed) == 0; }
+
   // Runs work() under the lock. After a Shortfall, gets the memory without the lock and runs it
   // again.
   template <class Work>
@@ -180,7 +182,7 @@ class Engine {
   LockTimes lock_times;
 
  private:
-  static constexpr u32 kFewHolds = 8;
+  static constexpr u32 kFewHolds = 256;
 
   bool has_same_server() const {
     return header.incarnation.load(std::memory_order_relaxed) ==

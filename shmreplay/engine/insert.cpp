@@ -114,8 +114,10 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   // Others have the lock meanwhile. After a kill or an exception, the lease gives the slots back.
   if (payload.bytes(engine, first, slots.slot_count) >= kLongCopyBytes) caller.let_threads_run();
   write_rows(engine, slots, payload, first);
-  if (engine.is_shared())
-    index.fetch_for_publishing(slots.spans[0].first, slots.spans[0].count, reserved_before);
+  if (engine.is_shared()) {
+    for (const Span span : slots) index.touch(span);
+    index.fetch_for_publishing(slots.slot_count, reserved_before);
+  }
   engine.with_lock(caller, [&] {
     engine.refuse_if_finished();
     require_to_publish(index, items, slots.slot_count);
@@ -178,13 +180,14 @@ void insert(Engine& engine, Caller& caller, Random& random, const NewItems& item
 [[gnu::flatten]] i64 try_insert_one(Engine& engine, Caller& caller, Random& random, Columns columns,
                                     Priorities priority) {
   Index& index = engine.index;
-  const Header& header = engine.header;
+  Header& header = engine.header;
   if (header.rows.bytes > kCopyUnderLockBytes) return kNoKey;
   index.check(priority, 1);
   return engine.with_lock(caller, [&] {
     const bool is_held_up = header.finished || header.derived.waiting[kInserting] ||
                             !index.limiter.can_insert(header.counters, 1);
     if (is_held_up) return kNoKey;
+    header.single_inserter = engine.client();
     index.key_map.require_new_keys(1);
     index.require_slots(1);
     const Span slot = index.slots.take(1);
@@ -193,6 +196,26 @@ void insert(Engine& engine, Caller& caller, Random& random, const NewItems& item
     engine.wait_queue.forget_refusal(kInserting);
     return index.publish_one(slot.first, {priority}, random);
   });
+}
+
+void TurnTaking::before_insert(Engine& engine) {
+  constexpr i64 kTightLoop = 2'000, kPause = 30'000;
+  began_ = now();
+  const u32 holder = engine.lock_holder();
+  const bool has_rival = holder && holder == engine.header.single_inserter;
+  if (!has_rival || slow_turns_ < kSlowTurnsToPause || began_ - ended_ > kTightLoop) return;
+  const i64 until = began_ + kPause;
+  while (began_ < until) {
+    relax_cpu();
+    began_ = now();
+  }
+}
+
+void TurnTaking::after_insert(const Engine& engine) {
+  constexpr i64 kSlowTurn = 900;
+  ended_ = now();
+  if (!engine.has_followed_another()) return;
+  slow_turns_ = ended_ - began_ > kSlowTurn ? std::min(slow_turns_ + 1, kSlowTurnsToPause) : 0;
 }
 
 Reservation::Reservation(Engine& engine, Caller& caller)

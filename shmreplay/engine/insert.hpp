@@ -47,6 +47,21 @@ void insert(Engine& engine, Caller& caller, Random& random, const NewItems& item
 i64 try_insert_one(Engine& engine, Caller& caller, Random& random, Columns columns,
                    Priorities priority);
 
+// Where cores share no cache, handing the lock over takes longer than an insert, so two processes
+// that insert in tight loops are slower by turns than one alone. One that finds this so stands
+// aside for a moment when it meets the other, which then makes a run of inserts.
+class TurnTaking {
+ public:
+  void before_insert(Engine& engine);
+  void after_insert(const Engine& engine);
+
+ private:
+  static constexpr u32 kSlowTurnsToPause = 3;
+
+  i64 began_ = 0, ended_ = 0;
+  u32 slow_turns_ = 0;
+};
+
 // One zeroed row, to fill in place. Destroying it without commit() refunds it.
 class Reservation {
  public:

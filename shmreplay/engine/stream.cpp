@@ -425,7 +425,7 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
   if (keys.size() + item_count_ > keys.capacity()) keys.reserve(2 * keys.size() + item_count_);
   if (engine_.is_shared()) {
     const u32 count = static_cast<u32>(std::min<size_t>(item_count_, SlotSpans::kMostSlots));
-    index.fetch_for_publishing(index.likely_next_slot(), count, 0);
+    index.fetch_for_publishing(count, 0);
   }
   const auto publish_admitted = [&](u64 claims_ahead) {
     size_t count;

@@ -68,9 +68,11 @@ class Index {
   // These only fetch memory ahead, all at once where the work would miss line after line.
   // For a holder that follows another process.
   [[gnu::noinline]] void fetch_shared_lines() const;
-  // Without the lock, for a writer that will soon publish `count` items into slots from `first` on,
-  // after `earlier` items of other writers.
-  void fetch_for_publishing(u32 first, u32 count, u32 earlier) const;
+  // Without the lock, for a writer that will soon publish `count` items, after `earlier` items of
+  // other writers.
+  void fetch_for_publishing(u32 count, u32 earlier) const;
+  // Without the lock, for slots that this process is filling.
+  void touch(Span taken);
 
   // How many slots take() could give without breaking a limit; at least 1.
   size_t room_for(size_t wanted) const;

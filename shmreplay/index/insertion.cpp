@@ -47,11 +47,8 @@ void Index::fetch_shared_lines() const {
 }
 
 // It guesses that the table is a ring. The counters may be changing, which only spoils the guess.
-void Index::fetch_for_publishing(u32 first, u32 count, u32 earlier) const {
+void Index::fetch_for_publishing(u32 count, u32 earlier) const {
   const i64 key = counters_.next_key + earlier;
-  fetch_to_write(items_ + first, count * sizeof(Item));
-  fetch_to_write(order_ + first, count * sizeof(Order));
-  if (memory.runs) fetch_to_write(memory.runs + first, count * sizeof(Run));
   fetch_to_write(key_map.buckets_from(key, 1).heads, count * sizeof(u32));
   const bool evicts_oldest =
       memory.config.remover.kind == SelectorKind::fifo && counters_.size == memory.config.max_size;
@@ -61,6 +58,12 @@ void Index::fetch_for_publishing(u32 first, u32 count, u32 earlier) const {
   fetch_ahead(order_ + oldest, count * sizeof(Order));
   if (memory.runs) fetch_ahead(memory.runs + oldest, count * sizeof(Run));
   fetch_to_write(key_map.buckets_from(key - counters_.size, 1).heads, count * sizeof(u32));
+}
+
+// Stores, since a processor drops most of a long run of prefetches for another's lines.
+void Index::touch(Span taken) {
+  std::fill_n(items_ + taken.first, taken.count, Item{});
+  std::fill_n(order_ + taken.first, taken.count, Order{});
 }
 
 size_t Index::room_for(size_t wanted) const {

@@ -305,7 +305,8 @@ struct Header {
   alignas(64) std::atomic<u64> words_to_sweep;
 
   alignas(64) ClientLock lock;
-  u32 last_holder;  // tells the next one whether the lines below are in another cache
+  u32 last_holder;      // tells the next one whether the lines below are in another cache
+  u32 single_inserter;  // the latest client to insert a single item
 
   alignas(64) std::atomic<u64> transaction;  // odd while one is open
   Counters counters;

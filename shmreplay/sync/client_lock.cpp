@@ -10,15 +10,7 @@ namespace shmreplay {
 namespace {
 
 constexpr i64 kSpinTime = 40'000;
-constexpr int kFirstBackOff = 4, kLongestBackOff = 64;
-
-void relax_cpu() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
+constexpr int kFirstBackOff = 1, kLongestBackOff = 8;
 
 }  // namespace
 

@@ -6,6 +6,15 @@
 
 namespace shmreplay {
 
+// For each turn of a loop that waits without sleeping.
+inline void relax_cpu() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
 // A mutex in shared memory whose word names its holder, so that anyone can ask whether the holder
 // lives, and take the lock from one that does not.
 //
