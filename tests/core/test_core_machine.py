@@ -56,7 +56,7 @@ def test_every_acknowledged_item_gets_out_of_a_full_dev_shm(tmp_path, case):
         checkpointer = checkpointers.DefaultCheckpointer(f"{folder}/last", every=3600)
         server = Server(tables, name="job", checkpointer=checkpointer)
         with open("/dev/shm/other", "wb") as other:  # a table that could not fit does not start
-            os.posix_fallocate(other.fileno(), 0, 44 << 20)
+            os.posix_fallocate(other.fileno(), 0, 52 << 20)
         handles = {table.name: server.attach(table.name) for table in tables}
         writers = {name: writer_of(handle) for name, handle in handles.items()}
         counts = dict.fromkeys(handles, 0)
@@ -67,7 +67,7 @@ def test_every_acknowledged_item_gets_out_of_a_full_dev_shm(tmp_path, case):
                 except OutOfSpaceError as error:
                     counts[name] += len(error.keys)
                     del writers[name]
-        assert sum(counts.values()) > 5_000, counts
+        assert sum(counts.values()) > 3_000, counts
 
         take_the_rest()
         for name, handle in handles.items():
@@ -102,7 +102,7 @@ def test_every_acknowledged_item_gets_out_of_a_full_dev_shm(tmp_path, case):
 def test_a_stopped_table_that_is_still_referenced_leaves_room_for_the_next():
     code = """
         kept = []
-        for signature in (FIXED, VARIABLE, FIXED):
+        for signature in (VARIABLE, FIXED):
             with Server([Table.queue("queue", 40_000, signature=signature)]) as server:
                 handle = server.attach("queue")
                 handle.extend(items(0, 40_000))

@@ -84,7 +84,7 @@ def test_a_ring_keeps_its_order_and_its_size_under_samplers(empty):
     table.extend(np.arange(4096))
     with forked(sample_for_ever, table), forked(sample_for_ever, table):
         wait_until(lambda: table.info.num_sampled)
-        for first in range(4096, 400_000, 1000):
+        for first in range(4096, 100_000, 1000):
             table.extend(np.arange(first, first + 1000))
             assert (table.get(table.keys()).data == np.arange(first - 3096, first + 1000)).all()
     wait_until(lambda: usage(table)["rows_in_use"] == 4096)

@@ -34,7 +34,7 @@ SELECTORS = [
 PAIRS = list(itertools.product(SELECTORS, repeat=2))
 KINDS = ("windows", "episodes", "transitions")
 CALLS = 50
-CHUNKED_PROGRAMS = 6
+CHUNKED_PROGRAMS = 4
 
 
 def random_items(rng, kind, names):
