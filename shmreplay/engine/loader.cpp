@@ -213,6 +213,7 @@ void Loader::commit(Caller& caller, Random& random, const ItemFields& fields,
       contents.slots.push_back({slot, 0});
     ++contents.slots.back().count;
   }
+  contents.priorities = index.selectors.weigh(fields.priority.data(), count);
   const u8 foreign = static_cast<u8>(Form::foreign);
   contents.has_foreign_items = std::count(fields.form.begin(), fields.form.end(), foreign) != 0;
 

@@ -42,6 +42,7 @@ struct NewFields {
 struct NewContents {
   Counters counters{};  // with their number and their oldest and newest, which their links join
   std::vector<Span> slots;
+  WeighedPriorities priorities;
   std::vector<u32> episode_records;
   bool has_foreign_items = false;
   u32 signature_bytes = 0;  // of a signature that is written, and is to be published with them

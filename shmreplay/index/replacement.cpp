@@ -21,7 +21,7 @@ void Index::replace_contents(const NewContents& contents, Random& random) {
   episodes.replace_live(contents.episode_records);
   switch_counters();
   derived_.next_to_free = 1;
-  selectors.rebuild();
+  selectors.rebuild(contents.slots, contents.priorities);
   derived_.foreign = 0;
   if (contents.has_foreign_items || memory.by_draws_left) recount_items();
   trim_to_size(random);

@@ -179,7 +179,11 @@ bool Memory::back(Pool pool, u64 entry) {
 bool Memory::back_generously(Pool pool, u64 entry, u64 more) {
   const u64 extra =
       std::clamp(entry / 128, entries_in(pool, kSmallestGrowth), entries_in(pool, kHugePage));
-  return back(pool, std::min(entry + more + extra, limits[pool])) || back(pool, entry);
+  u64 goal = entry + more + extra;
+  // One huge page costs less than a quarter of it in small ones, and a large table will fill it.
+  const bool is_large = pool == kRowBytes && when_full(pool) >= 8 * kHugePage;
+  if (is_large && entry >= kHugePage / 8) goal = round_up(entry + more, kHugePage);
+  return back(pool, std::min(goal, limits[pool])) || back(pool, entry);
 }
 
 bool Memory::back_again(Pool pool, u64 first, u64 last) {

@@ -31,6 +31,22 @@ class HighestPriority {
     }
   }
 
+  // The same for a priority each.
+  void note_each(Span slots, const double* priorities) {
+    for (u32 first = slots.first; first < slots.end();) {
+      const u32 end = std::min(slots.end(), first / kFan * kFan + kFan);
+      const double* const begin = priorities + (first - slots.first);
+      u32 best = 0;
+      double highest = begin[0];
+      for (u32 i = 1; i < end - first; ++i) {
+        best = begin[i] >= highest ? i : best;
+        highest = std::max(highest, begin[i]);
+      }
+      note({first + best, 1}, highest);
+      first = end;
+    }
+  }
+
   // 0 if no priority is above 0.
   double find() {
     while (derived_.highest != positive_priority(derived_.highest_slot)) tighten();

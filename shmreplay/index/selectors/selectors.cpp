@@ -105,7 +105,7 @@ void Selectors::add(Span slots, Priorities priorities) {
   if (all_alike) {
     highest_.note(slots, *priorities.values);
   } else {
-    for (u32 i = 0; i < slots.count; ++i) highest_.note({slots.first + i, 1}, priorities.values[i]);
+    highest_.note_each(slots, priorities.values);
   }
   for (SumTree& tree : trees_) {
     if (!tree.exists()) continue;
@@ -218,30 +218,63 @@ void Selectors::choose_many(Random& random, size_t count, u32* slots, double* pr
   }
 }
 
-void Selectors::rebuild() {
-  const u64 used = memory_.header.used[kSlots];
+WeighedPriorities Selectors::weigh(const double* priorities, size_t count) const {
+  WeighedPriorities weighed{priorities, {}};
+  for (const Role role : {kSampler, kRemover}) {
+    if (!trees_[role].exists()) continue;
+    weighed.weights[role].resize(count);
+    for (size_t first = 0; first < count; first += kGroup) {
+      const size_t group = std::min<size_t>(kGroup, count - first);
+      trees_[role].weigh(priorities + first, group, weighed.weights[role].data() + first);
+    }
+  }
+  return weighed;
+}
+
+void Selectors::begin_rebuild() {
   derived_.members = derived_.undrawn = derived_.last_live = 0;
-  highest_.clear(used);
+  highest_.clear(memory_.header.used[kSlots]);
   for (SumTree& tree : trees_) {
     if (tree.exists()) tree.clear();
   }
-  live_.for_each_span(kGroup, [&](Span slots) {
-    double priorities[kGroup];
-    for (u32 i = 0; i < slots.count; ++i) {
-      priorities[i] = memory_.items[slots.first + i].priority;
-      highest_.note({slots.first + i, 1}, priorities[i]);
-    }
-    for (SumTree& tree : trees_) {
-      if (tree.exists()) tree.set_leaves(slots, priorities);
-    }
-    if (memory_.members) add_members(slots);
-    derived_.last_live = slots.last();
-  });
+}
+
+// For live slots whose priorities are those from `first` on.
+void Selectors::rebuild_span(Span slots, const WeighedPriorities& weighed, size_t first) {
+  highest_.note_each(slots, weighed.priorities + first);
+  for (const Role role : {kSampler, kRemover}) {
+    if (trees_[role].exists()) trees_[role].set_leaves(slots, weighed.weights[role].data() + first);
+  }
+  if (memory_.members) add_members(slots);
+  derived_.last_live = std::max(derived_.last_live, slots.last());
+}
+
+void Selectors::finish_rebuild() {
   crash_point();
   for (const Role role : {kSampler, kRemover}) {
     if (trees_[role].exists()) trees_[role].add_up();
-    if (tournaments_[role].exists()) tournaments_[role].rebuild(used);
+    if (tournaments_[role].exists()) tournaments_[role].rebuild(memory_.header.used[kSlots]);
   }
+}
+
+void Selectors::rebuild(const std::vector<Span>& live_slots, const WeighedPriorities& weighed) {
+  begin_rebuild();
+  size_t first = 0;
+  for (const Span slots : live_slots) {
+    rebuild_span(slots, weighed, first);
+    first += slots.count;
+  }
+  finish_rebuild();
+}
+
+void Selectors::rebuild() {
+  begin_rebuild();
+  live_.for_each_span(kGroup, [&](Span slots) {
+    double priorities[kGroup];
+    for (u32 i = 0; i < slots.count; ++i) priorities[i] = memory_.items[slots.first + i].priority;
+    rebuild_span(slots, weigh(priorities, slots.count), 0);
+  });
+  finish_rebuild();
 }
 
 std::string Selectors::audit() {

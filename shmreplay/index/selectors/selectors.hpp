@@ -18,6 +18,12 @@ struct Priorities {
   }
 };
 
+// Priorities, and their weights under the sampler and the remover, if those are Prioritized.
+struct WeighedPriorities {
+  const double* priorities = nullptr;
+  std::vector<double> weights[2];
+};
+
 // Throws unless a table whose Prioritized selectors have these exponents can take each of them.
 void check_priorities(const double* priorities, size_t count, const std::vector<double>& exponents);
 
@@ -60,7 +66,11 @@ class Selectors {
     derived_.undrawn = derived_.members;
   }
 
+  // Each starts afresh from the live items. The second is quicker under the lock, being given their
+  // priorities, in the order of these spans, which weigh() has prepared without it.
   void rebuild();
+  void rebuild(const std::vector<Span>& live_slots, const WeighedPriorities& weighed);
+  WeighedPriorities weigh(const double* priorities, size_t count) const;
   // Returns a fault or "".
   std::string audit();
 
@@ -68,6 +78,9 @@ class Selectors {
   const SelectorConfig& config(Role role) const {
     return role == kSampler ? memory_.config.sampler : memory_.config.remover;
   }
+  void begin_rebuild();
+  void rebuild_span(Span slots, const WeighedPriorities& weighed, size_t first);
+  void finish_rebuild();
   void place_member(u32 slot, u32 place);
   void add_members(Span slots);
   void remove_members(Span slots);

@@ -61,8 +61,8 @@ class SumTree {
 
   // To rebuild it: clear(), then set_leaves() for the live items, then add_up().
   void clear();
-  void set_leaves(Span slots, const double* priorities) {
-    weigh(priorities, slots.count, levels_.level[0] + slots.first);
+  void set_leaves(Span slots, const double* weights) {
+    std::copy_n(weights, slots.count, levels_.level[0] + slots.first);
   }
   void add_up();
   bool audit(const Item* items, const EntrySet& live);
