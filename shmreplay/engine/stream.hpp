@@ -57,6 +57,9 @@ class Stream {
   };
   class Sink;
 
+  static constexpr u32 kRowsInAMoment = 2;  // a final observation, and a first
+
+  static float discount_after(u32 steps, double discount);
   template <class AnySink>
   void advance(Cutter& cutter, size_t number, u8 event, AnySink& sink) const;
   Piece measure_piece(const StreamWrite& write, size_t first, bool whole);

@@ -1,1 +1,1 @@
-"""The robust lock, semaphores and proof of life."""
+"""The table's lock, semaphores and proof of life."""
