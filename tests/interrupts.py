@@ -6,9 +6,9 @@ import itertools
 import signal
 import sys
 
-from support import ROOT
+import shmreplay
 
-_OUR_CODE = str(ROOT / "shmreplay")
+_OUR_CODE = shmreplay.__path__[0] + "/"
 
 
 def runs_at(place, handler, call):
