@@ -113,6 +113,10 @@ class Random:
 class EpisodeToken:
     """A writer's name for one episode in one table."""
 
+class RowShape:
+    def __init__(self, bytes: int, chunk_bits: int, version: tuple[int, int, bool] | None) -> None:
+        """`version` is the offset of that leaf, its size, and whether it is signed."""
+
 class EngineConfig:
     def __init__(
         self,
@@ -175,9 +179,7 @@ class Engine:
         """Read-only views of the blobs of pinned rows, which keep `owner` alive."""
 
     # Writing.
-    def publish_signature(
-        self, text: str, row_bytes: int, chunk_bits: int, timeout: _Timeout
-    ) -> None: ...
+    def publish_signature(self, text: str, rows: RowShape, timeout: _Timeout) -> None: ...
     def bind_insert(
         self, random: Random, packer: RowPacker, while_waiting: _WhileWaiting
     ) -> Callable[[Any, Any, _Timeout], int]:
@@ -340,7 +342,7 @@ class Snapshot:
 class Loader:
     """Builds new contents beside the old, and swaps them in at `commit`."""
 
-    def __init__(self, engine: Engine, row_bytes: int, chunk_bits: int, signature: str) -> None:
+    def __init__(self, engine: Engine, rows: RowShape, signature: str) -> None:
         """`signature` is the text of one that the table is to get with the items, or empty."""
     def close(self) -> None:
         """Lets go of all that it holds, and gives back the memory that is then free."""

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 
 from shmreplay.common.arguments import LARGEST_COUNT, real_number, whole_number
-from shmreplay.engine.config import ItemsConfig
+from shmreplay.engine.items_config import ItemsConfig
 
 _LONGEST_WINDOW = 1 << 20
 _LONGEST_TRANSITION = 4096

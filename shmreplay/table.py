@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from shmreplay import rate_limiters, selectors
 from shmreplay.common.arguments import LARGEST_COUNT, whole_number
 from shmreplay.common.log import logger
 from shmreplay.data.attachment import Attachment
+from shmreplay.data.fields import field_names
 from shmreplay.data.formats import make_format
 from shmreplay.data.schema import Schema
-from shmreplay.engine.config import TableConfig
+from shmreplay.engine.config import LeafOptions, TableConfig
 from shmreplay.errors import ServerStoppedError
 from shmreplay.items import Items, Transitions
 from shmreplay.rate_limiters import RateLimiter
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 LONGEST_NAME = 1024
 
 Kind = TypeVar("Kind")
+Fields = Collection[str | int] | str
 
 
 class Table:
@@ -42,6 +46,11 @@ class Table:
         storage: Where the data lies: `storage.SharedMemory()`, the default, or `storage.Memmap`.
         items: `Windows`, `Episodes` or `Transitions`, for a table whose items are cut from the
             steps that `handle.stream()` writes.
+        compress: The fields to compress, without loss. True takes every leaf of numbers that has
+            1 KiB or more and is not mutable. A field is a dotted path into the signature, such as
+            "observation.pixels", and selects everything below it.
+        mutable: The fields that `handle.update` may change: numbers of fixed size.
+        version: The field, one integer, by which `handle.expire` tells an item's age.
 
     Raises:
         TypeError, ValueError: An argument is of the wrong kind or out of range.
@@ -73,7 +82,11 @@ class Table:
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
+        compress: bool | Fields = False,
+        mutable: Fields = (),
+        version: str | None = None,
     ) -> None:
+        options = _leaf_options(compress, mutable, version)
         self._arguments: dict[str, Any] = {
             "name": name,
             "sampler": sampler,
@@ -84,6 +97,9 @@ class Table:
             "signature": signature,
             "storage": storage,
             "items": items,
+            "compress": options.compress or None,
+            "mutable": options.mutable,
+            "version": options.version,
         }
         if extensions:
             raise ValueError("extensions must be empty: they are plug-ins of Reverb's own server")
@@ -103,11 +119,14 @@ class Table:
             max_size=whole_number("max_size", max_size, 1),
             max_times_sampled=max(0, times),
             limiter=limiter._config,
-            signature=_describe(signature, items),
+            signature=_describe(signature, items, options),
             items=items._config() if items else None,
             directory=storage.directory if isinstance(storage, Memmap) else None,
             max_bytes=storage.max_bytes,
             preallocate=isinstance(storage, SharedMemory) and storage.preallocate,
+            compress=options.compress,
+            mutable=options.mutable,
+            version=options.version,
         )
         self._signature = signature if isinstance(self._config.signature, dict) else None
         self._attachment: Attachment | None = None
@@ -127,12 +146,15 @@ class Table:
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
+        compress: bool | Fields = False,
+        mutable: Fields = (),
+        version: str | None = None,
     ) -> Table:
         """Declares a table that gives each item once, oldest first.
 
         Args:
             max_size: The most items that wait to be sampled. Inserts wait while it is full.
-            name, extensions, signature, storage, items: As for `Table`.
+            name, extensions, signature, storage, items, compress, mutable, version: As for `Table`.
 
         Example:
             >>> table = shmreplay.Table.queue("unrolls", 16, signature="infer")
@@ -152,6 +174,9 @@ class Table:
             signature,
             storage=storage,
             items=items,
+            compress=compress,
+            mutable=mutable,
+            version=version,
         )
 
     @classmethod
@@ -164,18 +189,31 @@ class Table:
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
+        compress: bool | Fields = False,
+        mutable: Fields = (),
+        version: str | None = None,
     ) -> Table:
         """Declares a table that gives each item once, newest first.
 
         Args:
             max_size: The most items that wait to be sampled. Inserts wait while it is full.
-            name, extensions, signature, storage, items: As for `Table`.
+            name, extensions, signature, storage, items, compress, mutable, version: As for `Table`.
 
         Example:
             >>> shmreplay.Table.stack("freshest", 16).info.sampler_options.lifo
             True
         """
-        queue = cls.queue(name, max_size, extensions, signature, storage=storage, items=items)
+        queue = cls.queue(
+            name,
+            max_size,
+            extensions,
+            signature,
+            storage=storage,
+            items=items,
+            compress=compress,
+            mutable=mutable,
+            version=version,
+        )
         lifo = selectors.Lifo()
         return queue.replace(sampler=lifo, remover=lifo, rate_limiter=rate_limiters.Stack(max_size))
 
@@ -192,12 +230,16 @@ class Table:
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
+        compress: bool | Fields | None = None,
+        mutable: Fields | None = None,
+        version: str | None = None,
     ) -> Table:
         """Declares a new, empty table that differs from this one in the arguments given.
 
         Args:
             name, sampler, remover, max_size, rate_limiter, max_times_sampled: As for `Table`.
-            extensions, signature, storage, items: Likewise. None keeps this table's value.
+            extensions, signature, storage, items, compress, mutable, version: Likewise. None keeps
+                this table's value.
 
         Example:
             >>> shmreplay.Table.queue("train", 16).replace(name="test").name
@@ -309,7 +351,18 @@ def _require(name: str, value: Any, kind: type[Kind], example: str) -> Kind:
     return value
 
 
-def _describe(signature: Any, items: Items | None) -> Any:
+def _leaf_options(compress: Any, mutable: Any, version: Any) -> LeafOptions:
+    if compress is None or isinstance(compress, bool | np.bool_):
+        compress = bool(compress)
+    else:
+        compress = field_names("compress", compress) or False
+    mutable = None if mutable is None else field_names("mutable", mutable) or None
+    if version is not None and not isinstance(version, str):
+        raise TypeError(f"version must name a field, such as 'extras.policy', not {version!r}")
+    return LeafOptions(compress, mutable, version)
+
+
+def _describe(signature: Any, items: Items | None, options: LeafOptions) -> Any:
     """Checks a signature, and returns it as the table's config holds it."""
     if isinstance(signature, str):
         if signature != "infer":
@@ -321,6 +374,11 @@ def _describe(signature: Any, items: Items | None) -> Any:
     if not schema.specs:
         if items is not None:
             raise ValueError("with items=, a table needs the signature of one step")
+        if isinstance(options.compress, list) or options.mutable or options.version is not None:
+            raise ValueError(
+                "mutable, version and a list for compress name fields of the signature, so the "
+                "table needs one; declare it, or pass signature='infer'"
+            )
         return None
-    make_format(schema, items._config() if items else None)  # for its checks
+    make_format(schema, items._config() if items else None, options)  # for its checks
     return schema.to_json()

@@ -1,4 +1,5 @@
 // Making a table and running it.
+#include "binding/item_shape.hpp"
 #include "binding/python.hpp"
 #include "engine/update.hpp"
 
@@ -14,18 +15,6 @@ LimiterConfig parse_limiter(nb::handle limiter) {
           nb::cast<u64>(limiter.attr("min_size_to_sample")),
           nb::cast<double>(limiter.attr("min_diff")), nb::cast<double>(limiter.attr("max_diff")),
           nb::cast<bool>(limiter.attr("refunds_deletes"))};
-}
-
-ItemShape parse_items(ItemKind kind, nb::handle items) {
-  if (kind == ItemKind::plain) return {kind, 1, 1, false, 1, false, 1};
-  const nb::object frame_stack = items.attr("frame_stack");
-  return {kind,
-          nb::cast<u32>(items.attr("length")),
-          nb::cast<u32>(items.attr("stride")),
-          nb::cast<bool>(items.attr("pad")),
-          frame_stack.is_none() ? 1 : nb::cast<u32>(frame_stack),
-          nb::cast<bool>(items.attr("zero_padding")),
-          nb::cast<double>(items.attr("discount"))};
 }
 
 void make_config(EngineConfig* self, u32 max_size, u32 max_times_sampled, nb::handle sampler,
@@ -47,6 +36,13 @@ void make_config(EngineConfig* self, u32 max_size, u32 max_times_sampled, nb::ha
                           key_span};
 }
 
+void make_row_shape(RowShape* self, u64 bytes, u32 chunk_bits, nb::handle version) {
+  new (self) RowShape{bytes, chunk_bits, 0, {}};
+  if (version.is_none()) return;
+  self->version = {nb::cast<u64>(version[0]), nb::cast<u32>(version[1]),
+                   nb::cast<bool>(version[2])};
+}
+
 void format_table(const EngineConfig& config, int control_fd) {
   Memory::format(control_fd, config, system_random_bits());
 }
@@ -58,11 +54,11 @@ auto locked(Engine& engine, nb::handle timeout, Work work) {
   return engine.with_lock(caller, work);
 }
 
-void publish_signature(Engine& engine, const std::string& signature, u64 row_bytes, u32 chunk_bits,
+void publish_signature(Engine& engine, const std::string& signature, const RowShape& rows,
                        nb::handle timeout) {
   engine.enter();
   PythonCaller caller(timeout);
-  engine.publish_signature(caller, signature, {row_bytes, chunk_bits});
+  engine.publish_signature(caller, signature, rows);
 }
 
 double total_weight(Engine& engine, nb::handle timeout) {
@@ -108,6 +104,8 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("full_index_bytes",
            [](const EngineConfig& self) { return Arrays(self, nullptr).bytes_when_full(); })
       .def("format", format_table, "control_fd"_a);
+  nb::class_<RowShape>(module, "RowShape")
+      .def("__init__", make_row_shape, "bytes"_a, "chunk_bits"_a, "version"_a.none());
   nb::class_<HandleRandom>(module, "Random").def(nb::init<u64>(), "seed"_a);
 
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
@@ -116,8 +114,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def(nb::init<std::string, int, int, int, const std::vector<std::string>&>(), "name"_a,
            "control"_a, "rows"_a, "arena"_a, "semaphores"_a)
       .def("enter", &Engine::enter)
-      .def("publish_signature", publish_signature, "text"_a, "row_bytes"_a, "chunk_bits"_a,
-           "timeout"_a.none())
+      .def("publish_signature", publish_signature, "text"_a, "rows"_a, "timeout"_a.none())
       .def("total_weight", total_weight, "timeout"_a.none())
       .def("finish", finish, "timeout"_a.none())
       .def("reset", reset_table, "timeout"_a.none())

@@ -1,5 +1,6 @@
 #include "binding/row_packer.hpp"
 #include "engine/listing.hpp"
+#include "engine/row_reader.hpp"
 #include "engine/sample.hpp"
 #include "index/selectors/power.hpp"
 
@@ -184,7 +185,7 @@ nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_a
   {
     PythonCaller caller;
     let_threads_run_if_long(caller, rows.size(), values.columns());
-    gather(engine.memory.row_array(), rows.data(), rows.size(), values.columns());
+    RowReader(engine.memory).read(rows.data(), rows.size(), values.columns());
   }
   return data;
 }

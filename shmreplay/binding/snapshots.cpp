@@ -46,8 +46,8 @@ struct BoundSnapshot {
 };
 
 struct BoundLoader {
-  BoundLoader(SharedEngine shared, u64 row_bytes, u32 chunk_bits, std::string signature)
-      : engine(std::move(shared)), loader(*engine, {row_bytes, chunk_bits}, std::move(signature)) {}
+  BoundLoader(SharedEngine shared, const RowShape& rows, std::string signature)
+      : engine(std::move(shared)), loader(*engine, rows, std::move(signature)) {}
 
   void add_rows(const RowPacker& packer, nb::handle values, npy_intp count, nb::handle blobs,
                 nb::handle timeout) {
@@ -102,8 +102,8 @@ void bind_snapshots(nb::module_& module) {
       .def("close", &BoundSnapshot::close);
 
   nb::class_<BoundLoader>(module, "Loader")
-      .def(nb::init<SharedEngine, u64, u32, std::string>(), "engine"_a, "row_bytes"_a,
-           "chunk_bits"_a, "signature"_a)
+      .def(nb::init<SharedEngine, const RowShape&, std::string>(), "engine"_a, "rows"_a,
+           "signature"_a)
       .def(
           "allocate", [](const BoundLoader& self, u64 rows) { self.loader.allocate(rows); },
           "rows"_a, nb::call_guard<nb::gil_scoped_release>())

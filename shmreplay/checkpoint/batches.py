@@ -14,7 +14,7 @@ from shmreplay.data.row_format import stack
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import is_fixed
 from shmreplay.data.values import Array
-from shmreplay.engine.config import ItemsConfig
+from shmreplay.engine.items_config import ItemsConfig
 
 
 def read_batch(

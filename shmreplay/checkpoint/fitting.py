@@ -12,7 +12,8 @@ from shmreplay.checkpoint.reading import SavedTable
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.schema import schema_difference
 from shmreplay.data.values import Array
-from shmreplay.engine.config import ItemsConfig, TableConfig
+from shmreplay.engine.config import TableConfig
+from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.errors import CheckpointError
 
 

@@ -92,7 +92,7 @@ def _prepare(table: Attachment, saved: SavedTable, allow_pickle: bool) -> fittin
     except ValueError as error:
         raise fitting.misfit(saved, table, error) from None
     if saved.schema and table.schema is None:
-        check_room([(table.config, RowFormat(saved.schema).row_bytes)])
+        check_room([(table.config, table.format_for(saved.schema).row.row_bytes)])
     return contents
 
 
@@ -106,10 +106,10 @@ def _replace_contents(
     row = table.format.row if table.format else NO_LEAVES
     new_signature = ""
     if saved.schema and table.format is None:  # the table gets it with the items, or not at all
-        row = RowFormat(saved.schema)
+        row = table.format_for(saved.schema).row
         new_signature = signature_text(saved.schema)
     codec = raw_codec(row)
-    loader = _core.Loader(table.core, row.row_bytes, table.chunk_bits(row), new_signature)
+    loader = _core.Loader(table.core, table.row_shape(row), new_signature)
     total = saved.rows if contents.rows is None else int(contents.rows.sum())
     step = max(1, _ALLOCATED_AT_ONCE // (row.row_bytes + 64))
     added = done = 0

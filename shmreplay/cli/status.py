@@ -21,7 +21,8 @@ from shmreplay.data.attachment import Attachment
 from shmreplay.data.nests import Path
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import dtype_name
-from shmreplay.engine.config import ItemsConfig, LimiterConfig, SelectorConfig, TableConfig
+from shmreplay.engine.config import LimiterConfig, SelectorConfig, TableConfig
+from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.errors import ServerStoppedError
 
 Facts = dict[str, Any]

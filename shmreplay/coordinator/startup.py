@@ -15,6 +15,7 @@ from shmreplay.coordinator import orphans, registry
 from shmreplay.coordinator.finding import live_server, live_servers
 from shmreplay.coordinator.registry import NameLock, Record
 from shmreplay.data.attachment import Attachment
+from shmreplay.data.formats import make_format
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema, schema_difference
 from shmreplay.engine.config import TableConfig, check_room
@@ -153,7 +154,7 @@ def write_first_record(lock: NameLock, record: Record) -> None:
 def create_tables(record: Record) -> list[Attachment]:
     """Makes the record's tables, empty, and becomes their coordinator."""
     rows = {
-        config.name: RowFormat(Schema.from_json(config.signature))
+        config.name: _row_format(config)
         for config in record.configs
         if isinstance(config.signature, dict)
     }
@@ -182,6 +183,11 @@ def create_tables(record: Record) -> list[Attachment]:
                 while table.core.manage_memory():
                     pass
     return tables
+
+
+def _row_format(config: TableConfig) -> RowFormat:
+    schema = Schema.from_json(config.signature)
+    return make_format(schema, config.items, config.leaf_options).row
 
 
 def _deserves_head_start(config: TableConfig, row: RowFormat | None) -> bool:

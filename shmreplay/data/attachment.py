@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from shmreplay import _core
 from shmreplay.common.arguments import Deadline
 from shmreplay.data.formats import Format, make_format
 from shmreplay.data.nests import Nest
@@ -45,7 +46,7 @@ class Attachment:
             schema = None if description is None else Schema.from_json(description)
             if schema:
                 schema.inferred = self.config.signature == "infer"
-            self._format = make_format(schema, self.config.items)
+            self._format = self.format_for(schema)
         return self._format
 
     @property
@@ -62,12 +63,11 @@ class Attachment:
 
     def fix_signature(self, schema: Schema | None, timeout: float | None = None) -> Format:
         """Sets the signature unless another process was first, and returns the table's format."""
-        return self._publish(schema, make_format(schema, self.config.items), timeout)
+        return self._publish(schema, self.format_for(schema), timeout)
 
     def _publish(self, schema: Schema | None, proposed: Format, timeout: float | None) -> Format:
         text = signature_text(schema)
-        row = proposed.row
-        self.core.publish_signature(text, row.row_bytes, self.chunk_bits(row), timeout)
+        self.core.publish_signature(text, self.row_shape(proposed.row), timeout)
         if self.core.signature() == text:
             if schema:
                 schema.inferred = self.config.signature == "infer"
@@ -75,9 +75,14 @@ class Attachment:
         assert self.format is not None
         return self.format
 
-    def chunk_bits(self, row: RowFormat) -> int:
-        """Returns the size of this table's chunks, if its rows are of that format."""
-        return self.config.chunk_bits(row.row_bytes, has_blobs=bool(row.variable))
+    def format_for(self, schema: Schema | None) -> Format:
+        """Returns the format that this table has, or would have, with that schema."""
+        return make_format(schema, self.config.items, self.config.leaf_options)
+
+    def row_shape(self, row: RowFormat) -> _core.RowShape:
+        """Describes rows of that format to the core."""
+        chunk_bits = self.config.chunk_bits(row.row_bytes, has_blobs=bool(row.variable))
+        return _core.RowShape(row.row_bytes, chunk_bits, row.version_place)
 
     def infer_signature(
         self,
@@ -91,7 +96,7 @@ class Attachment:
         schema = schema or Schema.infer(example, len(lead))
         if not schema.specs:
             raise SignatureError("an item with no leaves cannot fix a table's signature")
-        proposed = make_format(schema, self.config.items)
+        proposed = self.format_for(schema)
         row = proposed.row
         lead = row.payload(example, lead).lead
         values = schema.flatten(example)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import abc
-import collections
 import itertools
 from typing import Any
 
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.data import described, nests
+from shmreplay.data import described
+from shmreplay.data.fields import select_leaves
 from shmreplay.data.nests import Nest
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.row_format import NO_LEAVES, Payload, RowFormat, place_of, split_rows
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array, Lead
-from shmreplay.engine.config import ItemsConfig
+from shmreplay.engine.config import PLAIN_LEAVES, LeafOptions
+from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
 
 Source = _core.Source
@@ -76,8 +77,8 @@ class Format(abc.ABC):
 class PlainFormat(Format):
     """An item is one row."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.row = RowFormat(schema)
+    def __init__(self, schema: Schema, options: LeafOptions) -> None:
+        self.row = RowFormat(schema, options)
         self.output = schema
         if self.row.fixed and not self.row.variable:
             self.direct = self.batch_packer = self.row.packer
@@ -123,8 +124,8 @@ class DescribedFormat(Format):
 
 
 class WindowFormat(Format):
-    def __init__(self, schema: Schema, items: ItemsConfig) -> None:
-        self.row = RowFormat(schema)
+    def __init__(self, schema: Schema, items: ItemsConfig, options: LeafOptions) -> None:
+        self.row = RowFormat(schema, options)
         self._items = items
         steps = _with_axis(schema, items.length)
         self.output = Schema(Padded(steps, Spec((items.length,), bool)) if items.pad else steps)
@@ -145,8 +146,8 @@ class WindowFormat(Format):
 
 
 class EpisodeFormat(Format):
-    def __init__(self, schema: Schema) -> None:
-        self.row = RowFormat(schema)
+    def __init__(self, schema: Schema, options: LeafOptions) -> None:
+        self.row = RowFormat(schema, options)
         self.output = Schema(_with_axis(schema, None))
 
     def gather(
@@ -164,14 +165,14 @@ class EpisodeFormat(Format):
 class TransitionFormat(Format):
     """A row holds an observation, with the action and the extras of the step that led to it."""
 
-    def __init__(self, schema: Schema, items: ItemsConfig) -> None:
+    def __init__(self, schema: Schema, items: ItemsConfig, options: LeafOptions) -> None:
         step = schema.signature
         if not isinstance(step, dict) or set(step) - {"extras"} != {"observation", "action"}:
             raise ValueError(
                 "the signature of a Transitions table is a dict of 'observation', 'action' and, "
                 "optionally, 'extras'"
             )
-        self.row = RowFormat(schema)
+        self.row = RowFormat(schema, options)
         observed = [leaf for leaf in self.row.leaves if schema.paths[leaf][0] == "observation"]
         stacked = _stacked_leaves(schema, observed, items)
         single = [leaf for leaf in observed if leaf not in stacked]
@@ -231,16 +232,18 @@ class TransitionFormat(Format):
         return result
 
 
-def make_format(schema: Schema | None, items: ItemsConfig | None) -> Format:
+def make_format(
+    schema: Schema | None, items: ItemsConfig | None, options: LeafOptions = PLAIN_LEAVES
+) -> Format:
     if schema is None:
         return DescribedFormat()
     if items is None:
-        return PlainFormat(schema)
+        return PlainFormat(schema, options)
     if items.kind == "episodes":
-        return EpisodeFormat(schema)
-    return (
-        WindowFormat(schema, items) if items.kind == "windows" else TransitionFormat(schema, items)
-    )
+        return EpisodeFormat(schema, options)
+    if items.kind == "windows":
+        return WindowFormat(schema, items, options)
+    return TransitionFormat(schema, items, options)
 
 
 def _with_axis(schema: Schema, size: int | None) -> Nest:
@@ -250,20 +253,7 @@ def _with_axis(schema: Schema, size: int | None) -> Nest:
 def _stacked_leaves(schema: Schema, observed: list[int], items: ItemsConfig) -> set[int]:
     if items.frame_stack is None or items.stacked is None:
         return set(observed) if items.frame_stack else set()
-    leaves_within = collections.defaultdict(list)  # by the dotted name of each part
-    for leaf in observed:
-        path = schema.paths[leaf][1:]
-        for end in range(1, len(path) + 1):
-            leaves_within[_dotted(path[:end])].append(leaf)
-    for name in items.stacked:
-        if str(name) not in leaves_within:
-            names = [_dotted(schema.paths[leaf][1:]) for leaf in observed]
-            raise ValueError(f"stacked names {name!r}, and the observation's leaves are {names}")
-    return {leaf for name in items.stacked for leaf in leaves_within[str(name)]}
-
-
-def _dotted(path: nests.Path) -> str:
-    return ".".join(map(str, path))
+    return set(select_leaves(schema, items.stacked, "stacked", root=("observation",)))
 
 
 def _concatenate(parts: tuple[Any, ...]) -> Any:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from shmreplay import _core
 from shmreplay.data.blobs import BlobCodec, Pieces
+from shmreplay.data.leaf_roles import find_roles
 from shmreplay.data.nests import Nest
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
 from shmreplay.data.values import Array, Lead, check_size, object_array, rows_of
+from shmreplay.engine.config import PLAIN_LEAVES, LeafOptions
 from shmreplay.errors import SignatureError
 
 _CACHE_LINE = 64
@@ -31,8 +33,9 @@ class Payload(NamedTuple):
 
 
 class RowFormat:
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, options: LeafOptions = PLAIN_LEAVES) -> None:
         self.schema = schema
+        self.roles = find_roles(schema, options)
         self.leaves = tuple(range(len(schema.specs)))
         self.fixed = tuple(leaf for leaf in self.leaves if is_fixed(schema.specs[leaf]))
         self.variable = tuple(leaf for leaf in self.leaves if not is_fixed(schema.specs[leaf]))
@@ -47,6 +50,15 @@ class RowFormat:
             self.list_packer(self.fixed) if self.variable else self.packer_as(schema.numbers)
         )
         """Of the whole nest if every leaf is fixed; otherwise of a list of the fixed leaves."""
+
+    @property
+    def version_place(self) -> tuple[int, int, bool] | None:
+        """The version's offset in a row, its size, and whether it is signed."""
+        leaf = self.roles.version
+        if leaf is None:
+            return None
+        dtype = self.schema.specs[leaf].dtype
+        return self.offsets[leaf], dtype.itemsize, dtype.kind == "i"
 
     def packer_as(self, numbers: Nest) -> _core.RowPacker:
         """Of the fixed leaves, in a nest of their numbers. Writing needs the schema's own nest."""

@@ -1,5 +1,7 @@
 #include "engine/batch_rows.hpp"
 
+#include "engine/row_reader.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -26,10 +28,11 @@ void copy_windows(Memory& memory, const u32* slots, size_t count, Columns column
   const std::vector<Column> masks = columns_from(Source::mask, length, columns, sources);
   const size_t most = std::clamp<size_t>(kListedAtOnce / length, 1, count);
   std::vector<u32> rows(most * length);
+  RowReader reader(memory);
   for (size_t first = 0; first < count; first += most) {
     const size_t row_count = std::min(most, count - first) * length;
     list_windows(memory, slots + first, row_count / length, rows.data());
-    gather(memory.row_array(), rows.data(), row_count, all_of(steps), first * length);
+    reader.read(rows.data(), row_count, all_of(steps), first * length);
     for (const Column& mask : masks) {
       for (size_t i = 0; i < row_count; ++i) mask.values[first * length + i] = rows[i] != 0;
     }
@@ -51,20 +54,20 @@ void copy_transitions(Memory& memory, const u32* slots, size_t count, Columns co
   std::vector<u32> lists(most * (2 * frames + 2));
   const TransitionRows rows{&lists[0], &lists[most * frames], &lists[2 * most * frames]};
   u32* const newest_frames = rows.action + most;
-  const RowArray array = memory.row_array();
+  RowReader reader(memory);
 
   for (size_t first = 0; first < count; first += most) {
     const size_t items = std::min(most, count - first);
     const auto copy_observations = [&](const u32* stacks, const std::vector<Column>& stacked,
                                        const std::vector<Column>& single) {
-      gather(array, stacks, items * frames, all_of(stacked), first * frames);
+      reader.read(stacks, items * frames, all_of(stacked), first * frames);
       for (size_t i = 0; frames > 1 && i < items; ++i)
         newest_frames[i] = stacks[(i + 1) * frames - 1];
-      gather(array, frames > 1 ? newest_frames : stacks, items, all_of(single), first);
+      reader.read(frames > 1 ? newest_frames : stacks, items, all_of(single), first);
     };
     list_transitions(memory, slots + first, items, rows);
     copy_observations(rows.observation, observation_stack, observation);
-    gather(array, rows.action, items, all_of(action), first);
+    reader.read(rows.action, items, all_of(action), first);
     copy_observations(rows.next_observation, next_stack, next);
     for (size_t leaf = 0; leaf < columns.count; ++leaf) {
       if (sources[leaf] < Source::reward) continue;
@@ -134,7 +137,7 @@ void copy_batch(Memory& memory, const u32* slots, size_t count, Columns columns,
   if (count == 0) return;
   switch (memory.config.items.kind) {
     case ItemKind::plain:
-      return gather(memory.row_array(), slots, count, columns);
+      return RowReader(memory).read(slots, count, columns);
     case ItemKind::windows:
       return copy_windows(memory, slots, count, columns, sources);
     case ItemKind::transitions:

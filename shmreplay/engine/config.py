@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from shmreplay import _core
 from shmreplay.common.arguments import LARGEST_COUNT
+from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.errors import OutOfSpaceError
 from shmreplay.storage import segments
 
@@ -41,18 +42,15 @@ class LimiterConfig(NamedTuple):
     refunds_deletes: bool
 
 
-class ItemsConfig(NamedTuple):
-    """How a stream cuts steps into items."""
+class LeafOptions(NamedTuple):
+    """Which fields of a signature are treated specially."""
 
-    kind: str
-    length: int
-    """A window's length, the most steps in an episode's item, or a transition's n_step."""
-    stride: int = 1
-    pad: bool = False
-    discount: float = 1.0
-    frame_stack: int | None = None
-    stacked: list[str | int] | None = None
-    zero_padding: bool = False
+    compress: bool | list[str] = False
+    mutable: list[str] | None = None
+    version: str | None = None
+
+
+PLAIN_LEAVES = LeafOptions()
 
 
 @dataclass(frozen=True)
@@ -74,12 +72,25 @@ class TableConfig:
     key_floor: int = 0
     key_span: int = KEY_SPAN
     """Keys lie from key_floor up to key_floor + key_span, so that shards can tell theirs apart."""
+    compress: bool | list[str] = False
+    mutable: list[str] | None = None
+    version: str | None = None
+
+    @property
+    def leaf_options(self) -> LeafOptions:
+        return LeafOptions(self.compress, self.mutable, self.version)
 
     def to_json(self) -> dict[str, Any]:
+        """Leaves out the leaf options that are not in use, which format 1 does not have."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {
-            name: value._asdict() if isinstance(value, tuple) else value  # type: ignore[attr-defined]
-            for name, value in fields.items()
+        for name, default in PLAIN_LEAVES._asdict().items():
+            if fields[name] is default:
+                del fields[name]
+        return fields | {
+            "sampler": self.sampler._asdict(),
+            "remover": self.remover._asdict(),
+            "limiter": self.limiter._asdict(),
+            "items": self.items and self.items.to_json(),
         }
 
     @classmethod

@@ -10,13 +10,15 @@
 #include <atomic>
 
 #include "storage/arena.hpp"
+#include "storage/item_shape.hpp"
+#include "storage/row_shape.hpp"
 #include "storage/undo_log.hpp"
 #include "sync/client_lock.hpp"
 
 namespace shmreplay {
 
 constexpr u64 kMagic = 0x79616c7065726873;  // "shreplay"
-constexpr u32 kLayoutVersion = 2;
+constexpr u32 kLayoutVersion = 3;
 
 constexpr u32 kMaxClients = 4096;
 constexpr u32 kMaxWaiters = 1024;  // on each side; any more poll
@@ -46,19 +48,6 @@ struct LimiterConfig {
   bool refunds_deletes;
 };
 
-enum class ItemKind : u32 { plain, windows, episodes, transitions };
-
-// How a stream cuts steps into items.
-struct ItemShape {
-  ItemKind kind;
-  u32 length;  // of a window; the longest episode item; n_step
-  u32 stride;
-  bool pad;
-  u32 frame_stack;
-  bool zero_padding;
-  double discount;
-};
-
 // Fixed when the table is made.
 struct EngineConfig {
   u32 max_size;
@@ -74,16 +63,6 @@ struct EngineConfig {
 
   // Whether items are runs of shared rows. Otherwise slot n has row n to itself.
   bool sequenced() const { return items.kind != ItemKind::plain; }
-};
-
-// What the signature fixes about rows.
-struct RowShape {
-  u64 bytes;
-  u32 chunk_bits;  // a chunk has 2^chunk_bits rows; 0 in a plain table
-
-  bool operator==(const RowShape& other) const {
-    return bytes == other.bytes && chunk_bits == other.chunk_bits;
-  }
 };
 
 // What grows as a table fills. Slots, chunks, rows, leases and episodes count from 1, so that 0,
@@ -143,14 +122,6 @@ struct alignas(16) Order {
   u32 older, newer;  // logged
   u32 episode;
   u32 born;  // tenths of a second since the table was made
-};
-
-// The steps of an item in a sequenced table: row `first`, and those after it in its stream.
-struct Run {
-  u32 first, length;
-  // Transitions only. The run ends with the next observation.
-  u32 anchor;  // the observation's place in the run
-  float reward, bootstrap_discount;
 };
 
 // Rows that hold consecutive steps of one stream. The runs that start in a chunk together hold

@@ -61,7 +61,7 @@ class ClusterHandle:
         self._actors = actors
         self._config = config
         self._schema = Schema.from_json(config.signature) if config.signature else None
-        self._format = make_format(self._schema, config.items)
+        self._format = make_format(self._schema, config.items, config.leaf_options)
         self._links = Links(plan, table, actors)
         seed = None if seed is None else whole_number("seed", seed, 0, 2**128)
         self._sampler = Sampler(self._links, config, self._format, seed)

@@ -1,0 +1,77 @@
+"""Which leaves of a schema are compressed, mutable, or the version."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from shmreplay.data.fields import select_leaves
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import fixed_bytes, is_boxed, is_fixed
+from shmreplay.engine.config import LeafOptions
+
+LEAST_COMPRESSED_BYTES = 1024
+"""What `compress=True` takes."""
+
+
+class LeafRoles(NamedTuple):
+    compressed: tuple[int, ...]
+    mutable: tuple[int, ...]
+    version: int | None
+
+
+def find_roles(schema: Schema, options: LeafOptions) -> LeafRoles:
+    """Resolves the options' fields. Raises ValueError for a leaf that cannot have its role."""
+    mutable = _mutable_leaves(schema, options.mutable or [])
+    version = None if options.version is None else _version_leaf(schema, options.version)
+    if version in mutable:
+        raise ValueError(
+            f"version {options.version!r} cannot be mutable, since the table keeps track of it; "
+            "take it out of mutable"
+        )
+    compressed = _compressed_leaves(schema, options.compress, set(mutable))
+    return LeafRoles(tuple(leaf for leaf in compressed if leaf != version), mutable, version)
+
+
+def _mutable_leaves(schema: Schema, fields: list[str]) -> tuple[int, ...]:
+    leaves = select_leaves(schema, fields, "mutable")
+    for leaf in leaves:
+        if not is_fixed(schema.specs[leaf]):
+            raise ValueError(
+                f"mutable takes numbers of fixed size, and {schema.names[leaf]} is "
+                f"{schema.specs[leaf]}; take it out of mutable, or give it a fixed shape"
+            )
+    return tuple(leaves)
+
+
+def _version_leaf(schema: Schema, field: str) -> int:
+    leaves = select_leaves(schema, [field], "version")
+    spec = schema.specs[leaves[0]]
+    if len(leaves) > 1 or spec.shape != () or spec.dtype.kind not in "iu":
+        found = f"{len(leaves)} leaves" if len(leaves) > 1 else spec
+        raise ValueError(
+            f"version must name one integer, such as Spec((), 'int64'), and {field!r} is {found}"
+        )
+    return leaves[0]
+
+
+def _compressed_leaves(schema: Schema, compress: bool | list[str], mutable: set[int]) -> list[int]:
+    if isinstance(compress, bool):
+        return [
+            leaf
+            for leaf, spec in enumerate(schema.specs)
+            if compress
+            and leaf not in mutable
+            and not is_boxed(spec.dtype)
+            and (not is_fixed(spec) or fixed_bytes(spec) >= LEAST_COMPRESSED_BYTES)
+        ]
+    leaves = select_leaves(schema, compress, "compress")
+    for leaf in leaves:
+        name = schema.names[leaf]
+        if leaf in mutable:
+            raise ValueError(f"{name} cannot be both compressed and mutable; take it out of one")
+        if is_boxed(schema.specs[leaf].dtype):
+            raise ValueError(
+                f"compress takes numbers, and {name} is {schema.specs[leaf]}; name only the "
+                "fields that are numbers, or pass compress=True"
+            )
+    return leaves

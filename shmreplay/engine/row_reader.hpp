@@ -1,0 +1,25 @@
+#pragma once
+
+#include "storage/memory.hpp"
+
+namespace shmreplay {
+
+// Copies the leaves of pinned rows into the arrays of one batch, however each leaf is stored. It
+// needs no lock.
+class RowReader {
+ public:
+  explicit RowReader(Memory& memory) : memory_(memory) {}
+
+  // Value first + i of each column becomes that leaf of rows[i]. Row 0 reads as zeros.
+  // A later read may copy from what this one wrote, rather than decode the same leaf again.
+  void read(const u32* rows, size_t count, Columns columns, size_t first = 0) {
+    gather(memory_.row_array(), rows, count, columns, first);
+  }
+  // Must come before anything that read() wrote is changed or freed.
+  void forget() {}
+
+ private:
+  Memory& memory_;
+};
+
+}  // namespace shmreplay

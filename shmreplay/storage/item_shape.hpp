@@ -1,0 +1,29 @@
+// What an item of a sequenced table is. This is part of the shared layout: see layout.hpp.
+#pragma once
+
+#include "common/basics.hpp"
+
+namespace shmreplay {
+
+enum class ItemKind : u32 { plain, windows, episodes, transitions };
+
+// How a stream cuts steps into items.
+struct ItemShape {
+  ItemKind kind;
+  u32 length;  // of a window; the longest episode item; n_step
+  u32 stride;
+  bool pad;
+  u32 frame_stack;
+  bool zero_padding;
+  double discount;
+};
+
+// The steps of an item in a sequenced table: row `first`, and those after it in its stream.
+struct Run {
+  u32 first, length;
+  // Transitions only. The run ends with the next observation.
+  u32 anchor;  // the observation's place in the run
+  float reward, bootstrap_discount;
+};
+
+}  // namespace shmreplay
