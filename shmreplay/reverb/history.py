@@ -255,6 +255,7 @@ def _merge(old: Nest, new: Nest, filled: set[ColumnHistory], path: Path) -> Nest
     for one, other in ((old, new), (new, old)):
         if isinstance(one, ColumnHistory) and one._kind is None and one not in filled:
             return other
+    old, new = nests.open_dataclass(old), nests.open_dataclass(new)
     ours, theirs = _children(old), _children(new)
     if ours is not None and theirs is not None:
         for key, child in theirs.items():
