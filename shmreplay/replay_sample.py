@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,8 @@ class SampleInfo(NamedTuple):
             normalize: Whether to divide by the batch's largest weight.
 
         Returns:
-            `(table_size * probability) ** -beta`, as float32.
+            `(table_size * probability) ** -beta`, as float32. Inside `jax.jit`, where this info
+            or `beta` is traced, it is a JAX array.
 
         Raises:
             ValueError: `beta` is not finite.
@@ -49,11 +51,17 @@ class SampleInfo(NamedTuple):
             >>> info.importance_weights(1.0).tolist()
             [1.0, 0.25]
         """
-        if not math.isfinite(beta):
-            raise ValueError(f"beta must be a finite number, not {beta}")
+        try:
+            if not math.isfinite(beta):
+                raise ValueError(f"beta must be a finite number, not {beta}")
+            chances = np.asarray(self.table_size) * np.asarray(self.probability)
+        except TypeError:  # which JAX raises for a value that it traces
+            if not _is_traced(beta, self.table_size, self.probability):
+                raise
+            weights: NDArray[np.float32] = _traced_weights(self, beta, normalize)
+            return weights
         import shmreplay._core  # which needs this module's types as it loads
 
-        chances = np.asarray(self.table_size) * np.asarray(self.probability)
         return shmreplay._core.importance_weights(chances, beta, bool(normalize))
 
     @classmethod
@@ -85,6 +93,23 @@ class SampleInfo(NamedTuple):
             ()
         """
         return cls((), (), (), (), ())
+
+
+def _is_traced(*values: Any) -> bool:
+    """Whether JAX is tracing one of the values. This does not import JAX."""
+    jax = sys.modules.get("jax")
+    return jax is not None and any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def _traced_weights(info: SampleInfo, beta: Any, normalize: bool) -> Any:
+    """Computes importance weights with JAX's operations."""
+    jnp = sys.modules["jax"].numpy
+    chances = jnp.asarray(info.table_size) * jnp.asarray(info.probability, float)
+    # JAX has usually narrowed the probabilities to float32, where the least of them become 0.
+    chances = jnp.maximum(chances, jnp.finfo(chances.dtype).tiny)
+    if normalize and chances.size:
+        chances = chances / jnp.where(beta >= 0, chances.min(), chances.max())
+    return (chances**-beta).astype("float32")
 
 
 class ReplaySample(NamedTuple):

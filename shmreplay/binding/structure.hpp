@@ -30,13 +30,33 @@ class Structure {
     enum class Kind { leaf, none, dict, list, tuple } kind;
     size_t leaf = 0;
     std::vector<Node> children;
-    std::vector<nb::object> keys;
+    std::vector<nb::object> keys;   // of a dict; the fields of a namedtuple
     nb::object tuple_type;          // of a namedtuple
     mutable nb::object alike_type;  // the last other namedtuple seen to have the same fields
+    nb::object dataclass;  // that the namedtuple stands for, and that is built in its place
+    mutable nb::object alike_dataclass;
   };
 
   Node parse(nb::handle numbers);
   static bool has_same_fields(const Node& node, PyObject* nest);
+  static bool is_dataclass_for(const Node& node, PyObject* nest, bool same_types);
+  static nb::object make_dataclass(const Node& node, nb::handle values);
+
+  template <class Found>
+  [[gnu::noinline]] static bool walk_dataclass(const Node& node, PyObject* nest, Found& found,
+                                               bool same_types) {
+    if (!is_dataclass_for(node, nest, same_types)) return false;
+    for (size_t i = 0; i < node.children.size(); ++i) {
+      const nb::object child = nb::steal(PyObject_GetAttr(nest, node.keys[i].ptr()));
+      if (!child) {
+        if (!PyErr_ExceptionMatches(PyExc_AttributeError)) throw nb::python_error();
+        PyErr_Clear();
+        return false;
+      }
+      if (!walk(node.children[i], child.ptr(), found, same_types)) return false;
+    }
+    return true;
+  }
 
   template <class Found>
   static bool walk(const Node& node, PyObject* nest, Found& found, bool same_types) {
@@ -71,7 +91,8 @@ class Structure {
     const bool sequence =
         own_type || (!same_types && (PyTuple_CheckExact(nest) || PyList_CheckExact(nest) ||
                                      type == node.alike_type.ptr() || has_same_fields(node, nest)));
-    if (!sequence || PySequence_Fast_GET_SIZE(nest) != size) return false;
+    if (!sequence) return walk_dataclass(node, nest, found, same_types);
+    if (PySequence_Fast_GET_SIZE(nest) != size) return false;
     for (size_t i = 0; i < node.children.size(); ++i) {
       if (!walk(node.children[i], PySequence_Fast_ITEMS(nest)[i], found, same_types)) return false;
     }
@@ -97,7 +118,9 @@ class Structure {
     for (size_t i = 0; i < node.children.size(); ++i) {
       PySequence_Fast_ITEMS(sequence.ptr())[i] = build(node.children[i], make).release().ptr();
     }
-    return node.tuple_type ? retype_tuple(node.tuple_type, sequence) : sequence;
+    if (!node.tuple_type) return sequence;
+    if (node.dataclass) return make_dataclass(node, sequence);
+    return retype_tuple(node.tuple_type, sequence);
   }
 
   std::vector<size_t> seen_;

@@ -1,13 +1,18 @@
-"""Nests: dicts, tuples, lists and namedtuples of leaves. None is an empty nest.
+"""Nests: dicts, tuples, lists, namedtuples and dataclasses of leaves. None is an empty nest.
 
 Leaves are numbered as Reverb numbers them: dicts by sorted key, and sequences by position.
+A dataclass is handled as a namedtuple of its fields, from which the core builds it again.
 Attaching goes through here, and cannot afford the time that importing optree takes.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shmreplay.errors import SignatureError
@@ -27,6 +32,38 @@ def is_namedtuple(nest: Nest) -> bool:
     return isinstance(nest, tuple) and hasattr(nest, "_fields")
 
 
+def is_dataclass_nest(nest: Nest) -> bool:
+    """Whether it is a dataclass that is no other kind of container, and no kind of leaf."""
+    kind = type(nest)
+    if not hasattr(kind, "__dataclass_fields__"):
+        return False
+    if isinstance(nest, Mapping | Sequence | numbers.Number) or hasattr(kind, "__array__"):
+        return False
+    if hasattr(nest, "shape") and hasattr(nest, "dtype"):
+        return False
+    return not kind.__module__.startswith("shmreplay.")  # such as the leaves of a pattern
+
+
+def open_dataclass(nest: Nest, path: Path = ()) -> Nest:
+    """Returns a dataclass as a namedtuple of its fields, and anything else as it is."""
+    if not is_dataclass_nest(nest):
+        return nest
+    kind: type = type(nest)
+    namedtuple = _namedtuple_for(kind)
+    for field in namedtuple._fields:
+        if not hasattr(nest, field):
+            raise SignatureError(f"{name_of((*path, field))} is missing")
+    return tuple.__new__(namedtuple, [getattr(nest, field) for field in namedtuple._fields])
+
+
+@functools.lru_cache(maxsize=1024)
+def _namedtuple_for(dataclass: type) -> Any:
+    fields = tuple(field.name for field in dataclasses.fields(dataclass))
+    namedtuple = _make_stand_in(dataclass.__name__, fields)
+    namedtuple.__shmreplay_dataclass__ = dataclass  # see binding/structure.cpp
+    return namedtuple
+
+
 def name_of(path: Path) -> str:
     """Returns what a message calls this part of an item."""
     return "field " + repr(".".join(map(str, path))) if path else "the item"
@@ -38,7 +75,11 @@ def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
 
 
 def transform(
-    nest: Nest, change: Callable[[Path, Any], Any], unwrap: Callable[[Any], Any] = lambda node: node
+    nest: Nest,
+    change: Callable[[Path, Any], Any],
+    unwrap: Callable[[Any], Any] = lambda node: node,
+    *,
+    open_dataclasses: bool = True,
 ) -> Nest:
     """Copies a nest into plain containers, calling `change(path, leaf)` on the leaves in order.
 
@@ -49,6 +90,8 @@ def transform(
     def visit(node: Nest, path: Path) -> Nest:
         nonlocal nodes
         node = unwrap(node)
+        if open_dataclasses:
+            node = open_dataclass(node, path)
         if isinstance(node, Mapping):
             nodes += len(node.keys())  # a TensorDict's own length is its batch size
         elif isinstance(node, tuple | list):
@@ -88,6 +131,8 @@ def _plain_key(key: Any, path: Path) -> str | int:
 
 def match(structure: Nest, nest: Nest, path: Path = ()) -> Iterator[Any]:
     """Yields the parts of `nest` at the leaves of `structure`, or raises SignatureError."""
+    if isinstance(structure, dict | tuple | list):
+        nest = open_dataclass(nest, path)
     if structure is None:
         if nest is not None:
             raise SignatureError(f"{name_of(path)} must be None, not {type(nest).__name__}")
@@ -155,10 +200,21 @@ def from_json(description: Any) -> Nest:
 
 def _rebuild_namedtuple(name: str, fields: tuple[str, ...], children: tuple[Any, ...]) -> Nest:
     if (name, fields) not in _namedtuples:
-        make_class: Any = collections.namedtuple
-        stand_in = make_class("StandIn", fields, rename=True)
-        stand_in.__name__ = stand_in.__qualname__ = name
-        # No module holds the class, so pickle could not find it by name.
-        stand_in.__reduce__ = lambda self: (_rebuild_namedtuple, (name, fields, tuple(self)))
-        _namedtuples[name, fields] = stand_in
+        _namedtuples[name, fields] = _make_stand_in(name, fields)
     return tuple.__new__(_namedtuples[name, fields], children)
+
+
+def _make_stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    """Makes a namedtuple class with that name and those fields."""
+    make_class: Any = collections.namedtuple
+    stand_in = make_class("StandIn", fields, rename=True)
+    stand_in.__name__ = stand_in.__qualname__ = name
+    # No module holds the class, so pickle could not find it by name.
+    stand_in.__reduce__ = lambda self: (_rebuild_namedtuple, (name, fields, tuple(self)))
+    # A dataclass may have fields that begin with an underscore, which namedtuple has renamed.
+    if len(set(fields)) == len(fields) and all(map(str.isidentifier, fields)):
+        stand_in._fields = fields
+        for place, field in enumerate(fields):
+            if not hasattr(stand_in, field) and not field.startswith("__"):
+                setattr(stand_in, field, property(operator.itemgetter(place)))
+    return stand_in

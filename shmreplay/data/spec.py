@@ -56,13 +56,14 @@ class Spec:
             example: One item. A list is a nest, a `float` is float64 and an `int` is int64.
 
         Returns:
-            A nest of specs. A leaf that is no array, number or string has dtype `object`.
+            A nest of specs. A leaf that is no array, number or string has dtype `object`, and
+            so has a dataclass: to store its fields, declare a dataclass of specs or of arrays.
 
         Example:
             >>> shmreplay.Spec.like({"obs": np.zeros(3, "uint8"), "reward": 0.0})
             {'obs': Spec((3,), 'uint8'), 'reward': Spec((), 'float64')}
         """
-        return nests.transform(example, lambda _, leaf: spec_of_value(leaf))
+        return nests.transform(example, lambda _, leaf: spec_of_value(leaf), open_dataclasses=False)
 
     def __repr__(self) -> str:
         name = dtype_name(self.dtype)
