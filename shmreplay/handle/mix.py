@@ -1,0 +1,290 @@
+"""Sampling several tables as one."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmreplay import _core
+from shmreplay.common.arguments import Deadline, real_number, seconds, whole_number
+from shmreplay.data.nests import Nest
+from shmreplay.data.values import Array, as_array
+from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.handle.batches import Batches, PrefetchedBatches
+from shmreplay.handle.mix_sources import LocalSource, MixSource
+from shmreplay.handle.mixer import Mixer
+from shmreplay.handle.table_handle import TableHandle, attach
+from shmreplay.replay_sample import ReplaySample
+
+MOST_TABLES = 1024
+
+
+def mix(shares: Mapping[Any, float], *, seed: int | None = None) -> Mix:
+    """Makes one source of batches from several tables, each of which gives a share of the rows.
+
+    Args:
+        shares: For each table, its name or a handle, and its share. Only the shares' ratios count.
+            The handles may be Ray's, and may be closed afterwards.
+        seed: Makes the same calls draw the same rows, while no one else uses the tables. Without
+            it, each handle draws by its own seed.
+
+    Returns:
+        A `Mix`.
+
+    Raises:
+        SignatureError: The tables' batches differ in structure, shapes or dtypes.
+        TableNotFoundError: No server has a table of that name, or several have.
+        ValueError: A share is negative, or none is above 0.
+
+    Example:
+        >>> from shmreplay import Server, Spec, Table, mix
+        >>> demos = Table.queue("demos", 10, signature=Spec((), "int64"))
+        >>> with Server([demos, demos.replace(name="online")]) as own:
+        ...     keys = own.attach("demos").extend([1, 2, 3])
+        ...     keys = own.attach("online").extend([10, 20, 30])
+        ...     mix({"demos": 1, "online": 3}).sample(4).data
+        array([ 1, 10, 20, 30])
+    """
+    if not isinstance(shares, Mapping):
+        raise TypeError(
+            "mix takes a dict from each table to its share, such as {'demos': 1, 'online': 1}, "
+            f"not a {type(shares).__name__}"
+        )
+    if not 0 < len(shares) <= MOST_TABLES:
+        raise ValueError(f"a mix has from 1 to {MOST_TABLES:,} tables, not {len(shares):,}")
+    for table in shares:
+        if not isinstance(table, str | TableHandle) and not hasattr(table, "_mix_source"):
+            raise TypeError(f"a mix takes the names or the handles of tables, not {table!r}")
+    numbers = [real_number(f"the share of {table!r}", shares[table]) for table in shares]
+    if min(numbers) < 0 or max(numbers) == 0:
+        raise ValueError(f"shares must be at least 0, and one must be above 0, unlike {numbers}")
+    seed = None if seed is None else whole_number("seed", seed, 0, 2**128)
+    handles = [attach(table) if isinstance(table, str) else table for table in shares]
+    mixer = _make_mixer(handles, numbers, seed)
+    return Mix([copy.copy(handle) for handle in handles], numbers, mixer)
+
+
+def _make_mixer(handles: list[Any], shares: list[float], seed: int | None) -> Mixer:
+    seeds = random.Random(seed)
+
+    def next_seed() -> int | None:
+        return None if seed is None else seeds.getrandbits(64)
+
+    def source_of(handle: Any) -> MixSource:
+        if isinstance(handle, TableHandle):
+            return LocalSource(handle, next_seed())
+        source: MixSource = handle._mix_source(next_seed())
+        return source
+
+    return Mixer([source_of(handle) for handle in handles], shares, next_seed())
+
+
+class Mix:
+    """Several tables that are sampled as one, as `mix` returns them.
+
+    It is thread-safe and picklable, works after a fork, and is a context manager. Its keys are its
+    own: a table's calls do not take them. Any mix of the same tables, in the same order, does.
+
+    Example:
+        >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
+        >>> both = shmreplay.mix({replay: 1, "replay": 3})
+        >>> info, data = both.sample(4)
+        >>> both.source(info.key).tolist()
+        [0, 1, 1, 1]
+        >>> both.update_priorities(info.key, np.ones(4))
+        4
+        >>> next(both.batches(8)).data["obs"].shape
+        (8, 3)
+        >>> both.close()
+    """
+
+    def __init__(self, handles: list[Any], shares: list[float], mixer: Mixer | None = None) -> None:
+        self._handles, self._shares = handles, shares
+        self._mixer = mixer
+        self._closed = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("this mix is closed; call mix() again")
+
+    def _open_mixer(self) -> Mixer:
+        mixer = self._mixer
+        self._check_open()
+        if mixer is None:  # an unpickled copy attaches at its first call, as a handle does
+            mixer = self._mixer = _make_mixer(self._handles, self._shares, None)
+        return mixer
+
+    def sample(
+        self, batch_size: int, *, out: Nest = None, timeout: float | None = None
+    ) -> ReplaySample:
+        """Draws a batch that has each table's share of rows, in the order of the tables.
+
+        A share that is no whole number of rows is rounded at random, with the exact mean.
+
+        Args:
+            batch_size: How many rows.
+            out: A nest of arrays or CPU tensors, shaped like the batch's data, to fill in place.
+            timeout: Seconds to wait for the tables' rate limiters, in all.
+
+        Returns:
+            `ReplaySample(info, data)`. A row's `probability` and `table_size` are those within its
+            own table, so importance weights correct for priorities and leave the shares alone.
+
+        Raises:
+            DeadlineExceededError: The timeout ran out. The rows drawn so far count as sampled, and
+                come with the next batch.
+            TableFinishedError: A table is finished, and has too little left for its share.
+        """
+        mixer = self._open_mixer()
+        size, timeout = _core.batch_size(batch_size), seconds(timeout)
+        try:
+            return mixer.draw(size, timeout, self._check_open, out=out)
+        except DeadlineExceededError:
+            raise mixer.timed_out(size, timeout) from None
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 0,
+        drop_last: bool = False,
+        timeout: float | None = None,
+    ) -> Batches:
+        """Iterates over batches, until any of the tables is finished and drained.
+
+        Args:
+            batch_size: How many rows a batch has. The last may have fewer: what the drained table
+                had left, with the others' rows in proportion.
+            prefetch: How many batches a thread keeps ready. They count as sampled.
+            drop_last: Whether to leave out a last batch that is short.
+            timeout: Seconds to wait for each batch.
+        """
+        batches = MixBatches(self._open_mixer(), batch_size, drop_last, timeout)
+        ahead = whole_number("prefetch", prefetch, 0)
+        return PrefetchedBatches(batches, ahead) if ahead else batches
+
+    def update_priorities(self, keys: Any, priorities: Any, *, timeout: float | None = None) -> int:
+        """Gives items new priorities, each in its own table. Those that have gone are skipped.
+
+        Args:
+            keys: Keys from this mix's batches. Of duplicates, the last wins.
+            priorities: A number for each key, in the same shape.
+            timeout: Seconds to wait for the tables' locks.
+
+        Returns:
+            How many of the keys were live.
+
+        Raises:
+            TypeError, ValueError: A key or a priority is bad. No table has changed.
+        """
+        mixer, deadline = self._open_mixer(), Deadline(timeout)
+        keys, priorities = as_array(keys), as_array(priorities)
+        places, remainders = mixer.keys.split(_core.checked_keys(keys))
+        if keys.shape != priorities.shape:
+            raise ValueError(
+                f"keys and priorities must have the same shape, not {keys.shape} and "
+                f"{priorities.shape}"
+            )
+        priorities = _core.checked_priorities(priorities)
+        updates = []
+        for place, source in enumerate(mixer.sources):
+            (rows,) = (places == place).nonzero()
+            if len(rows):
+                selectors = (source.config.sampler, source.config.remover)
+                exponents = [exponent for kind, exponent in selectors if kind == "prioritized"]
+                own_priorities = _core.checked_priorities(priorities[rows], exponents)
+                updates.append((place, remainders[rows], own_priorities))
+        return sum([_update_table(mixer, *update, deadline) for update in updates])
+
+    def source(self, keys: Any) -> NDArray[np.int64]:
+        """Tells which table each row came from.
+
+        Args:
+            keys: Keys from this mix's batches.
+
+        Returns:
+            For each key, its table's place in the dict that `mix` was given, from 0.
+
+        Raises:
+            ValueError: A key cannot be one of this mix's.
+        """
+        mixer, keys = self._open_mixer(), as_array(keys)
+        places, _ = mixer.keys.split(_core.checked_keys(keys))
+        if (places < 0).any():
+            stranger = keys.flat[places.argmin()]
+            raise ValueError(f"{stranger} is no key of this mix; pass those of its batches")
+        return places.reshape(keys.shape)
+
+    def close(self) -> None:
+        """Lets go of the tables, and of any rows that were drawn before a timeout.
+
+        A `sample` that waits in another thread raises ValueError. Iterators live on.
+        """
+        self._closed = True
+        self._mixer = None
+        for handle in self._handles:
+            handle.close()
+
+    def __enter__(self) -> Mix:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mix, ([copy.copy(handle) for handle in self._handles], self._shares)
+
+    def __repr__(self) -> str:
+        return f"mix({dict(zip(self._handles, self._shares, strict=True))})"
+
+
+def _update_table(
+    mixer: Mixer, place: int, remainders: Array, priorities: Array, deadline: Deadline
+) -> int:
+    """Updates one table. Most of its keys are of one lap, so the others are tried only at need."""
+
+    def update(laps: list[int]) -> int:
+        keys, rows = mixer.keys.table_keys(remainders, laps)
+        return mixer.sources[place].update_priorities(keys, priorities[rows], deadline.left())
+
+    lap = mixer.likely_laps[place]
+    live = update([lap])
+    if live < len(remainders):
+        live += update(mixer.keys.laps_but(lap))
+    return live
+
+
+class MixBatches(Batches):
+    """Iterates over a mix. The rows drawn before a timeout stay with the mix."""
+
+    def __init__(
+        self, mixer: Mixer, batch_size: int, drop_last: bool, timeout: float | None
+    ) -> None:
+        super().__init__(batch_size, drop_last, timeout)
+        self._mixer = mixer
+
+    def _timed_out(self) -> DeadlineExceededError:
+        return self._mixer.timed_out(self._batch_size, self._timeout)
+
+    def _draw(self, timeout: float | None) -> ReplaySample:
+        if self._ended:
+            raise StopIteration
+        size, leave = self._batch_size, self._stop_if_closed
+        try:
+            batch = self._mixer.draw(size, timeout, leave, or_rest=not self._drop_last)
+        except TableFinishedError:
+            self._ended = True
+            raise StopIteration from None
+        if len(batch.info.key) < size:
+            self._ended = True
+        return batch
+
+    def _stop_if_closed(self) -> None:
+        """Ends a wait. TableFinishedError would be taken for the table's own."""
+        if self._closed:
+            raise StopIteration

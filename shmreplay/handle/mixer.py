@@ -1,0 +1,285 @@
+"""Putting a batch together from the rows of several tables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import random
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from shmreplay.common.arguments import Deadline
+from shmreplay.common.threads import call_locked
+from shmreplay.data.formats import DescribedFormat, Format
+from shmreplay.data.nests import Nest
+from shmreplay.data.outputs import Outputs
+from shmreplay.data.values import Array
+from shmreplay.errors import (
+    DeadlineExceededError,
+    ReplayError,
+    SignatureError,
+    TableFinishedError,
+)
+from shmreplay.handle.batches import PartialBatch
+from shmreplay.handle.mix_keys import MixKeys
+from shmreplay.handle.mix_sources import MixSource
+from shmreplay.replay_sample import ReplaySample, SampleInfo
+
+_SAMPLERS_BY_CHANCE = ("uniform", "prioritized", "without_replacement")
+
+
+class _Drained(Exception):
+    """The table at this place is finished, and has no more to give."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+
+class Mixer:
+    """Draws each table's share of a batch, and keeps the rows until a call hands them out.
+
+    A mix and its iterators share one. A list called `counts` has each table's rows in a batch.
+    """
+
+    def __init__(self, sources: list[MixSource], shares: list[float], seed: int | None) -> None:
+        self.sources = sources
+        self.keys = MixKeys(len(sources))
+        self.likely_laps = [0] * len(sources)
+        """For each table, the lap of a key that it gave lately."""
+        totals = list(itertools.accumulate(share / max(shares) for share in shares))
+        self._ends = [total / totals[-1] for total in totals]
+        """Where each table's rows end, as a part of the batch."""
+        self._format: Format | None = None
+        self._unchecked = list(sources)
+        self._first_checked: MixSource | None = None
+        self._check_formats()
+        self._start(seed)
+
+    def _start(self, seed: int | None) -> None:
+        self._lock = threading.RLock()
+        self._held = [PartialBatch() for _ in self.sources]
+        self._random = random.Random(seed)
+        # It is drawn anew only after a batch, or timeouts would favour the tables that are ready.
+        self._rounding = self._random.random()
+        self._pid = os.getpid()
+
+    def draw(
+        self,
+        size: int,
+        timeout: float | None,
+        while_waiting: Callable[[], None],
+        *,
+        out: Nest = None,
+        or_rest: bool = False,
+    ) -> ReplaySample:
+        """Draws a batch. With `or_rest`, a drained table makes it shorter.
+
+        `while_waiting` may raise. A DeadlineExceededError is to be replaced by that of `timed_out`.
+        """
+        if self._pid != os.getpid():  # the rows that are held, and the lock, are the parent's
+            self._start(None)
+        work = functools.partial(self._draw, size, while_waiting, out, or_rest)
+        return call_locked(self._lock, work, Deadline(timeout))
+
+    def timed_out(self, size: int, timeout: float | None) -> DeadlineExceededError:
+        counts = self._counts(size)
+        for place in self._lacking(counts):
+            missing = max(1, counts[place] - self._held[place].count)
+            return self.sources[place].timed_out(missing, timeout)
+        return DeadlineExceededError(
+            f"timed out after {timeout:g} s waiting for another thread's batch from this mix"
+        )
+
+    def _counts(self, size: int) -> list[int]:
+        """Rounds each share up or down, so that its mean is exact and the sum is the size."""
+        ends = [min(size, int(size * end + self._rounding)) for end in self._ends]
+        return [end - begin for begin, end in itertools.pairwise([0, *ends])]
+
+    def _draw(
+        self,
+        size: int,
+        while_waiting: Callable[[], None],
+        out: Nest,
+        or_rest: bool,
+        deadline: Deadline,
+    ) -> ReplaySample:
+        self._check_formats()
+        counts = self._counts(size)
+        outputs = None
+        if out is not None and self._format:
+            outputs = Outputs(self._format.output, out, size)
+        batch = self._draw_in_place(counts, outputs)
+        if batch is None:
+            counts = self._collect(counts, deadline, while_waiting, or_rest)
+            self._check_formats()
+            assert self._format
+            if out is not None:
+                outputs = outputs or Outputs(self._format.output, out, size)
+            batch = self._hand_out(counts, self._format, outputs)
+        self._rounding = self._random.random()
+        if outputs is None:
+            return batch
+        outputs.finish()
+        return ReplaySample(batch.info, out)
+
+    def _draw_in_place(self, counts: list[int], outputs: Outputs | None) -> ReplaySample | None:
+        """Has each table copy straight into its rows of the batch, if all of them can do so now."""
+        if self._format is None or self._format.batch_packer is None or any(self._held):
+            return None
+        places = [place for place, count in enumerate(counts) if count]
+        if not all(self.sources[place].is_ready(counts[place]) for place in places):
+            return None
+        output, size = self._format.output, sum(counts)
+        if outputs:
+            leaves = outputs.arrays
+        else:
+            leaves = [np.empty((size, *spec.shape), spec.dtype) for spec in output.specs]  # type: ignore[arg-type]
+        drawn: list[tuple[int, SampleInfo, list[Array]]] = []
+        begin = 0
+        for place in places:
+            end = begin + counts[place]
+            rows = [leaf[begin:end] for leaf in leaves]
+            try:
+                info = self.sources[place].draw_into(counts[place], rows)
+            except (ReplayError, ValueError):  # `_collect` meets it again, unless it was a race
+                info = None
+            if info is None:
+                for earlier, info, rows in drawn:
+                    data = output.unflatten([leaf.copy() for leaf in rows])
+                    self._held[earlier].add(ReplaySample(info, data))
+                return None
+            drawn.append((place, self._as_mixed(place, info), rows))
+            begin = end
+        fields = zip(*[info for _, info, _ in drawn], strict=True)
+        return ReplaySample(SampleInfo(*map(np.concatenate, fields)), output.unflatten(leaves))
+
+    def _collect(
+        self,
+        counts: list[int],
+        deadline: Deadline,
+        while_waiting: Callable[[], None],
+        or_rest: bool,
+    ) -> list[int]:
+        """Draws until the rows of a batch are held. Returns its counts, which `or_rest` can cut."""
+        while True:
+            try:
+                self._take_what_is_there(counts)
+                lacking = self._lacking(counts)
+                if not lacking:
+                    return counts
+                self._wait_for(lacking[0], counts, deadline, while_waiting)
+            except _Drained as drained:
+                left, wanted = self._held[drained.place].count, counts[drained.place]
+                if not (or_rest and left):
+                    raise TableFinishedError(
+                        f"table {self.sources[drained.place].config.name!r} is finished, with "
+                        f"{left} samples left for its {wanted} rows of the mix's batch"
+                    ) from None
+                counts = [-(-count * left // wanted) for count in counts]
+
+    def _lacking(self, counts: list[int]) -> list[int]:
+        return [place for place, held in enumerate(self._held) if held.count < counts[place]]
+
+    def _wait_for(
+        self, place: int, counts: list[int], deadline: Deadline, while_waiting: Callable[[], None]
+    ) -> None:
+        """Waits for one table, and goes on taking from the others: its writer may wait on them."""
+
+        def look_around() -> None:
+            while_waiting()
+            self._take_what_is_there(counts, but=place)
+
+        while_waiting()
+        self._take(place, counts[place], deadline.left(), look_around)
+
+    def _take_what_is_there(self, counts: list[int], but: int | None = None) -> None:
+        def is_ready(place: int) -> bool:
+            return self.sources[place].is_ready(counts[place] - self._held[place].count)
+
+        # Those that are ready come last, so that none is drawn from if another is drained.
+        for place in sorted(self._lacking(counts), key=is_ready):
+            if place != but:
+                with contextlib.suppress(DeadlineExceededError):
+                    self._take(place, counts[place], 0, lambda: None)
+
+    def _take(
+        self, place: int, count: int, timeout: float | None, while_waiting: Callable[[], None]
+    ) -> None:
+        """Draws some or all of the rows that the table lacks of `count`."""
+        source, held = self.sources[place], self._held[place]
+        try:
+            info, data = source.draw(count - held.count, timeout, while_waiting)
+        except TableFinishedError:
+            raise _Drained(place) from None
+        held.add(ReplaySample(self._as_mixed(place, info), data))
+
+    def _as_mixed(self, place: int, info: SampleInfo) -> SampleInfo:
+        key, probability, table_size, priority, times_sampled = info
+        self.likely_laps[place] = self.keys.lap_of(int(key[0]))
+        if self.sources[place].config.sampler.kind not in _SAMPLERS_BY_CHANCE:
+            probability = 1 / table_size  # so that the row's importance weight is 1
+        key = self.keys.of_table(place, key)
+        return SampleInfo(key, probability, table_size, priority, times_sampled)
+
+    def _hand_out(
+        self, counts: list[int], item_format: Format, outputs: Outputs | None
+    ) -> ReplaySample:
+        """Joins the first held rows of each table into a batch."""
+        taken = PartialBatch()
+        kept = [PartialBatch() for _ in counts]
+        for held, rest, wanted in zip(self._held, kept, counts, strict=True):
+            for piece in held.pieces:
+                rows = len(piece.info.key)
+                if wanted:
+                    taken.add(_rows_of(piece, slice(wanted), item_format))
+                if rows > wanted:
+                    rest.add(_rows_of(piece, slice(wanted, None), item_format))
+                wanted = max(0, wanted - rows)
+        batch = taken.joined(item_format.concatenate)
+        if outputs:
+            leaves = item_format.output.flatten(batch.data)
+            for target, leaf in zip(outputs.arrays, leaves, strict=True):
+                target[...] = leaf
+        self._held = kept
+        return batch
+
+    def _check_formats(self) -> None:
+        """Compares the tables' batches, as soon as each table's signature is known."""
+        for source in tuple(self._unchecked):
+            item_format = source.format
+            if item_format is None:
+                continue
+            if self._format is None or self._first_checked is None:
+                self._first_checked, self._format = source, item_format
+            difference = _difference(self._format, item_format)
+            if difference:
+                raise SignatureError(
+                    f"tables {self._first_checked.config.name!r} and {source.config.name!r} do not "
+                    f"mix, since {difference}; declare them so that their batches are alike, or "
+                    "sample each by itself"
+                )
+            self._unchecked.remove(source)
+
+
+def _rows_of(batch: ReplaySample, rows: slice, item_format: Format) -> ReplaySample:
+    output = item_format.output
+    info = SampleInfo(*[field[rows] for field in batch.info])
+    return ReplaySample(info, output.unflatten([leaf[rows] for leaf in output.flatten(batch.data)]))
+
+
+def _difference(first: Format, second: Format) -> str | None:
+    """Says how the batches of two tables differ, or returns None if they are alike."""
+    if isinstance(first, DescribedFormat) != isinstance(second, DescribedFormat):
+        return "only one has a signature"
+    ours, theirs = (dict(zip(f.output.names, f.output.specs, strict=True)) for f in (first, second))
+    for name in ours | theirs:
+        one, other = ours.get(name, "absent"), theirs.get(name, "absent")
+        if one != other:
+            return f"{name} is {one} in a sampled item of the first, and {other} in the second"
+    if first.output.paths != second.output.paths or first.output.numbers != second.output.numbers:
+        return "their fields are nested or ordered differently"
+    return None
