@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from shmreplay import item_selectors, reverb_types
     from shmreplay import structured_writer as structured
     from shmreplay.handle.info import TableInfo
+    from shmreplay.handle.mix import mix
     from shmreplay.handle.protocol import Handle
     from shmreplay.reverb.client import Client
     from shmreplay.reverb.columns import TrajectoryColumn
@@ -55,7 +56,7 @@ if TYPE_CHECKING:
     from shmreplay.reverb.trajectory_writer import TrajectoryWriter
     from shmreplay.reverb.writer import Writer
 else:
-    _LATE_CLASSES = {
+    _LATE_NAMES = {
         "Client": "reverb.client",
         "Handle": "handle.protocol",
         "PatternDataset": "reverb.pattern_dataset",
@@ -65,6 +66,7 @@ else:
         "TrajectoryDataset": "reverb.sampling_datasets",
         "TrajectoryWriter": "reverb.trajectory_writer",
         "Writer": "reverb.writer",
+        "mix": "handle.mix",
     }
     _LATE_MODULES = (
         "client",
@@ -77,8 +79,8 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        if name in _LATE_CLASSES:
-            found = getattr(importlib.import_module(f"{__name__}.{_LATE_CLASSES[name]}"), name)
+        if name in _LATE_NAMES:
+            found = getattr(importlib.import_module(f"{__name__}.{_LATE_NAMES[name]}"), name)
         elif name in _LATE_MODULES:
             found = importlib.import_module(f"{__name__}.{name}")
         elif name == "structured":
@@ -129,6 +131,7 @@ __all__ = [
     "attach",
     "checkpointers",
     "item_selectors",
+    "mix",
     "rate_limiters",
     "reverb_types",
     "selectors",

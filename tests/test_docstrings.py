@@ -33,6 +33,7 @@ PUBLIC_MODULES = [
 # The modules whose public classes are given out by the handle, under no name of the package's.
 RETURNED = {
     "shmreplay.handle.batches": ["Batches"],
+    "shmreplay.handle.mix": ["Mix"],
     "shmreplay.handle.reservation": ["Reservation"],
     "shmreplay.handle.streams": ["StepStream", "TransitionStream"],
 }
