@@ -33,7 +33,13 @@ void check_leaf(nb::handle dtype, size_t rank) {
 
 nb::object make_array(nb::handle dtype, const npy_intp* shape, size_t rank, char* data,
                       nb::handle owner, bool writable) {
-  auto* const descr = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
+  auto* const descr = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+  if (!data) {
+    u64 bytes = static_cast<u64>(PyDataType_ELSIZE(descr));
+    for (size_t axis = 0; axis < rank; ++axis) bytes *= static_cast<u64>(shape[axis]);
+    if (bytes >= kLargeArrayBytes) return new_large_array(dtype, shape, rank);
+  }
+  dtype.inc_ref();  // NumPy takes a reference over
   nb::object array =
       checked(PyArray_NewFromDescr(&PyArray_Type, descr, static_cast<int>(rank), shape, nullptr,
                                    data, data && writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));

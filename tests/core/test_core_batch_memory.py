@@ -1,0 +1,158 @@
+"""Large batches reuse the memory of dropped ones, and never that of one which is still held."""
+
+import copy
+import os
+import pickle
+import resource
+import threading
+
+import numpy as np
+import psutil
+import pytest
+from support import make_table, run_python
+
+from shmreplay import Episodes, Server, Spec, Transitions
+
+MIB = 1 << 20
+FRAME = Spec((MIB // 4,), "uint8")
+
+
+def frame(number):
+    return np.full(FRAME.shape, number, np.uint8)
+
+
+@pytest.fixture(scope="module")
+def server():
+    tables = [
+        make_table("plain", FRAME),
+        make_table("undeclared", None),
+        make_table("episodes", FRAME, items=Episodes()),
+        make_table(
+            "transitions",
+            {"observation": FRAME, "action": Spec((), "int64")},
+            items=Transitions(frame_stack=2),
+        ),
+    ]
+    with Server(tables) as running:
+        for name in ("plain", "undeclared"):
+            running.attach(name).extend([frame(number) for number in range(50)])
+        with running.attach("episodes").stream() as stream:
+            for number in range(10):
+                stream.extend(np.stack([frame(number)] * (1 + number % 2)))
+                stream.end_episode()
+        with running.attach("transitions").stream() as stream:
+            stream.start(frame(0))
+            for number in range(20):
+                stream.step(0, 0.0, frame(number), False, False)
+        yield running
+
+
+def page_faults():
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+
+@pytest.mark.parametrize("name", ["plain", "undeclared", "episodes", "transitions"])
+def test_batches_in_a_loop_stop_faulting(server, name):
+    replay = server.attach(name, seed=0)
+    faults = []
+    for _ in range(9):
+        before = page_faults()
+        replay.sample(160)  # 40 MiB or more, which the C library would never keep
+        faults.append(page_faults() - before)
+    assert np.median(faults[2:]) < 15  # new memory takes 20 even in huge pages
+
+
+def as_tensor(array):
+    return pytest.importorskip("torch").from_numpy(array)
+
+
+@pytest.mark.parametrize("hold", [lambda array: array, lambda array: array[1:, ::2], memoryview])
+def test_a_batch_that_is_held_never_changes(server, hold):
+    replay = server.attach("plain")
+    held = hold(replay.sample(4).data)
+    before = np.array(held)
+    for _ in range(5):
+        replay.sample(4).data[...] = 255
+    np.testing.assert_array_equal(held, before)
+
+
+def test_a_batch_that_a_tensor_holds_never_changes(server):
+    test_a_batch_that_is_held_never_changes(server, lambda array: as_tensor(array).numpy())
+
+
+def test_a_batch_is_an_array_like_any_other(server):
+    data = server.attach("plain").sample(4).data
+    assert type(data) is np.ndarray and data.base is None
+    assert data.flags.owndata and data.flags.writeable and data.flags.aligned
+    expected = data.copy()
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(data)), expected)
+    np.testing.assert_array_equal(copy.deepcopy(data), expected)
+    data.resize((9, *FRAME.shape), refcheck=False)
+    assert np.array_equal(data[:4], expected) and not data[4:].any()
+    data.resize((3,), refcheck=False)
+    np.testing.assert_array_equal(data, expected[0, :3])
+
+
+def test_other_arrays_keep_numpys_allocator(server):
+    multiarray = pytest.importorskip("numpy._core.multiarray")
+    batch = server.attach("plain").sample(4).data
+    assert multiarray.get_handler_name(batch) == "shmreplay_batches"
+    assert multiarray.get_handler_name(batch + 1) == "default_allocator"
+
+
+def test_threads_get_batches_of_their_own(server):
+    wrong = []
+
+    def work(mark):
+        replay = server.attach("plain")
+        for _ in range(100):
+            data = replay.sample(2).data
+            data[...] = mark
+            replay.sample(2)
+            wrong.extend([mark] * bool((data != mark).any()))
+
+    threads = [threading.Thread(target=work, args=(mark,)) for mark in (201, 202, 203)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_shares_no_batch_with_its_parent(server):
+    replay = server.attach("plain")
+    held = replay.sample(4).data
+    before = held.copy()
+    if (child := os.fork()) == 0:
+        try:
+            del held
+            replay.sample(4).data[...] = 255
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(held, before)
+
+
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="it keeps freed memory")
+def test_the_memory_that_is_kept_has_a_bound(server):
+    replay = server.attach("plain")
+    batches = [replay.sample(160) for _ in range(12)]
+    holding = psutil.Process().memory_info().rss
+    del batches
+    assert holding - psutil.Process().memory_info().rss >= (12 * 40 - 256) * MIB
+
+
+def test_a_process_ends_while_batches_are_held_and_made(server):
+    code = """
+        import sys, threading, time, shmreplay
+        replay = shmreplay.attach(sys.argv[1])
+        held = replay.sample(4)
+        def work():
+            while True:
+                replay.sample(4)
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert run_python(code, f"{server.name}/plain").stderr == ""
