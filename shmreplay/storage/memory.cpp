@@ -95,6 +95,23 @@ std::vector<Memory::Extent> Memory::extents(Pool pool, u64 entry) {
   return found;
 }
 
+void Memory::request_rows(const u32* rows, size_t count, Columns columns) {
+  FilePiece wanted{~u64{0}, 0};  // of each row
+  for (const Column& column : columns) {
+    if (column.bytes == 0) continue;
+    wanted.begin = std::min(wanted.begin, column.offset);
+    wanted.end = std::max(wanted.end, column.offset + column.bytes);
+  }
+  if (wanted.end == 0) return;
+  const RowArray stored = row_array();
+  const auto piece_at = [&](size_t i) {
+    if (rows[i] == 0) return FilePiece{0, 0};
+    const u64 start = static_cast<u64>(stored.address(rows[i]) - stored.data);
+    return FilePiece{start + wanted.begin, start + wanted.end};
+  };
+  if (row_reads_.should_request(count, piece_at)) row_reads_.request(count, piece_at);
+}
+
 // Threads may race here: exposing twice does no harm, and the mark is raised last.
 void Memory::expose_growth() {
   // A huge page is mapped as one only if all of it is accessible.
@@ -227,6 +244,8 @@ bool Memory::make_huge_pages() {
   size_t number = 0;
   for (u32 pool = 0; pool < kPoolCount; ++pool) {
     for (const Extent& extent : extents(Pool{pool}, header.backed[pool])) {
+      // On a disk, collapsing would write out the pages that are dirty, and read the others in.
+      if (extent.segment.is_on_disk()) continue;
       if (number == huge_bytes_.size()) huge_bytes_.push_back(0);
       u64& done = huge_bytes_[number++];
       // A last page is filled up once half of it is in use.

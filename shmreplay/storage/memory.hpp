@@ -5,6 +5,7 @@
 
 #include "storage/arrays.hpp"
 #include "storage/copy.hpp"
+#include "storage/disk_reads.hpp"
 #include "storage/segment.hpp"
 
 namespace shmreplay {
@@ -52,6 +53,28 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   Pool row_owners() const { return runs ? kChunks : kSlots; }
   u64 owner_bytes() const { return header.rows.bytes << header.rows.chunk_bits; }
   std::vector<Elements> elements_of(Pool pool);
+
+  // These come before a read of pinned rows or blobs, so that a disk reads no more than it must.
+  // Row 0 and blob 0 are passed over.
+  void will_read_rows(const u32* rows, size_t count, Columns columns) {
+    if (row_data().is_on_disk()) request_rows(rows, count, columns);
+  }
+  // blob_at(i) gives the offset of each blob.
+  template <class BlobAt>
+  void will_read_blobs(const Arena& arena, size_t count, BlobAt blob_at) {
+    if (!arena_data().is_on_disk()) return;
+    // A blob's header, which has its length, lies in the page of the byte before it.
+    const auto header_at = [&](size_t i) {
+      const u64 blob = blob_at(i);
+      return FilePiece{blob ? blob - 1 : 0, blob};
+    };
+    if (!arena_reads_.should_request(count, header_at)) return;
+    arena_reads_.request(count, header_at);
+    arena_reads_.request(count, [&](size_t i) {
+      const u64 blob = blob_at(i);
+      return FilePiece{blob, blob ? blob + arena.length(blob) : 0};
+    });
+  }
 
   // Makes what any process has backed accessible to this one. Comes before a look at the arrays.
   void expose() {
@@ -113,10 +136,13 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   u64 bytes_up_to(Pool pool, u64 entry);
   u64 entries_in(Pool pool, u64 bytes);
   bool make_huge_pages();
+  void request_rows(const u32* rows, size_t count, Columns columns);
 
   std::array<std::atomic<u64>, kPoolCount> exposed_{};
   std::array<u64, kPoolCount> used_before_{};
   std::vector<u64> huge_bytes_;  // by extent
+  DiskReads row_reads_{row_data()};
+  DiskReads arena_reads_{arena_data()};
 };
 
 }  // namespace shmreplay

@@ -1,9 +1,11 @@
 #include "storage/segment.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,6 +24,12 @@ struct stat file_status(int fd) {
   return status;
 }
 
+bool lies_on_disk(int fd) {
+  struct statfs status;
+  if (fstatfs(fd, &status) != 0) fail_call("fstatfs", errno);
+  return status.f_type != TMPFS_MAGIC;
+}
+
 }  // namespace
 
 u64 page_size() { return static_cast<u64>(sysconf(_SC_PAGESIZE)); }
@@ -31,6 +39,7 @@ Segment::Segment(int fd) : fd_(fcntl(fd, F_DUPFD_CLOEXEC, kLowestDescriptor)) {
   try {
     size_ = static_cast<u64>(file_status(fd_).st_size);
     if (size_ == 0 || size_ % kHugePage) fail(Fault::system, "a segment has been truncated");
+    is_on_disk_ = lies_on_disk(fd_);
     data_ = map();
   } catch (...) {
     close(fd_);
@@ -120,7 +129,11 @@ void Segment::deallocate(u64 begin, u64 end) const {
 bool Segment::collapse(u64 offset) const {
   expose(offset, offset + kHugePage);
   for (int attempt = 0; attempt < 3; ++attempt) {
-    if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) return true;
+    if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) {
+      // Collapsing maps the page, which would keep posix_fadvise from dropping it from the cache.
+      if (is_on_disk_) madvise(data_ + offset, kHugePage, MADV_DONTNEED);
+      return true;
+    }
     if (errno != EAGAIN) break;
   }
   return errno != EINVAL;

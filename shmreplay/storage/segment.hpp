@@ -23,6 +23,7 @@ class Segment {
   int fd() const { return fd_; }
   u64 size() const { return size_; }
   char* data() const { return data_; }
+  bool is_on_disk() const { return is_on_disk_; }
   // Lets this process read and write these bytes of data().
   void expose(u64 begin, u64 end) const;
   // A second mapping, whose bytes below `end` can be read and not written. Calls must not race.
@@ -45,6 +46,7 @@ class Segment {
 
   int fd_;
   u64 size_ = 0;
+  bool is_on_disk_ = false;
   char* data_ = nullptr;
   char* read_only_ = nullptr;
   u64 readable_bytes_ = 0;
