@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from shmreplay.common.arguments import whole_number
+from shmreplay.common.arguments import LARGEST_COUNT, whole_number
 from shmreplay.data.spec import Spec, is_boxed, least_shape
 from shmreplay.data.values import Array, coerce
 
@@ -30,6 +31,9 @@ class Ragged(Sequence[Any]):
         >>> array, mask = tokens.padded(fill=-1)
         >>> array.tolist(), mask.tolist()
         ([[5, 6], [7, -1]], [[True, True], [True, False]])
+        >>> values, offsets = tokens.packed()
+        >>> values.tolist(), offsets.tolist()
+        ([5, 6, 7], [0, 2, 3])
     """
 
     def __init__(self, arrays: Iterable[Any], spec: Spec) -> None:
@@ -85,11 +89,50 @@ class Ragged(Sequence[Any]):
         _place(self, array, mask, side == "left")
         return array, mask
 
+    def packed(self) -> tuple[Any, Array]:
+        """Joins the elements end to end, along the first axis that varies, with no padding.
+
+        Where each element is a Ragged, the values of episodes are a Ragged of all their steps, and
+        each step of a window is a sequence of its own.
+
+        Returns:
+            The values, and their int32 offsets, which start at 0 as `cu_seqlens` does. Along that
+            axis, sequence n lies from `offsets[n]` up to `offsets[n + 1]`.
+
+        Raises:
+            ValueError: The elements differ in a later axis too, or int32 cannot hold their length.
+        """
+        axis = self.spec.shape.index(None)
+        if self._arrays and all(isinstance(part, Ragged) for part in self):
+            steps = Ragged(itertools.chain.from_iterable(self), self[0].spec)
+            return steps.packed() if axis else (steps, _offsets([len(part) for part in self]))
+        dtype = object if is_boxed(self.spec.dtype) else self.spec.dtype
+        offsets = _offsets([part.shape[axis] for part in self])
+        # An empty element need not have the others' sizes in a later axis that varies.
+        parts = [part for part in self if part.shape[axis]]
+        if not parts:
+            return np.empty(least_shape(self.spec), dtype), offsets
+        if self.spec.shape.count(None) > 1:
+            later_sizes = sorted({part.shape[axis + 1 :] for part in parts})
+            if len(later_sizes) > 1:
+                raise ValueError(
+                    f"only axis {axis} is packed, and after it the elements have the sizes "
+                    f"{later_sizes[0]} and {later_sizes[-1]}; use padded()"
+                )
+        return np.concatenate(parts, axis, dtype=dtype, casting="unsafe"), offsets
+
     def _largest_shape(self) -> list[int]:
         shapes = [
             part._largest_shape() if isinstance(part, Ragged) else part.shape for part in self
         ]
         return [len(self), *map(max, zip(least_shape(self.spec), *shapes, strict=True))]
+
+
+def _offsets(lengths: list[int]) -> Array:
+    total = sum(lengths)
+    if total > LARGEST_COUNT:
+        raise ValueError(f"int32 offsets cannot reach {total:,}; pack fewer elements at a time")
+    return np.cumsum([0, *lengths], dtype=np.int32)
 
 
 def _place(part: Any, array: Array, mask: Array, at_end: bool) -> None:
