@@ -53,7 +53,8 @@ class Mixer:
         totals = list(itertools.accumulate(share / max(shares) for share in shares))
         self._ends = [total / totals[-1] for total in totals]
         """Where each table's rows end, as a part of the batch."""
-        self._format: Format | None = None
+        self.format: Format | None = None
+        """That of the tables' batches. None until one of them has a signature."""
         self._unchecked = list(sources)
         self._first_checked: MixSource | None = None
         self._check_formats()
@@ -110,16 +111,16 @@ class Mixer:
         self._check_formats()
         counts = self._counts(size)
         outputs = None
-        if out is not None and self._format:
-            outputs = Outputs(self._format.output, out, size)
+        if out is not None and self.format:
+            outputs = Outputs(self.format.output, out, size)
         batch = self._draw_in_place(counts, outputs)
         if batch is None:
             counts = self._collect(counts, deadline, while_waiting, or_rest)
             self._check_formats()
-            assert self._format
+            assert self.format
             if out is not None:
-                outputs = outputs or Outputs(self._format.output, out, size)
-            batch = self._hand_out(counts, self._format, outputs)
+                outputs = outputs or Outputs(self.format.output, out, size)
+            batch = self._hand_out(counts, self.format, outputs)
         self._rounding = self._random.random()
         if outputs is None:
             return batch
@@ -128,12 +129,12 @@ class Mixer:
 
     def _draw_in_place(self, counts: list[int], outputs: Outputs | None) -> ReplaySample | None:
         """Has each table copy straight into its rows of the batch, if all of them can do so now."""
-        if self._format is None or self._format.batch_packer is None or any(self._held):
+        if self.format is None or self.format.batch_packer is None or any(self._held):
             return None
         places = [place for place, count in enumerate(counts) if count]
         if not all(self.sources[place].is_ready(counts[place]) for place in places):
             return None
-        output, size = self._format.output, sum(counts)
+        output, size = self.format.output, sum(counts)
         if outputs:
             leaves = outputs.arrays
         else:
@@ -253,9 +254,9 @@ class Mixer:
             item_format = source.format
             if item_format is None:
                 continue
-            if self._format is None or self._first_checked is None:
-                self._first_checked, self._format = source, item_format
-            difference = _difference(self._format, item_format)
+            if self.format is None or self._first_checked is None:
+                self._first_checked, self.format = source, item_format
+            difference = _difference(self.format, item_format)
             if difference:
                 raise SignatureError(
                     f"tables {self._first_checked.config.name!r} and {source.config.name!r} do not "

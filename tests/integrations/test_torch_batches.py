@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 
 from torch.utils.data import DataLoader  # noqa: E402
 
-from shmreplay import DeadlineExceededError, Episodes, Padded, Spec, Table, Windows  # noqa: E402
+from shmreplay import DeadlineExceededError, Episodes, Padded, Spec, Table, Windows, mix  # noqa: E402
 from shmreplay.integrations.torch import ReplayDataset, to_tensors  # noqa: E402
 
 NUMBER = Spec((), "int64")
@@ -70,6 +70,54 @@ def test_ragged_leaves_are_lists_or_padded_and_text_stays_text(open_table):
     tokens, mask = to_tensors(replay.get(keys), fill=-1).data["tokens"]
     assert torch.equal(tokens, torch.tensor([[1, -1], [2, 3]], dtype=torch.int32))
     assert torch.equal(mask, tokens > 0)
+
+
+def test_each_leaf_takes_its_own_fill(serve):
+    run = Spec((None,), "int32")
+    member = {"tokens": run, "log_probs": Spec((None,), "float32")}
+    signature = {"group": [member] * 2, "pair": (run, run), "prompt": run, "reward": NUMBER}
+    server = serve(
+        Table.queue("queue", 9, signature=signature),
+        make_table("windows", {"run": run}, items=Windows(2, pad=True)),
+    )
+    queue, runs = server.attach("queue"), [[1], [2, 3]]
+    members = [dict.fromkeys(member, runs)] * 2
+    queue.extend({"group": members, "pair": (runs, runs), "prompt": runs, "reward": [4, 5]})
+    for bad, message in [
+        ({"promt": 0}, "fill names 'promt', and the item has the fields"),
+        ({"pair": [0]}, "fill lists 1 values for field 'pair'"),
+        ({"prompt": {"x": 0}}, "a nest for field 'prompt'"),
+        ({"prompt": 0.5}, "which int32 cannot"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ReplayDataset(queue, 2, fill=bad)
+    fill = {"group": {"tokens": -100, "log_probs": -np.inf}, "pair": (7, 8)}
+    info, data = next(iter(ReplayDataset(queue, 2, fill=fill)))
+    padded = [*data["group"][1].values(), *data["pair"]]
+    assert [leaf.steps[0].tolist() for leaf in padded] == [[1, -100], [1, -np.inf], [1, 7], [1, 8]]
+    assert [tensor.tolist() for tensor in data["prompt"]] == runs
+    assert torch.is_tensor(data["reward"]) and torch.is_tensor(info.key)
+
+    with server.attach("windows").stream() as stream:
+        stream.append({"run": [1]})
+    steps, mask = to_tensors(server.attach("windows").sample(1), fill={"run": -1}).data
+    assert (steps["run"].steps.tolist(), mask.tolist()) == ([[[1], [-1]]], [[True, False]])
+
+
+def test_a_dataset_takes_a_mix_whose_keys_from_a_loader_s_workers_work_in_the_parent(serve):
+    server = serve(make_table("demos"), Table.queue("online", 9, signature=NUMBER))
+    demos, online = server.attach("demos"), server.attach("online")
+    key = demos.insert(-1)
+    online.extend(np.arange(6))
+    online.finish()
+    both = mix({demos: 1, online: 1})
+    loader = DataLoader(ReplayDataset(both, 4), None, num_workers=2, multiprocessing_context="fork")
+    batches = list(loader)
+    found = sorted(batch.data.tolist() for batch in batches)
+    assert found == [[-1, -1, 0, 1], [-1, -1, 2, 3], [-1, -1, 4, 5]]
+    assert both.source(batches[0].info.key).tolist() == [0, 0, 1, 1]
+    assert both.update_priorities(batches[0].info.key, torch.full((4,), 5.0)) == 2
+    assert demos.get([key]).info.priority == [5]
 
 
 def test_sequences_and_unsigned_items_move_to_the_device_without_their_info(serve):

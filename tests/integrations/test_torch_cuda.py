@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 
 from torch.utils.data import DataLoader  # noqa: E402
 
-from shmreplay import DeadlineExceededError, Spec, Table, Windows  # noqa: E402
+from shmreplay import DeadlineExceededError, Spec, Table, Windows, mix  # noqa: E402
 from shmreplay.integrations.torch import ReplayDataset, uploads  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -111,6 +111,11 @@ def test_every_kind_of_leaf_arrives(serve):
     assert data["text"].tolist() == ["hi"]
     padded = first("mixed", fill=0).data["tokens"]
     assert (padded.mask.is_cuda, padded.steps.tolist()) == (True, [[4, 5]])
+
+
+def test_a_mix_arrives(drained):
+    dataset = ReplayDataset(mix({drained: 1}), BATCH, device="cuda")
+    check_sums([batch.data.sum(1) for batch in dataset])
 
 
 def test_a_loader_can_pin_the_batches_itself(drained):

@@ -10,9 +10,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shmreplay import _core
 from shmreplay.common.arguments import seconds, whole_number
+from shmreplay.data.formats import DescribedFormat
+from shmreplay.data.ragged import Ragged
 from shmreplay.handle.batches import Batches, PrefetchedBatches
+from shmreplay.handle.mix import Mix
+from shmreplay.handle.protocol import Handle
 from shmreplay.handle.table_handle import TableHandle, attach
-from shmreplay.integrations.torch.tensors import Device, to_tensors
+from shmreplay.integrations.torch.tensors import Device, is_nest, to_tensors
 from shmreplay.integrations.torch.uploads import Uploads, receive
 from shmreplay.replay_sample import ReplaySample
 
@@ -25,16 +29,16 @@ class ReplayDataset(IterableDataset[ReplaySample]):
     Iterate over it, or give it to `DataLoader(dataset, batch_size=None)`.
 
     Args:
-        table: A handle, or the name of a table.
+        table: A handle, a mix, or the name of a table.
         batch_size: The number of items in a batch.
         device: Where the data goes. For CUDA, it goes through pinned memory, on its own stream.
         prefetch: How many batches a thread keeps ready: by default 2 for CUDA, and otherwise 0.
-        fill: The value with which `Ragged` leaves are padded, as in `to_tensors`.
+        fill: What `Ragged` leaves are padded with: a value or a nest, as in `to_tensors`.
         drop_last: Whether to leave out a short last batch.
         timeout: The seconds that each batch may take. None waits for as long as it takes.
 
     Raises:
-        ValueError: The device is CUDA, and torch finds none.
+        ValueError: The device is CUDA and torch finds none, or `fill` does not fit the table.
 
     Example:
         >>> from shmreplay.integrations.torch import ReplayDataset
@@ -46,7 +50,7 @@ class ReplayDataset(IterableDataset[ReplaySample]):
 
     def __init__(
         self,
-        table: TableHandle | str,
+        table: Handle | Mix | str,
         batch_size: int,
         *,
         device: Device | None = None,
@@ -64,7 +68,9 @@ class ReplayDataset(IterableDataset[ReplaySample]):
             prefetch = _CUDA_PREFETCH if self._on_cuda else 0
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._fill, self._drop_last = fill, drop_last
-        self._handle = table if isinstance(table, TableHandle) else attach(table)
+        self._handle: Any = table if hasattr(table, "batches") else attach(table)
+        if is_nest(fill):
+            _check_fill(self._handle, fill)
 
     def __iter__(self) -> TensorBatches:
         handle, device, fill = self._handle, self._device, self._fill
@@ -81,9 +87,22 @@ class ReplayDataset(IterableDataset[ReplaySample]):
                 timeout=self._timeout,
             )
             return TensorBatches(batches, lambda batch: to_tensors(batch, device, fill=fill))
-        uploads = Uploads(handle, self._batch_size, self._drop_last, self._timeout, device, fill)
+        source = handle.batches(self._batch_size, drop_last=self._drop_last, timeout=self._timeout)
+        uploads = Uploads(source, device, fill)
         ahead = self._prefetch
         return TensorBatches(PrefetchedBatches(uploads, ahead) if ahead else uploads, receive)
+
+
+def _check_fill(handle: Any, fill: Any) -> None:
+    """Tries the fill on an empty batch, so that a bad one costs no items of a queue."""
+    if isinstance(handle, TableHandle):
+        item_format = handle._attached().format
+    else:
+        item_format = handle._open_mixer().format if isinstance(handle, Mix) else handle._format
+    if item_format and not isinstance(item_format, DescribedFormat):
+        output = item_format.output
+        leaves = [Ragged([], spec) if None in spec.shape else spec for spec in output.specs]
+        to_tensors(output.unflatten(leaves), fill=fill)
 
 
 class TensorBatches(Iterator[ReplaySample]):

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import optree
 import torch
 
-from shmreplay.data.nests import Nest
+from shmreplay.data.nests import Nest, Path, is_namedtuple, name_of
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.spec import is_boxed
 from shmreplay.data.values import Array
-from shmreplay.replay_sample import Padded, SampleInfo
+from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
 
 Device = torch.device | str | int
 Move = Callable[[torch.Tensor], torch.Tensor]
@@ -28,13 +29,15 @@ def to_tensors(batch: Nest, device: Device | None = None, *, fill: Any = None) -
         batch: A `ReplaySample`, or any nest of arrays.
         device: Where the tensors go. A sample's info stays on the CPU.
         fill: The value with which a `Ragged` leaf is padded, to become a `Padded`. With None, it
-            becomes a list of tensors.
+            becomes a list of tensors. A nest like the data gives each leaf its own value, and may
+            leave out the fields that need none.
 
     Returns:
         The same structure. Text and objects stay as they are.
 
     Raises:
         TypeError: torch lacks a leaf's dtype.
+        ValueError: `fill` is a nest that does not fit the data.
 
     Example:
         >>> from shmreplay.integrations.torch import to_tensors
@@ -47,11 +50,61 @@ def to_tensors(batch: Nest, device: Device | None = None, *, fill: Any = None) -
 
 def convert(nest: Nest, fill: Any, move: Move | None) -> Nest:
     """Does the work of `to_tensors`, and passes each tensor of the data through `move`."""
+    if is_nest(fill):
+        return _convert_parts(nest, fill, move, ())
     return optree.tree_map(
         lambda leaf: _convert_leaf(leaf, fill, move),
         nest,
         is_leaf=lambda node: isinstance(node, SampleInfo),
     )
+
+
+def is_nest(fill: Any) -> bool:
+    return isinstance(fill, Mapping | list | tuple) or dataclasses.is_dataclass(fill)
+
+
+def _convert_parts(nest: Nest, fill: Any, move: Move | None, path: Path) -> Nest:
+    """Walks down the nest and its fill together, until the fill is one value for all below."""
+    if not is_nest(fill):
+        return convert(nest, fill, move)
+    # These two wrap the data, which is what a fill describes.
+    if isinstance(nest, ReplaySample) and not isinstance(fill, ReplaySample):
+        data = _convert_parts(nest.data, fill, move, path)
+        return ReplaySample(convert(nest.info, None, None), data)
+    if isinstance(nest, Padded) and not isinstance(fill, Padded):
+        return Padded(_convert_parts(nest.steps, fill, move, path), convert(nest.mask, None, move))
+    fills = _fills_of_children(nest, fill, path)
+    children = nest.values() if isinstance(nest, Mapping) else nest
+    parts = [
+        _convert_parts(child, own, move, (*path, name))
+        for child, (name, own) in zip(children, fills.items(), strict=True)
+    ]
+    if isinstance(nest, Mapping):
+        return dict(zip(nest, parts, strict=True))
+    return nest._make(parts) if is_namedtuple(nest) else type(nest)(parts)
+
+
+def _fills_of_children(nest: Nest, fill: Any, path: Path) -> dict[Any, Any]:
+    """Returns the fill of each of the nest's children, in their order, by name or by position."""
+    owner = name_of(path)
+    if not isinstance(nest, Mapping | list | tuple):
+        raise ValueError(f"fill has a nest for {owner}, which takes one value")
+    if is_namedtuple(fill):
+        fill = fill._asdict()
+    elif dataclasses.is_dataclass(fill):
+        fill = {field.name: getattr(fill, field.name) for field in dataclasses.fields(fill)}
+    has_names = isinstance(nest, Mapping) or is_namedtuple(nest)
+    names = list(nest if isinstance(nest, Mapping) else getattr(nest, "_fields", range(len(nest))))
+    if not isinstance(fill, Mapping):
+        if isinstance(nest, Mapping) or len(fill) != len(nest):
+            raise ValueError(f"fill lists {len(fill)} values for {owner}, which has {names}")
+        return dict(zip(names, fill, strict=True))
+    if not has_names:  # a list of like parts, such as the members of a group
+        return dict.fromkeys(names, fill)
+    for name in fill:
+        if name not in names:
+            raise ValueError(f"fill names {name!r}, and {owner} has the fields {names}")
+    return {name: fill.get(name) for name in names}
 
 
 def _convert_leaf(leaf: Any, fill: Any, move: Move | None) -> Any:

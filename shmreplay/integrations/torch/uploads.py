@@ -17,8 +17,7 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.spec import is_fixed, least_shape
 from shmreplay.data.values import as_array
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
-from shmreplay.handle.batches import TableBatches
-from shmreplay.handle.table_handle import TableHandle
+from shmreplay.handle.batches import Batches, TableBatches
 from shmreplay.integrations.torch.tensors import convert, torch_dtype
 from shmreplay.replay_sample import ReplaySample
 
@@ -50,40 +49,43 @@ class _PinnedBuffer:
         """The event after which it may be overwritten."""
 
 
-class Uploads(TableBatches):
+class Uploads(Batches):
     """Starts each batch's copy on a stream of its own. `receive` makes the batch safe to use."""
 
-    def __init__(
-        self,
-        handle: TableHandle,
-        batch_size: int,
-        drop_last: bool,
-        timeout: float | None,
-        device: torch.device,
-        fill: Any,
-    ) -> None:
-        super().__init__(handle._attached(), handle._random, batch_size, drop_last, timeout)
+    def __init__(self, source: Batches, device: torch.device, fill: Any) -> None:
+        super().__init__(source._batch_size, source._drop_last, source._timeout)
+        self._source = source
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._fill = fill
         self._buffers: collections.deque[_PinnedBuffer] = collections.deque()
         self._in_torch = threading.Lock()
         _running.add(self)
 
+    def close(self) -> None:
+        super().close()
+        self._source.close()
+
+    def _timed_out(self) -> DeadlineExceededError:
+        return self._source._timed_out()
+
     def _draw(self, timeout: float | None) -> ReplaySample:
         with self._in_torch, torch.cuda.stream(self._stream):
             batch = self._upload_through_buffer()
         if batch:
             return batch
-        # What comes in pieces or varies in size is pinned by a copy. torch's allocator keeps that
-        # memory from reuse until the upload is over.
-        batch = super()._draw(timeout)
+        # What comes in pieces or from several tables, or varies in size, is pinned by a copy.
+        # torch's allocator keeps that memory from reuse until the upload is over.
+        batch = self._source._draw(timeout)
         with self._in_torch, torch.cuda.stream(self._stream):
             return self._upload(batch)
 
     def _upload_through_buffer(self) -> ReplaySample | None:
         """Gathers straight into pinned memory, if a whole batch of fixed leaves is there now."""
-        core, item_format, size = self._attachment.core, self._attachment.format, self._batch_size
-        if self._pieces or self._ended or size > core.largest_batch():
+        source, size = self._source, self._batch_size
+        if not isinstance(source, TableBatches):
+            return None
+        core, item_format = source._attachment.core, source._attachment.format
+        if source._pieces or source._ended or size > core.largest_batch():
             return None
         if item_format is None or not all(map(is_fixed, item_format.output.specs)):
             return None
@@ -93,7 +95,7 @@ class Uploads(TableBatches):
         if buffer.copied is not None:
             buffer.copied.synchronize()
         with contextlib.suppress(DeadlineExceededError, TableFinishedError):
-            pinned = core.draw(self._random, size, 0)
+            pinned = core.draw(source._random, size, 0)
             item_format.gather(core, pinned, buffer.arrays, True)
             batch = self._upload(
                 ReplaySample(pinned.info(), item_format.output.unflatten(buffer.tensors))
