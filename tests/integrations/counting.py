@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from shmreplay.integrations.gymnasium import Decision
+from shmreplay.integrations.gymnasium.recorders import make_recorder
+from shmreplay.integrations.gymnasium.rollout import Rollout, autoreset_mode
 
 
 class Counting(gymnasium.Env):
@@ -66,3 +68,19 @@ class Remembering:
     def __call__(self, observation):
         self.age = self.age + 1
         return Decision(np.full(observation.shape[:-1], self.weights), self.age - 1)
+
+
+def record(handle, env, calls=7, *, policy=None, transform=None, include=()):
+    """Runs a worker's loop in this process, into the emptied table. Returns the episodes."""
+    handle.reset()
+    mode, episodes = autoreset_mode(env), []
+    with make_recorder(handle, env, mode, transform, include) as recorder:
+        rollout = Rollout(env, mode, policy or (lambda _: env.action_space.sample()), 0, 0)
+        recorder.start(rollout.observation, None)
+        for _ in range(calls):
+            step = rollout.step()
+            recorder.record(step)
+            episodes += step.episodes
+            if step.needs_reset:
+                recorder.start(*rollout.reset_ended())
+    return episodes

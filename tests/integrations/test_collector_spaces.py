@@ -12,14 +12,13 @@ from support import make_table
 
 gymnasium = pytest.importorskip("gymnasium")
 
-from counting import Counting, vector  # noqa: E402
+from counting import Counting, record, vector  # noqa: E402
 from gymnasium import spaces  # noqa: E402
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper  # noqa: E402
 
 from shmreplay import Episodes, Ragged, Server, SignatureError, Spec, Transitions  # noqa: E402
 from shmreplay.integrations.gymnasium import Collector  # noqa: E402
-from shmreplay.integrations.gymnasium.recorders import make_recorder  # noqa: E402
-from shmreplay.integrations.gymnasium.rollout import Rollout, autoreset_mode  # noqa: E402
+from shmreplay.integrations.gymnasium.rollout import autoreset_mode  # noqa: E402
 
 MODES = [None, *AutoresetMode]
 BOX, ANY = spaces.Box(-1, 1, (2,), np.float32), Spec((), object)
@@ -73,17 +72,7 @@ def environment(make, mode):
 
 
 def run(handle, env, calls=7):
-    handle.reset()
-    mode, episodes = autoreset_mode(env), []
-    with make_recorder(handle, env, mode, None) as recorder:
-        rollout = Rollout(env, mode, lambda _: env.action_space.sample(), 0, 0)
-        recorder.start(rollout.observation, None)
-        for _ in range(calls):
-            step = rollout.step()
-            recorder.record(step)
-            episodes += step.episodes
-            if step.needs_reset:
-                recorder.start(*rollout.reset_ended())
+    episodes = record(handle, env, calls)
     return [handle.get([key]).data for key in handle.keys()], episodes  # noqa: SIM118
 
 

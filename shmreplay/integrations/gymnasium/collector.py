@@ -7,7 +7,7 @@ import copy
 import math
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import cloudpickle
@@ -17,8 +17,8 @@ from shmreplay.common.log import logger
 from shmreplay.errors import DeadlineExceededError
 from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.integrations.gymnasium.failures import FailureRelay
+from shmreplay.integrations.gymnasium.fields import check_table, included_names
 from shmreplay.integrations.gymnasium.messages import Counters, Episode, pack_weights
-from shmreplay.integrations.gymnasium.recorders import check_table
 from shmreplay.integrations.gymnasium.supervisor import GRACE, POLL, CollectorState, Supervisor
 
 Factory = Callable[[], Any]
@@ -46,9 +46,12 @@ class Collector:
         transform: Makes what is stored from the dict of a step's fields.
         seed: Makes the seeds of the environments and of the random generators repeatable.
         max_restarts: How many times in a row a worker that dies is replaced.
+        include: More fields to add to each step or, in a table of `Transitions`, to its extras.
+            "info" is what `env.step` returned. "weights_version" counts the calls of
+            `update_weights` behind the policy that chose the action.
 
     Raises:
-        SignatureError: The table's signature needs a `transform`.
+        SignatureError: The table's signature needs a `transform`, or does not match `include`.
         TypeError: A factory is no function, or cannot be pickled.
         WorkerError: A factory raised.
 
@@ -83,19 +86,22 @@ class Collector:
         transform: Callable[[dict[str, Any]], Any] | None = None,
         seed: int | None = None,
         max_restarts: int = 5,
+        include: Collection[str] | str = (),
     ) -> None:
         functions = _pack_functions(make_env, make_policy, transform, num_workers)
         # A copy, so that the caller may close its own.
         handle = copy.copy(table) if isinstance(table, TableHandle) else attach(table)
-        check_table(handle, transform is not None)
+        include = included_names(include)
+        check_table(handle, transform is not None, include)
         entropy = secrets.randbits(128) if seed is None else whole_number("seed", seed, 0, 2**128)
         self._state = state = CollectorState(
             handle=handle,
             failures=FailureRelay(handle),
             entropy=entropy,
             max_restarts=whole_number("max_restarts", max_restarts, 0),
+            include=include,
             calls=0 if lockstep else math.inf,
-            weights=(0, None) if weights is None else (1, pack_weights(weights)),
+            weights=(0, None if weights is None else pack_weights(weights)),
         )
         self._pid = os.getpid()
         self._closed = False

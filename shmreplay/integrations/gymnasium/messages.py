@@ -48,6 +48,7 @@ class Job(NamedTuple):
     seed: int
     functions: bytes
     """The pickle of (make_env, make_policy, transform)."""
+    include: tuple[str, ...]
 
 
 class Report(NamedTuple):
@@ -64,7 +65,7 @@ class Command(NamedTuple):
     """The count of `env.step` calls to go on to."""
     version: int
     weights: bytes | None
-    """None if the worker has this version already."""
+    """None if the worker has this version already, or there are none yet."""
 
 
 class Failure(NamedTuple):

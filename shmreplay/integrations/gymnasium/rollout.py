@@ -50,7 +50,12 @@ class Step(NamedTuple):
     truncated: Any
     ended: Any
     """Where an episode has ended."""
+    all_terminated: Any
+    """Where every agent is terminated. None if the flags are not by agent."""
     final_observation: Any
+    info: Any
+    """As the environment gave it."""
+    weights_version: int
     stepped: Any
     """False for an environment that this call only reset. None if there is no such one."""
     size: int
@@ -94,8 +99,8 @@ class Rollout:
         self._ended: Any = None
         """Where an episode has ended, and the next has yet to start. None if nowhere."""
 
-    def step(self) -> Step:
-        """Asks the policy for an action, and calls `env.step` once."""
+    def step(self, weights_version: int = 0) -> Step:
+        """Asks the policy, whose weights are of that version, for an action, and takes it."""
         if self._starting is not None and hasattr(self._policy, "reset"):
             self._policy.reset(self._starting if self._num_envs else True)
         # An environment may write its next observation over this one, and change the action.
@@ -127,7 +132,10 @@ class Rollout:
             terminated=terminated,
             truncated=truncated,
             ended=ended,
+            all_terminated=self._all_terminated(terminated, truncated),
             final_observation=info["final_obs"] if same_step else None,
+            info=info,
+            weights_version=weights_version,
             stepped=stepped,
             size=len(self._lengths) if stepped is None else int(stepped.sum()),
             episodes=episodes,
@@ -157,6 +165,13 @@ class Rollout:
             return terminated | truncated
         by_agent = (self._num_envs, -1)
         return (terminated.reshape(by_agent) | truncated.reshape(by_agent)).all(axis=1)
+
+    def _all_terminated(self, terminated: Any, truncated: Any) -> Any:
+        shape = () if self._num_envs is None else (self._num_envs,)
+        for flags in (terminated, truncated):
+            if isinstance(flags, dict) or getattr(flags, "shape", ()) != shape:
+                return self._have_ended(terminated, terminated)
+        return None
 
     def _end_episodes(self, ended: Any) -> list[Episode]:
         totals = zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)

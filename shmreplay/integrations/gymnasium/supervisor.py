@@ -43,10 +43,11 @@ class CollectorState:
     failures: FailureRelay
     entropy: int
     max_restarts: int
+    include: tuple[str, ...]
     calls: float
     """The count of `env.step` calls that each worker is to reach."""
     weights: tuple[int, bytes | None] = (0, None)
-    """The newest version and its pickle, in one value so that they change together."""
+    """The count of updates and the newest pickle, in one value so that they change together."""
     stopping: bool = False
     table_ended: Exception | None = None
     supervisors: list[Supervisor] = field(default_factory=list)
@@ -123,12 +124,13 @@ class Supervisor(threading.Thread):
 
     def _serve(self, process: WorkerProcess) -> None:
         """Answers a worker until the table ends. Its death is an EOFError or an OSError."""
-        state, connection, version = self._state, process.connection, 0
+        state, connection = self._state, process.connection
+        version = None  # of the weights that this process was last sent
         if state.stopping:  # stop() came too early to see this process
             process.terminate()
         seeds = np.random.SeedSequence(state.entropy, spawn_key=(self._worker, self.restarts))
         seed = int(seeds.generate_state(1)[0]) >> 2  # seed + num_envs must fit an int32
-        connection.send(Job(state.handle, self._worker, seed, self._functions))
+        connection.send(Job(state.handle, self._worker, seed, self._functions, state.include))
         while True:
             message = connection.recv()
             if isinstance(message, Failure):

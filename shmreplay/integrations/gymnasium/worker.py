@@ -61,7 +61,8 @@ class Worker:
                 if not callable(policy):
                     raise TypeError(f"make_policy must return something callable, not {policy!r}")
                 _seed_libraries(self._job.seed + 1)  # the factories may have imported torch
-                with make_recorder(self._job.handle, env, autoreset, transform) as recorder:
+                handle, include = self._job.handle, self._job.include
+                with make_recorder(handle, env, autoreset, transform, include) as recorder:
                     rollout = Rollout(env, autoreset, policy, self._job.seed, self._job.worker)
                     self._step_on_command(rollout, recorder, policy)
 
@@ -76,7 +77,7 @@ class Worker:
                     target, version, weights = self._connection.recv()
                 if weights is not None:
                     _load_weights(policy, pickle.loads(weights))
-            step = rollout.step()
+            step = rollout.step(version)
             with self._interruptible():
                 recorder.record(step)
             counts[Counters.CALLS] += 1

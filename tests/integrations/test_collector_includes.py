@@ -1,0 +1,156 @@
+"""The infos and versions that a collector adds to its steps."""
+
+import functools
+import os
+import signal
+
+import numpy as np
+import pytest
+from support import NUMBER, make_table
+
+gymnasium = pytest.importorskip("gymnasium")
+
+from counting import Counting, Remembering, record, vector  # noqa: E402
+from gymnasium.vector import AutoresetMode, SyncVectorEnv  # noqa: E402
+
+from shmreplay import Server, SignatureError, Spec, Transitions, Windows  # noqa: E402
+from shmreplay.integrations.gymnasium import Collector, Decision  # noqa: E402
+
+MODES = [None, *AutoresetMode]
+ACTED = {"observation": Counting.observation_space, "action": NUMBER}
+INFO = {"half": Spec((), "float32"), "end": {"note": Spec((), str)}, "_end": Spec((), bool)}
+BOTH = ("info", "weights_version")
+TABLES = {
+    "plain": {"signature": ACTED | {"info": INFO}},
+    "windows": {"signature": ACTED | {"info": INFO}, "items": Windows(1)},
+    "transitions": {"signature": ACTED | {"extras": {"info": INFO}}, "items": Transitions()},
+    "whole": {"signature": ACTED | {"info": Spec((), object)}},
+    "unsigned": {"signature": None},
+    "inferred": {"signature": "infer"},
+    "halves": {"signature": (Counting.observation_space, Spec((), "float32"))},
+    "misspelt": {"signature": {"info": {"hlaf": NUMBER, "end": INFO["end"]}}},
+    "versions": {"signature": ACTED | {"weights_version": NUMBER}},
+    "aged": {
+        "signature": ACTED | {"extras": {"weights_version": NUMBER, "value": NUMBER}},
+        "items": Transitions(),
+    },
+}
+
+
+class Informing(Counting):
+    """Has an info at each step, more at an episode's end, and another one at a reset."""
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"half": -1.0, "fresh": True}
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        return *results, info_at(self.state[2].item(), self.length)
+
+
+def info_at(step, length):
+    return {"half": step / 2} | ({"end": {"note": f"after {step}"}} if step == length else {})
+
+
+def informing(mode):
+    if mode is None:
+        return Informing(3)
+    return SyncVectorEnv([functools.partial(Informing, n) for n in (2, 3)], autoreset_mode=mode)
+
+
+def expected_infos(observations):
+    assert len(observations) >= 7
+    return [info_at(step + 1, name % 10) for name, _, step in np.reshape(observations, (-1, 3))]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server([make_table(name, **TABLES[name]) for name in TABLES]) as server:
+        yield server
+
+
+def recorded(server, table, env, **options):
+    handle = server.attach(table)
+    record(handle, env, **({"include": ("info",)} | options))
+    return handle.get(handle.keys()).data
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("table", ["plain", "windows", "transitions"])
+def test_the_declared_keys_of_each_step_s_own_info_are_stored(server, table, mode, caplog):
+    data = recorded(server, table, informing(mode))
+    found, infos = data.get("extras", data)["info"], expected_infos(data["observation"])
+    assert found["half"].ravel().tolist() == [info["half"] for info in infos]
+    assert found["_end"].ravel().tolist() == ["end" in info for info in infos]
+    notes = [info["end"]["note"] if "end" in info else "" for info in infos]
+    assert found["end"]["note"].ravel().tolist() == notes
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_info_is_stored_whole_inferred_or_transformed(server, mode):
+    data = recorded(server, "whole", informing(mode))
+    assert data["info"].tolist() == expected_infos(data["observation"])
+    items = recorded(server, "unsigned", informing(mode))
+    assert [item["info"] for item in items] == expected_infos([i["observation"] for i in items])
+
+    data = recorded(server, "inferred", informing(mode), include=BOTH)
+    assert list(data["info"]) == ["half"] and not data["weights_version"].any()
+    assert (data["info"]["half"] == (data["observation"][:, 2] + 1) / 2).all()
+
+    def transform(step):
+        return step["observation"], step["info"]["half"]
+
+    observations, halves = recorded(server, "halves", informing(mode), transform=transform)
+    assert halves.tolist() == [info["half"] for info in expected_infos(observations)]
+
+
+def test_a_key_that_no_step_has_is_warned_of_once(server, caplog):
+    assert not recorded(server, "misspelt", Informing(3))["info"]["hlaf"].any()
+    (warning,) = caplog.messages
+    assert "field 'info.hlaf'" in warning
+
+
+@pytest.mark.parametrize("first_weights", [None, {"value": 0}])
+def test_the_version_counts_the_updates_behind_each_action(server, first_weights):
+    handle = server.attach("versions")
+    handle.reset()
+    options = {"weights": first_weights, "lockstep": True, "include": "weights_version"}
+    with Collector(handle, lambda: vector("SameStep"), Remembering, **options) as collector:
+        collector.collect(1)
+        for updates in ([1], [2, 3]):
+            for value in updates:
+                collector.update_weights({"value": value})
+            collector.collect(1)
+        if first_weights:
+            os.kill(collector.pids[0], signal.SIGKILL)
+        collector.collect(1)
+    data = handle.get(handle.keys()).data
+    assert data["weights_version"].tolist() == data["action"].tolist() == [0, 0, 1, 1, 3, 3, 3, 3]
+
+
+def test_in_transitions_the_version_joins_the_policy_s_extras(server):
+    def extras_with(extras):
+        options = {"policy": lambda _: Decision(0, extras), "include": ("weights_version",)}
+        return recorded(server, "aged", Counting(), **options)["extras"]
+
+    extras = extras_with({"value": 4})
+    assert (extras["value"].tolist(), extras["weights_version"].tolist()) == ([4] * 7, [0] * 7)
+    for bad in (None, 4, {"value": 4, "weights_version": 9}):
+        with pytest.raises(SignatureError, match="a dict of the other fields"):
+            extras_with(bad)
+
+
+@pytest.mark.parametrize(
+    ("table", "include", "error", "message"),
+    [
+        ("plain", ["infos"], ValueError, "include takes .* not 'infos'"),
+        ("plain", None, TypeError, "include must list"),
+        ("plain", (), SignatureError, "has 'info'; add it to include"),
+        ("plain", BOTH, SignatureError, "'weights_version', so the signature must"),
+        ("transitions", BOTH, SignatureError, "'weights_version', so the signature's 'extras'"),
+    ],
+)
+def test_an_include_that_the_table_cannot_store_is_refused(server, table, include, error, message):
+    with pytest.raises(error, match=message):
+        Collector(server.attach(table), Counting, include=include)
