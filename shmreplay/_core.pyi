@@ -19,6 +19,9 @@ _Blobs = Sequence[Sequence[Any]] | None
 LAYOUT_VERSION: int
 SEMAPHORES: int
 MAX_BATCH: int
+MOST_MUTABLE_BYTES: int
+PACKED: int
+"""The offset of the first packed leaf, which lies in no row. Each further one adds 1."""
 
 class SelectorKind(enum.IntEnum):
     uniform = ...
@@ -75,6 +78,15 @@ def importance_weights(chances: _Array, beta: float, normalize: bool) -> _Array:
 def batch_size(value: Any) -> int:
     """The value, checked."""
 
+def load_zstd(address_of: Callable[[str], int]) -> None: ...
+def decode_stored(
+    bytes: _Array,
+    lengths: _Array,
+    ids: _Array,
+    dictionaries: dict[int, bytes],
+    leaf_bytes: list[int],
+) -> tuple[list[_Array], list[_Array | None]]: ...
+
 class LifeLine:
     """A descriptor to hold file locks through, which a forked child does not share."""
 
@@ -114,7 +126,15 @@ class EpisodeToken:
     """A writer's name for one episode in one table."""
 
 class RowShape:
-    def __init__(self, bytes: int, chunk_bits: int, version: tuple[int, int, bool] | None) -> None:
+    def __init__(
+        self,
+        bytes: int,
+        chunk_bits: int,
+        version: tuple[int, int, bool] | None,
+        packed_leaves: int,
+        listed_pieces: int,
+        mutable_bytes: int,
+    ) -> None:
         """`version` is the offset of that leaf, its size, and whether it is signed."""
 
 class EngineConfig:
@@ -134,6 +154,8 @@ class EngineConfig:
         preallocate: bool,
         key_floor: int,
         key_span: int,
+        compress: bool | list[str],
+        has_mutable_leaves: bool,
     ) -> None: ...
     def control_bytes(self) -> int: ...
     def full_index_bytes(self) -> int: ...
@@ -176,7 +198,14 @@ class Engine:
     def copy_blobs(self, rows: _Array) -> list[Any]:
         """Copies of the blobs of pinned rows, with None for a row that has none."""
     def blobs(self, rows: _Array, owner: object) -> list[_Array | None]:
-        """Read-only views of the blobs of pinned rows, which keep `owner` alive."""
+        """Read-only views of the blobs of pinned rows, which keep `owner` alive.
+
+        In a table that compresses they are decoded copies.
+        """
+    def stored_blobs(self, rows: _Array) -> tuple[_Array, _Array, _Array]:
+        """The stored blobs of pinned rows, end to end; their lengths; their dictionaries' ids."""
+    def dictionary_of(self, row: int) -> bytes:
+        """The dictionary of a pinned row. Its id, which is 0 for none, is a hash of it."""
 
     # Writing.
     def publish_signature(self, text: str, rows: RowShape, timeout: _Timeout) -> None: ...
@@ -207,6 +236,16 @@ class Engine:
         timeout: _Timeout,
         while_waiting: _WhileWaiting = None,
     ) -> _Array: ...
+    def update(
+        self,
+        keys: _Array,
+        starts: _Array,
+        packer: RowPacker,
+        values: Any,
+        lead: _Lead,
+        lengths: _Array | None,
+        timeout: _Timeout,
+    ) -> int: ...
     def mutate(
         self,
         deletes: _Array | None,
@@ -284,7 +323,10 @@ class Reservation:
         self, engine: Engine, priority: Any, timeout: _Timeout, while_waiting: _WhileWaiting
     ) -> None: ...
     def views(self, packer: RowPacker) -> Any: ...
-    def commit(self, random: Random, priority: Any, timeout: _Timeout) -> int: ...
+    def commit(
+        self, random: Random, packer: RowPacker, rest: Any, priority: Any, timeout: _Timeout
+    ) -> int:
+        """`rest` has the leaves that were not filled in place."""
     def abandon(self, timeout: _Timeout) -> None: ...
 
 class Stream:
@@ -351,6 +393,24 @@ class Loader:
     def add_rows(
         self, packer: RowPacker, values: Any, count: int, blobs: _Blobs, timeout: _Timeout
     ) -> None: ...
+    def add_stored_rows(
+        self,
+        packer: RowPacker,
+        values: Any,
+        count: int,
+        bytes: _Array,
+        lengths: _Array,
+        ids: _Array,
+        dictionaries: dict[int, bytes],
+        leaf_bytes: list[int],
+        describes_itself: _Array | None,
+        timeout: _Timeout,
+    ) -> None:
+        """Takes the leaves of `RowFormat.in_row`, and what `Engine.stored_blobs` gave.
+
+        `leaf_bytes` is `RowFormat.packed_sizes`. `describes_itself` is a mask of the rows that have
+        no packed leaves. Raises ValueError unless every blob decodes.
+        """
     def commit(
         self,
         random: Random,

@@ -17,10 +17,15 @@ LimiterConfig parse_limiter(nb::handle limiter) {
           nb::cast<bool>(limiter.attr("refunds_deletes"))};
 }
 
+Compression parse_compression(nb::handle compress) {
+  if (!PyBool_Check(compress.ptr())) return Compression::listed;
+  return nb::cast<bool>(compress) ? Compression::large_leaves : Compression::none;
+}
+
 void make_config(EngineConfig* self, u32 max_size, u32 max_times_sampled, nb::handle sampler,
                  nb::handle remover, nb::handle limiter, ItemKind item_kind, nb::handle items,
                  u32 slot_limit, u32 row_limit, u64 full_rows, u64 max_bytes, bool preallocate,
-                 u64 key_floor, u64 key_span) {
+                 u64 key_floor, u64 key_span, nb::handle compress, bool has_mutable_leaves) {
   new (self) EngineConfig{max_size,
                           max_times_sampled,
                           parse_selector(sampler),
@@ -33,11 +38,15 @@ void make_config(EngineConfig* self, u32 max_size, u32 max_times_sampled, nb::ha
                           max_bytes,
                           preallocate,
                           key_floor,
-                          key_span};
+                          key_span,
+                          parse_compression(compress),
+                          has_mutable_leaves};
 }
 
-void make_row_shape(RowShape* self, u64 bytes, u32 chunk_bits, nb::handle version) {
-  new (self) RowShape{bytes, chunk_bits, 0, {}};
+void make_row_shape(RowShape* self, u64 bytes, u32 chunk_bits, nb::handle version,
+                    u32 packed_leaves, u64 listed_pieces, u64 mutable_bytes) {
+  if (mutable_bytes > std::min(bytes, kMostMutableBytes)) fail(Fault::value, "no such rows");
+  new (self) RowShape{bytes, chunk_bits, packed_leaves, {}, mutable_bytes, listed_pieces};
   if (version.is_none()) return;
   self->version = {nb::cast<u64>(version[0]), nb::cast<u32>(version[1]),
                    nb::cast<bool>(version[2])};
@@ -99,13 +108,16 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
   nb::class_<EngineConfig>(module, "EngineConfig")
       .def("__init__", make_config, "max_size"_a, "max_times_sampled"_a, "sampler"_a, "remover"_a,
            "limiter"_a, "item_kind"_a, "items"_a.none(), "slot_limit"_a, "row_limit"_a,
-           "full_rows"_a, "max_bytes"_a, "preallocate"_a, "key_floor"_a, "key_span"_a)
+           "full_rows"_a, "max_bytes"_a, "preallocate"_a, "key_floor"_a, "key_span"_a, "compress"_a,
+           "has_mutable_leaves"_a)
       .def("control_bytes", [](const EngineConfig& self) { return Arrays(self, nullptr).bytes; })
       .def("full_index_bytes",
            [](const EngineConfig& self) { return Arrays(self, nullptr).bytes_when_full(); })
       .def("format", format_table, "control_fd"_a);
   nb::class_<RowShape>(module, "RowShape")
-      .def("__init__", make_row_shape, "bytes"_a, "chunk_bits"_a, "version"_a.none());
+      .def("__init__", make_row_shape, "bytes"_a, "chunk_bits"_a, "version"_a.none(),
+           "packed_leaves"_a, "listed_pieces"_a, "mutable_bytes"_a);
+  module.attr("MOST_MUTABLE_BYTES") = kMostMutableBytes;
   nb::class_<HandleRandom>(module, "Random").def(nb::init<u64>(), "seed"_a);
 
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();

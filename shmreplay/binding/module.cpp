@@ -77,6 +77,8 @@ NB_MODULE(_core, module) {
   bind_writing(module, engine);
   bind_streams(module);
   bind_sampling(module, engine);
+  bind_rows(engine);
+  bind_compression(module, engine);
   bind_snapshots(module);
 
   module.attr("LAYOUT_VERSION") = kLayoutVersion;

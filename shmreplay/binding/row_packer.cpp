@@ -57,7 +57,11 @@ RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatte
     check_leaf(leaf.dtype, leaf.shape.size() + Lead::kMostAxes);
     leaf.bytes = nb::cast<u64>(leaf.dtype.attr("itemsize"));
     for (const npy_intp size : leaf.shape) leaf.bytes *= static_cast<u64>(size);
-    end_ = std::max(end_, leaf.offset + leaf.bytes);
+    if (leaf.offset >= kPacked) {
+      packed_end_ = std::max(packed_end_, leaf.offset - kPacked + 1);
+    } else {
+      end_ = std::max(end_, leaf.offset + leaf.bytes);
+    }
     sources.push_back(nb::cast<Source>(entry[3]));
     has_sources_ |= sources.back() != Source::row;
     leaves.push_back(std::move(leaf));
@@ -67,14 +71,16 @@ RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatte
 
 void RowPacker::check_fits_batches(const Engine& engine) const {
   const ItemShape& shape = engine.memory.config.items;
-  if (shape.kind == ItemKind::plain) return check_fits_rows(engine.header.rows.bytes);
+  if (shape.kind == ItemKind::plain) return check_fits_rows(engine.header.rows);
+  if (packed_end_ > engine.header.rows.packed_leaves) refuse();
   for (size_t number = 0; number < leaves.size(); ++number) {
     const Leaf& leaf = leaves[number];
     const Source source = sources[number];
     const bool is_stack =
         source == Source::observation_stack || source == Source::next_observation_stack;
     const u64 rows = source == Source::window ? shape.length : is_stack ? shape.frame_stack : 1;
-    bool fits = leaf.offset + leaf.bytes / rows <= engine.header.rows.bytes;
+    bool fits =
+        leaf.offset >= kPacked || leaf.offset + leaf.bytes / rows <= engine.header.rows.bytes;
     if (source == Source::mask) fits = leaf.bytes == shape.length;
     if (source >= Source::reward) fits = leaf.bytes == sizeof(float);
     if (!fits || source == Source::row) refuse();
@@ -221,28 +227,60 @@ nb::object Values::allocate() {
   });
 }
 
-ParsedPayload::ParsedPayload(u64 row_bytes, const RowPacker& packer, nb::handle nest, Lead lead,
-                             nb::handle blobs)
-    : values_(packer, lead) {
-  packer.check_fits_rows(row_bytes);
+ParsedPayload::ParsedPayload(Engine& engine, const RowShape& shape, const RowPacker& packer,
+                             nb::handle nest, Lead lead, nb::handle blobs)
+    : values_(packer, lead), columns_(values_.columns()) {
+  packer.check_fits_rows(shape);
   values_.read(nest);
   if (values_.lead.sizes[0] == Lead::kAny)
     fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
-  if (blobs.is_none()) return;
+  if (blobs.is_none() && !packer.has_packed_leaves()) return;
+  if (engine.memory.config.compresses()) {
+    compress(engine, shape, parse_blobs(blobs));
+  } else {
+    blobs_ = std::make_unique<PlainBlobs>(parse_blobs(blobs));
+  }
+}
+
+std::vector<Blob> ParsedPayload::parse_blobs(nb::handle blobs) {
+  std::vector<Blob> parsed;
+  if (blobs.is_none()) return parsed;
   for (const nb::handle pieces : blobs) {
-    Blob& blob = blobs_.emplace_back();
+    Blob& blob = parsed.emplace_back();
     for (const nb::handle piece : pieces) {
       if (PyBytes_Check(piece.ptr())) {
-        blob.add(PyBytes_AS_STRING(piece.ptr()), static_cast<u64>(PyBytes_GET_SIZE(piece.ptr())));
+        const auto size = static_cast<u64>(PyBytes_GET_SIZE(piece.ptr()));
+        blob.add(PyBytes_AS_STRING(piece.ptr()), size, false);
       } else if (PyArray_Check(piece.ptr()) && PyArray_IS_C_CONTIGUOUS(as_array(piece))) {
-        blob.add(PyArray_DATA(as_array(piece)), static_cast<u64>(PyArray_NBYTES(as_array(piece))));
+        const auto size = static_cast<u64>(PyArray_NBYTES(as_array(piece)));
+        blob.add(PyArray_DATA(as_array(piece)), size, true);
       } else {
         throw nb::type_error("a blob is made of bytes and C-contiguous arrays");
       }
       pieces_.push_back(nb::borrow(piece));
     }
   }
-  if (blobs_.size() != values_.lead.count()) fail(Fault::value, "there must be one blob to a row");
+  if (parsed.size() != values_.lead.count()) fail(Fault::value, "there must be one blob to a row");
+  return parsed;
+}
+
+// Moves the packed leaves from the columns to the blobs.
+void ParsedPayload::compress(Engine& engine, const RowShape& shape, std::vector<Blob> plain) {
+  std::vector<Column> packed;
+  for (const Column& column : values_.columns())
+    (column.offset >= kPacked ? packed : in_row_).push_back(column);
+  columns_ = {in_row_.data(), in_row_.size()};
+  blobs_ = std::make_unique<CompressingBlobs>(engine, shape, std::move(packed), std::move(plain));
+}
+
+std::vector<u32> parse_rows(const Engine& engine, nb::handle array) {
+  std::vector<u32> rows = to_vector<u32>(array);
+  const u64 last_owner = engine.memory.used_and_exposed(engine.memory.row_owners());
+  for (const u32 row : rows) {
+    const u32 owner = row >> engine.header.rows.chunk_bits;
+    if (owner > last_owner || (row && !owner)) fail(Fault::value, "no such row");
+  }
+  return rows;
 }
 
 void bind_row_packer(nb::module_& module) {

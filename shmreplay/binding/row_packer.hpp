@@ -42,10 +42,17 @@ class RowPacker : public Structure {
                    bool writable = false) const;
 
   // Each throws unless the copy loops can take these leaves safely.
-  void check_fits_rows(u64 row_bytes) const {
-    if (has_sources_ || end_ > row_bytes) refuse();
+  void check_fits_rows(const RowShape& shape) const {
+    if (has_sources_ || end_ > shape.bytes || packed_end_ > shape.packed_leaves) refuse();
+  }
+  // For calls that use each leaf's address in a row.
+  void check_lies_in_rows(const RowShape& shape) const {
+    check_fits_rows(shape);
+    if (has_packed_leaves()) refuse();
   }
   void check_fits_batches(const Engine& engine) const;
+
+  bool has_packed_leaves() const { return packed_end_ != 0; }
 
   std::vector<Leaf> leaves;
   std::vector<Source> sources;
@@ -54,7 +61,8 @@ class RowPacker : public Structure {
  private:
   [[noreturn]] static void refuse() { fail(Fault::value, "the packer is not for this table"); }
 
-  u64 end_ = 0;
+  u64 end_ = 0;         // of the leaves that lie in the row
+  u64 packed_end_ = 0;  // one more than the highest number of a packed leaf
   bool has_sources_ = false;
 };
 
@@ -103,16 +111,28 @@ class Values {
 // A caller's values together with their blobs: None, or for each row a list of bytes and arrays.
 class ParsedPayload {
  public:
-  ParsedPayload(u64 row_bytes, const RowPacker& packer, nb::handle nest, Lead lead,
-                nb::handle blobs);
-  Payload get() const {
-    return {values_.columns(), blobs_.empty() ? nullptr : blobs_.data(), values_.lead.count()};
-  }
+  ParsedPayload(Engine& engine, const RowPacker& packer, nb::handle nest, Lead lead,
+                nb::handle blobs)
+      : ParsedPayload(engine, engine.header.rows, packer, nest, lead, blobs) {}
+  // For a load, which may bring the shape of the rows.
+  ParsedPayload(Engine& engine, const RowShape& shape, const RowPacker& packer, nb::handle nest,
+                Lead lead, nb::handle blobs);
+
+  Payload get() const { return {columns_, blobs_.get(), values_.lead.count()}; }
+  const Lead& lead() const { return values_.lead; }
 
  private:
+  std::vector<Blob> parse_blobs(nb::handle blobs);
+  void compress(Engine& engine, const RowShape& shape, std::vector<Blob> plain);
+
   Values values_;
-  std::vector<Blob> blobs_;
+  Columns columns_;
+  std::vector<Column> in_row_;
   std::vector<nb::object> pieces_;
+  std::unique_ptr<NewBlobs> blobs_;
 };
+
+// Numbers of rows, from an array. Throws unless each is 0 or a row of the table.
+std::vector<u32> parse_rows(const Engine& engine, nb::handle array);
 
 }  // namespace shmreplay

@@ -1,6 +1,5 @@
-#include "binding/row_packer.hpp"
+#include "binding/rows.hpp"
 #include "engine/listing.hpp"
-#include "engine/row_reader.hpp"
 #include "engine/sample.hpp"
 #include "index/selectors/power.hpp"
 
@@ -74,12 +73,6 @@ struct Pinned {
   Pins pins;
   InfoArrays info;
 };
-
-void let_threads_run_if_long(Caller& caller, size_t count, Columns columns) {
-  u64 bytes = 0;
-  for (const Column& column : columns) bytes += count * column.bytes;
-  if (bytes >= kLongCopyBytes || count >= kLongCallItems) caller.let_threads_run();
-}
 
 // A batch of fixed-size items in one call. None if `out` needs a closer look, or if draw_into()
 // leaves the hold empty.
@@ -165,78 +158,6 @@ nb::object keys(Engine& engine, nb::handle timeout, nb::handle limit, bool newes
   return to_array(found);
 }
 
-std::vector<u32> parse_rows(const Engine& engine, nb::handle array) {
-  std::vector<u32> rows = to_vector<u32>(array);
-  const u64 last_owner = engine.memory.used_and_exposed(engine.memory.row_owners());
-  for (const u32 row : rows) {
-    const u32 owner = row >> engine.header.rows.chunk_bits;
-    if (owner > last_owner || (row && !owner)) fail(Fault::value, "no such row");
-  }
-  return rows;
-}
-
-nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_array,
-                       nb::handle out) {
-  packer.check_fits_rows(engine.header.rows.bytes);
-  const std::vector<u32> rows = parse_rows(engine, row_array);
-  Values values(packer, Lead::parse(row_array.attr("shape")));
-  if (!out.is_none() && !values.adopt(out)) return nb::none();
-  nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
-  {
-    PythonCaller caller;
-    let_threads_run_if_long(caller, rows.size(), values.columns());
-    RowReader(engine.memory).read(rows.data(), rows.size(), values.columns());
-  }
-  return data;
-}
-
-nb::object bytes_view(char* data, u64 bytes, nb::handle owner, bool writable) {
-  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
-  const auto length = static_cast<npy_intp>(bytes);
-  return make_array(dtype, &length, 1, data, owner, writable);
-}
-
-nb::object blob_view(Engine& engine, u32 row, nb::handle owner) {
-  const u64 blob = engine.index.blobs.of(row);
-  if (!blob) return nb::none();
-  char* const arena = engine.memory.arena_data().read_only(engine.header.backed[kArena]);
-  return bytes_view(arena + blob, engine.index.blobs.arena.length(blob), owner, false);
-}
-
-nb::list blob_views(Engine& engine, nb::handle rows, nb::handle owner) {
-  nb::list views;
-  for (const u32 row : parse_rows(engine, rows)) views.append(blob_view(engine, row, owner));
-  return views;
-}
-
-// The copies lie in one array, as the leaves of a batch do.
-nb::list copy_blobs(Engine& engine, nb::handle row_array) {
-  struct Copy {
-    u64 blob, bytes, place;
-  };
-  std::vector<Copy> copies;
-  u64 total = 0;
-  for (const u32 row : parse_rows(engine, row_array))
-    copies.push_back({engine.index.blobs.of(row), 0, 0});
-  for (Copy& copy : copies) {
-    if (!copy.blob) continue;
-    copy = {copy.blob, engine.index.blobs.arena.length(copy.blob), total};
-    total += round_up(copy.bytes, Blob::kAlignment);
-  }
-  const nb::object batch = new_array<u8>(total);
-  char* const start = elements<char>(batch);
-  {
-    PythonCaller caller;
-    if (total >= kLongCopyBytes) caller.let_threads_run();
-    for (const Copy& copy : copies)
-      std::memcpy(start + copy.place, engine.memory.arena_data().data() + copy.blob, copy.bytes);
-  }
-  nb::list views;
-  for (const Copy& copy : copies)
-    views.append(copy.blob ? bytes_view(start + copy.place, copy.bytes, batch, true) : nb::none());
-  return views;
-}
-
 // The base of one borrowed item's views. Its end releases that item alone.
 nb::object pin_owner(nb::pointer_and_handle<Pinned> pinned, size_t index) {
   struct Pin {
@@ -253,7 +174,7 @@ nb::object pin_owner(nb::pointer_and_handle<Pinned> pinned, size_t index) {
 
 nb::list borrow(nb::pointer_and_handle<Pinned> self, const RowPacker& packer, bool with_blobs) {
   Engine& engine = *self.p->engine;
-  packer.check_fits_rows(engine.header.rows.bytes);
+  packer.check_lies_in_rows(engine.header.rows);
   if (engine.memory.runs) fail(Fault::value, "the table's items are runs of rows");
   RowArray rows = engine.memory.row_array();
   rows.data = engine.memory.row_data().read_only(engine.header.backed[kRowBytes]);
@@ -336,10 +257,7 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
       .def("draw", draw, "random"_a, "count"_a.none(), "timeout"_a.none(), "piecewise"_a = false,
            "fitting_only"_a = true, "borrowing"_a = false, "while_waiting"_a.none() = nb::none())
       .def("look_up", pin_keys, "keys"_a, "timeout"_a.none(), "fitting_only"_a = true)
-      .def("keys", keys, "timeout"_a.none(), "limit"_a.none() = nb::none(), "newest"_a = false)
-      .def("gather", gather_rows, "packer"_a, "rows"_a, "out"_a.none())
-      .def("copy_blobs", copy_blobs, "rows"_a)
-      .def("blobs", blob_views, "rows"_a, "owner"_a);
+      .def("keys", keys, "timeout"_a.none(), "limit"_a.none() = nb::none(), "newest"_a = false);
 
   module.def("importance_weights", importance_weights, "chances"_a, "beta"_a, "normalize"_a);
   module.def("batch_size", parse_count, "value"_a.none());

@@ -1,5 +1,5 @@
+#include "binding/compression.hpp"
 #include "binding/counters.hpp"
-#include "binding/row_packer.hpp"
 #include "engine/loader.hpp"
 
 namespace shmreplay {
@@ -51,10 +51,31 @@ struct BoundLoader {
 
   void add_rows(const RowPacker& packer, nb::handle values, npy_intp count, nb::handle blobs,
                 nb::handle timeout) {
-    const ParsedPayload payload(loader.row_shape.bytes, packer, values, Lead::of(count), blobs);
+    const ParsedPayload payload(*engine, loader.row_shape, packer, values, Lead::of(count), blobs);
     engine->enter();
     PythonCaller caller(timeout);
     loader.add_rows(caller, payload.get());
+  }
+
+  void add_stored_rows(const RowPacker& packer, nb::handle values, npy_intp count, nb::handle bytes,
+                       nb::handle lengths, nb::handle ids, nb::dict dictionaries,
+                       const std::vector<u64>& leaf_bytes, nb::handle describes_itself,
+                       nb::handle timeout) {
+    packer.check_lies_in_rows(loader.row_shape);
+    const ParsedPayload in_row(*engine, loader.row_shape, packer, values, Lead::of(count), Py_None);
+    std::vector<CompressedRow> rows = parse_stored_rows(bytes, lengths, ids, dictionaries);
+    if (!engine->memory.config.compresses() || rows.size() != in_row.get().count ||
+        leaf_bytes.size() != loader.row_shape.packed_leaves) {
+      fail(Fault::value, "the stored blobs are not for these rows");
+    }
+    const std::vector<u8> flags =
+        describes_itself.is_none() ? std::vector<u8>{} : to_vector<u8>(describes_itself);
+    engine->enter();
+    PythonCaller caller(timeout);
+    caller.let_threads_run();
+    check_stored_rows(rows, leaf_bytes, flags);
+    StoredBlobs blobs(std::move(rows));
+    loader.add_rows(caller, {in_row.get().columns, &blobs, in_row.get().count});
   }
 
   void commit(HandleRandom& random, nb::dict arrays, nb::dict saved_counters, nb::handle timeout) {
@@ -109,6 +130,9 @@ void bind_snapshots(nb::module_& module) {
           "rows"_a, nb::call_guard<nb::gil_scoped_release>())
       .def("add_rows", &BoundLoader::add_rows, "packer"_a, "values"_a, "count"_a, "blobs"_a.none(),
            "timeout"_a.none())
+      .def("add_stored_rows", &BoundLoader::add_stored_rows, "packer"_a, "values"_a, "count"_a,
+           "bytes"_a, "lengths"_a, "ids"_a, "dictionaries"_a, "leaf_bytes"_a,
+           "describes_itself"_a.none(), "timeout"_a.none())
       .def("commit", &BoundLoader::commit, "random"_a, "fields"_a, "counters"_a, "timeout"_a.none())
       .def("close", &BoundLoader::close);
 }

@@ -55,6 +55,9 @@ nb::dict usage(Engine& engine) {
   found["rows_bytes"] = engine.memory.row_data().allocated_bytes();
   found["arena_bytes"] = engine.memory.arena_data().allocated_bytes();
   found["arena_live_bytes"] = header.arena.live_bytes;
+  found["compressed_raw_bytes"] = header.raw_blob_bytes;
+  found["compressed_stored_bytes"] = header.config.compresses() ? header.arena.live_bytes : 0;
+  found["dictionary_bytes"] = header.dictionaries.bytes;
   found["row_bytes"] = header.rows.bytes;
   found["chunk_rows"] = u64{1} << header.rows.chunk_bits;
   found["max_bytes"] = header.config.max_bytes;

@@ -57,7 +57,7 @@ bool read_rewards(nb::handle given, const Lead& lead, double* rewards) {
 // The final observations of a step, and the arrays that they point into.
 class ParsedFinals {
  public:
-  ParsedFinals(u64 row_bytes, const std::vector<u8>& events) : row_bytes_(row_bytes) {
+  ParsedFinals(Engine& engine, const std::vector<u8>& events) : engine_(engine) {
     for (size_t number = 0; number < events.size(); ++number) {
       if (events[number] & kRestart) ended_.push_back(number);
     }
@@ -65,8 +65,8 @@ class ParsedFinals {
 
   // From a Payload that has a whole row for each ended environment.
   void take_rows(nb::handle rows) {
-    const ParsedPayload& parsed = parsed_.emplace_back(
-        row_bytes_, nb::cast<const RowPacker&>(rows[0]), rows[1], Lead::parse(rows[2]), rows[3]);
+    const ParsedPayload& parsed = parsed_.emplace_back(engine_, nb::cast<const RowPacker&>(rows[0]),
+                                                       rows[1], Lead::parse(rows[2]), rows[3]);
     if (parsed.get().count != ended_.size()) fail(Fault::value, "wrong number of final rows");
     for (size_t i = 0; i < ended_.size(); ++i) finals_.push_back({parsed.get(), i});
   }
@@ -77,7 +77,7 @@ class ParsedFinals {
         PyArray_Check(given.ptr()) && PyArray_TYPE(as_array(given)) == NPY_OBJECT;
     if (given.is_none()) return false;
     if (lead.rank == 0 || !(is_objects || PyList_Check(given.ptr()))) {
-      const ParsedPayload& batch = parsed_.emplace_back(row_bytes_, packer, given, lead, Py_None);
+      const ParsedPayload& batch = parsed_.emplace_back(engine_, packer, given, lead, Py_None);
       for (const size_t number : ended_) finals_.push_back({batch.get(), number});
       return true;
     }
@@ -86,7 +86,7 @@ class ParsedFinals {
     for (const size_t number : ended_) {
       const nb::object own = given[number];
       if (own.is_none()) return false;
-      finals_.push_back({parsed_.emplace_back(row_bytes_, packer, own, Lead{}, Py_None).get(), 0});
+      finals_.push_back({parsed_.emplace_back(engine_, packer, own, Lead{}, Py_None).get(), 0});
     }
     return true;
   }
@@ -94,7 +94,7 @@ class ParsedFinals {
   const FinalObservation* get() const { return finals_.data(); }
 
  private:
-  const u64 row_bytes_;
+  Engine& engine_;
   std::vector<size_t> ended_;
   std::deque<ParsedPayload> parsed_;  // which must not move
   std::vector<FinalObservation> finals_;
@@ -119,7 +119,7 @@ class BoundStream {
   nb::object append(const RowPacker& packer, nb::handle values, nb::handle lead, nb::handle blobs,
                     nb::handle where, nb::handle priority, nb::handle timeout) {
     require_transitions(false);
-    const ParsedPayload payload(row_bytes(), packer, values, Lead::parse(lead), blobs);
+    const ParsedPayload payload(*engine_, packer, values, Lead::parse(lead), blobs);
     const size_t count = payload.get().count;
     if (count % lead_.count()) fail(Fault::value, "steps must cover every environment");
     return write(events_where(where, kStep, count), payload.get(), priority, timeout);
@@ -132,7 +132,7 @@ class BoundStream {
   nb::object start(const RowPacker& packer, nb::handle values, nb::handle blobs, nb::handle where,
                    nb::handle timeout) {
     require_transitions(true);
-    const ParsedPayload payload(row_bytes(), packer, values, lead_, blobs);
+    const ParsedPayload payload(*engine_, packer, values, lead_, blobs);
     return write(events_where(where, kStart, lead_.count()), payload.get(), Py_None, timeout);
   }
 
@@ -141,7 +141,7 @@ class BoundStream {
                   nb::handle terminated, nb::handle truncated, nb::handle final_observation,
                   nb::handle final_rows, nb::handle priority, nb::handle timeout) {
     require_transitions(true);
-    const ParsedPayload payload(row_bytes(), packer, values, lead_, blobs);
+    const ParsedPayload payload(*engine_, packer, values, lead_, blobs);
     const std::unique_ptr<double[]> rewards(new double[lead_.count()]);
     std::vector<u8> events(lead_.count());
     u8 all_events;
@@ -150,7 +150,7 @@ class BoundStream {
     if (!(all_events & kRestart))
       return write(events, payload.get(), priority, timeout, rewards.get());
 
-    ParsedFinals finals(row_bytes(), events);
+    ParsedFinals finals(*engine_, events);
     if (!final_rows.is_none()) {
       finals.take_rows(final_rows);
     } else if (!final_packer_ ||
@@ -163,8 +163,6 @@ class BoundStream {
   void close() { stream_.close(); }
 
  private:
-  u64 row_bytes() const { return engine_->header.rows.bytes; }
-
   void require_transitions(bool wanted) const {
     if ((engine_->memory.config.items.kind == ItemKind::transitions) != wanted)
       fail(Fault::value, "the stream has items of another kind");

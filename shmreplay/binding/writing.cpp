@@ -1,5 +1,6 @@
 // Inserting into a plain table, and changing items.
 #include "binding/row_packer.hpp"
+#include "engine/rewrite.hpp"
 #include "engine/update.hpp"
 
 namespace shmreplay {
@@ -8,7 +9,7 @@ namespace {
 i64 insert_any(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle item,
                nb::handle blobs, nb::handle priority, nb::handle timeout, u8 form,
                const std::vector<EpisodeToken*>& episodes, nb::handle while_waiting) {
-  const ParsedPayload payload(engine.header.rows.bytes, packer, item, {}, blobs);
+  const ParsedPayload payload(engine, packer, item, {}, blobs);
   const ParsedPriorities priorities(priority, 1);
   const NewItems new_item{payload.get(), priorities.get(), static_cast<Form>(form), &episodes};
   engine.enter();
@@ -27,7 +28,7 @@ class BoundInsert {
   static nb::object make(nb::pointer_and_handle<Engine> engine,
                          nb::pointer_and_handle<HandleRandom> random,
                          nb::pointer_and_handle<RowPacker> packer, nb::handle while_waiting) {
-    packer.p->check_fits_rows(engine.p->header.rows.bytes);
+    packer.p->check_lies_in_rows(engine.p->header.rows);
     static PyMethodDef definition{
         "insert", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL, ""};
     const nb::object owners = nb::make_tuple(engine.h, random.h, packer.h, while_waiting);
@@ -78,7 +79,7 @@ class BoundInsert {
 nb::object extend(Engine& engine, HandleRandom& random, const RowPacker& packer, nb::handle items,
                   nb::handle lead, nb::handle blobs, nb::handle given_priorities,
                   nb::handle timeout, nb::handle while_waiting) {
-  const ParsedPayload payload(engine.header.rows.bytes, packer, items, Lead::parse(lead), blobs);
+  const ParsedPayload payload(engine, packer, items, Lead::parse(lead), blobs);
   const size_t count = payload.get().count;
   const ParsedPriorities priorities(given_priorities, count);
   const nb::object keys = new_array<i64>(count);
@@ -115,16 +116,41 @@ size_t mutate_keys(Engine& engine, nb::handle deleted_keys, nb::handle updated_k
   return mutate(engine, caller, deleted, updated, priorities);
 }
 
+size_t update_steps(Engine& engine, nb::handle keys, nb::handle starts, const RowPacker& packer,
+                    nb::handle nest, nb::handle lead, nb::handle length_array, nb::handle timeout) {
+  StepValues steps{parse_keys(keys), to_vector<i64>(starts), {0}, {}};
+  packer.check_lies_in_rows(engine.header.rows);
+  Values values(packer, Lead::parse(lead));
+  values.read(nest);
+  steps.columns = values.columns();
+  const std::vector<i64> lengths = length_array.is_none()
+                                       ? std::vector<i64>(steps.keys.size(), values.lead.sizes[1])
+                                       : to_vector<i64>(length_array);
+  for (const i64 length : lengths) steps.bounds.push_back(steps.bounds.back() + length);
+  const bool add_up = steps.starts.size() == steps.keys.size() &&
+                      lengths.size() == steps.keys.size() &&
+                      std::is_sorted(steps.bounds.begin(), steps.bounds.end()) &&
+                      static_cast<size_t>(steps.bounds.back()) == values.lead.count();
+  if (!add_up) fail(Fault::value, "the keys, starts and values of an update do not match");
+  engine.enter();
+  PythonCaller caller(timeout);
+  if (Payload{steps.columns, nullptr, values.lead.count()}.is_long(engine))
+    caller.let_threads_run();
+  return rewrite(engine, caller, steps);
+}
+
 struct BoundReservation {
   BoundReservation(SharedEngine shared, Caller& caller)
       : engine(std::move(shared)), reservation(*engine, caller) {}
 
-  i64 commit(HandleRandom& random, nb::handle priority, nb::handle timeout) {
+  i64 commit(HandleRandom& random, const RowPacker& packer, nb::handle rest, nb::handle priority,
+             nb::handle timeout) {
+    const ParsedPayload payload(*engine, packer, rest, {}, Py_None);
     const ParsedPriorities priorities(priority, 1);
     Random& numbers = random.get();
     engine->check_server();
     PythonCaller caller(timeout);
-    return reservation.commit(caller, numbers, priorities.get());
+    return reservation.commit(caller, numbers, priorities.get(), payload.get());
   }
 
   void abandon(nb::handle timeout) {
@@ -145,7 +171,7 @@ void make_reservation(BoundReservation* self, SharedEngine engine, nb::handle pr
 }
 
 nb::object reserved_views(nb::pointer_and_handle<BoundReservation> self, const RowPacker& packer) {
-  packer.check_fits_rows(self.p->engine->header.rows.bytes);
+  packer.check_lies_in_rows(self.p->engine->header.rows);
   char* const row = self.p->reservation.row();
   return packer.build([&](size_t leaf) {
     return packer.array(leaf, {}, row + packer.leaves[leaf].offset, self.h, true);
@@ -162,6 +188,8 @@ void bind_writing(nb::module_& module, nb::class_<Engine>& engine) {
            "priority"_a.none(), "timeout"_a.none(), "form"_a, "episodes"_a, while_waiting)
       .def("extend", extend, "random"_a, "packer"_a, "items"_a.none(), "lead"_a, "blobs"_a.none(),
            "priorities"_a.none(), "timeout"_a.none(), while_waiting)
+      .def("update", update_steps, "keys"_a, "starts"_a, "packer"_a, "values"_a, "lead"_a,
+           "lengths"_a.none(), "timeout"_a.none())
       .def("mutate", mutate_keys, "deletes"_a.none(), "keys"_a.none(), "priorities"_a.none(),
            "timeout"_a.none());
 
@@ -169,7 +197,8 @@ void bind_writing(nb::module_& module, nb::class_<Engine>& engine) {
       .def("__init__", make_reservation, "engine"_a, "priority"_a.none(), "timeout"_a.none(),
            "while_waiting"_a)
       .def("views", reserved_views, "packer"_a)
-      .def("commit", &BoundReservation::commit, "random"_a, "priority"_a.none(), "timeout"_a.none())
+      .def("commit", &BoundReservation::commit, "random"_a, "packer"_a, "rest"_a,
+           "priority"_a.none(), "timeout"_a.none())
       .def("abandon", &BoundReservation::abandon, "timeout"_a.none());
 }
 

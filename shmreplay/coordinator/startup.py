@@ -175,7 +175,7 @@ def create_tables(record: Record) -> list[Attachment]:
     for table in tables:
         row = rows.get(table.config.name)
         if _deserves_head_start(table.config, row):
-            table.core.give_head_start(not table.config.signature or bool(row and row.variable))
+            table.core.give_head_start(not table.config.signature or bool(row and row.has_blobs))
         if table.config.signature != "infer":
             table.fix_signature(row.schema if row else None)
             if table.config.preallocate:
@@ -192,7 +192,7 @@ def _row_format(config: TableConfig) -> RowFormat:
 
 def _deserves_head_start(config: TableConfig, row: RowFormat | None) -> bool:
     """Says whether to allocate a first huge page now, which saves the first write a millisecond."""
-    if row and not row.variable:
+    if row and not row.has_blobs:
         large = config.full_rows() * row.row_bytes >= 8 * segments.HUGE_PAGE
     else:
         large = config.max_size >= 1000

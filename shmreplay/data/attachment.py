@@ -9,6 +9,7 @@ from typing import Any
 
 from shmreplay import _core
 from shmreplay.common.arguments import Deadline
+from shmreplay.data.compression import load_codec
 from shmreplay.data.formats import Format, make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.row_format import RowFormat
@@ -19,6 +20,7 @@ from shmreplay.engine.config import TableConfig, check_room
 from shmreplay.errors import DeadlineExceededError, SignatureError
 
 _SIGNATURE_POLL = 0.02
+_EXPECTED_COMPRESSION = 16
 
 
 def signature_text(schema: Schema | None) -> str:
@@ -32,6 +34,8 @@ class Attachment:
     def __init__(self, config: TableConfig, stem: str) -> None:
         self.config = config
         self.stem = stem
+        if config.compress:
+            load_codec()
         self.core = table_files.open_engine(config, stem)
         self._format: Format | None = None
         self.declared_signature: Nest = None
@@ -81,8 +85,8 @@ class Attachment:
 
     def row_shape(self, row: RowFormat) -> _core.RowShape:
         """Describes rows of that format to the core."""
-        chunk_bits = self.config.chunk_bits(row.row_bytes, has_blobs=bool(row.variable))
-        return _core.RowShape(row.row_bytes, chunk_bits, row.version_place)
+        expected_bytes = row.row_bytes + sum(row.packed_sizes) // _EXPECTED_COMPRESSION
+        return row.to_core(self.config.chunk_bits(expected_bytes, has_blobs=bool(row.variable)))
 
     def infer_signature(
         self,

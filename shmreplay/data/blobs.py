@@ -31,6 +31,9 @@ class BlobCodec:
         self.boxed = [leaf for leaf, spec in enumerate(specs) if is_boxed(spec.dtype)]
         leaves = [(None if is_boxed(spec.dtype) else spec.dtype, spec.shape) for spec in specs]
         self.packer = _core.BlobPacker(leaves, prefix, MOST_ITEM_BYTES)
+        counts = [2 if is_boxed(spec.dtype) else 1 for spec in specs]
+        self.first_pieces = list(itertools.accumulate(counts, initial=2 if prefix else 1))[:-1]
+        """The number of each leaf's first piece."""
 
     def encode(self, values: list[Any]) -> Pieces:
         """Checks one value for each leaf, and returns the pieces of their blob."""

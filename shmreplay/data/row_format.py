@@ -39,8 +39,30 @@ class RowFormat:
         self.leaves = tuple(range(len(schema.specs)))
         self.fixed = tuple(leaf for leaf in self.leaves if is_fixed(schema.specs[leaf]))
         self.variable = tuple(leaf for leaf in self.leaves if not is_fixed(schema.specs[leaf]))
-        self.offsets, self.row_bytes = _arrange({leaf: schema.specs[leaf] for leaf in self.fixed})
-        check_size(self.row_bytes, "the signature")
+        self.compresses = bool(options.compress)
+        """Whether blobs are stored as `compression` describes."""
+        compressed, mutable = set(self.roles.compressed), set(self.roles.mutable)
+        self.packed = tuple(leaf for leaf in self.fixed if leaf in compressed)
+        """The fixed leaves that are compressed, and so lie in the blob."""
+        self.packed_sizes = [fixed_bytes(schema.specs[leaf]) for leaf in self.packed]
+        self.in_row = tuple(leaf for leaf in self.fixed if leaf not in compressed)
+        self.viewable = tuple(leaf for leaf in self.in_row if leaf not in mutable)
+        """The leaves whose bytes in a row never change while it is pinned."""
+        self.has_blobs = bool(self.variable or self.packed)
+        self.offsets, self.row_bytes = _arrange(
+            {leaf: schema.specs[leaf] for leaf in self.in_row}, last=mutable
+        )
+        self.mutable_bytes = max(
+            (self.row_bytes - self.offsets[leaf] for leaf in mutable), default=0
+        )
+        self.offsets |= {leaf: _core.PACKED + number for number, leaf in enumerate(self.packed)}
+        check_size(self.row_bytes + sum(self.packed_sizes), "the signature")
+        if self.mutable_bytes > _core.MOST_MUTABLE_BYTES:
+            raise ValueError(
+                f"the mutable leaves take {self.mutable_bytes:,} bytes a step, and the limit is "
+                f"{_core.MOST_MUTABLE_BYTES:,}; take some out of mutable"
+            )
+        self._lists_fields = isinstance(options.compress, list)
         self.codec = BlobCodec(
             [schema.specs[leaf] for leaf in self.variable],
             [schema.names[leaf] for leaf in self.variable],
@@ -51,14 +73,19 @@ class RowFormat:
         )
         """Of the whole nest if every leaf is fixed; otherwise of a list of the fixed leaves."""
 
-    @property
-    def version_place(self) -> tuple[int, int, bool] | None:
-        """The version's offset in a row, its size, and whether it is signed."""
-        leaf = self.roles.version
-        if leaf is None:
-            return None
-        dtype = self.schema.specs[leaf].dtype
-        return self.offsets[leaf], dtype.itemsize, dtype.kind == "i"
+    def to_core(self, chunk_bits: int) -> _core.RowShape:
+        """Describes these rows to the core."""
+        version = None
+        if self.roles.version is not None:
+            dtype = self.schema.specs[self.roles.version].dtype
+            version = (self.offsets[self.roles.version], dtype.itemsize, dtype.kind == "i")
+        listed_pieces = 0
+        for leaf, piece in zip(self.variable, self.codec.first_pieces, strict=True):
+            if self._lists_fields and leaf in self.roles.compressed:
+                listed_pieces |= 1 << min(piece, 63)
+        return _core.RowShape(
+            self.row_bytes, chunk_bits, version, len(self.packed), listed_pieces, self.mutable_bytes
+        )
 
     def packer_as(self, numbers: Nest) -> _core.RowPacker:
         """Of the fixed leaves, in a nest of their numbers. Writing needs the schema's own nest."""
@@ -151,7 +178,7 @@ def stack(values: list[Any], spec: Spec, lead: tuple[int, ...]) -> Any:
     return Ragged(parts, Spec((*lead[1:], *spec.shape), spec.dtype))
 
 
-def _arrange(specs: dict[int, Spec]) -> tuple[dict[int, int], int]:
+def _arrange(specs: dict[int, Spec], last: set[int]) -> tuple[dict[int, int], int]:
     """Each leaf's offset, and the size of a row. Long leaves start on a cache line."""
 
     def alignment(leaf: int) -> int:
@@ -160,7 +187,7 @@ def _arrange(specs: dict[int, Spec]) -> tuple[dict[int, int], int]:
 
     offsets = {}
     end = 0
-    for leaf in sorted(specs, key=alignment, reverse=True):
+    for leaf in sorted(specs, key=lambda leaf: (leaf in last, -alignment(leaf))):
         offsets[leaf] = end + -end % alignment(leaf)
         end = offsets[leaf] + fixed_bytes(specs[leaf])
     return offsets, end + -end % max(map(alignment, specs), default=1)

@@ -163,6 +163,8 @@ class TableConfig:
             preallocate=self.preallocate,
             key_floor=self.key_floor,
             key_span=self.key_span,
+            compress=self.compress,
+            has_mutable_leaves=bool(self.mutable),
         )
 
 

@@ -62,6 +62,7 @@ class Dismantler {
       if (!is_being_saved) for_each_bit(entries, [&](u32 entry) { keep_entry(lease, entry); });
     });
     if (is_being_saved) return;  // which needs nearly all
+    if (memory_.journal) control_.keep(memory_.journal, memory_.header.rows.mutable_bytes);
     for (KeptBytes* const segment : {&rows_, &arena_, &control_}) segment->deallocate_the_rest();
   }
 
@@ -98,9 +99,14 @@ class Dismantler {
       control_.keep(memory_.blobs + row, sizeof(u64));
       const u64 blob = index_.blobs.of(row);
       if (!blob) continue;
-      const Arena::Bytes block = index_.blobs.arena.block_of(blob);
-      arena_.keep(memory_.arena_data().data() + block.begin, block.end - block.begin);
+      keep_block(blob);
+      if (index_.blobs.dictionary_of(blob)) keep_block(index_.blobs.dictionary_of(blob));
     }
+  }
+
+  void keep_block(u64 blob) {
+    const Arena::Bytes block = index_.blobs.arena.block_of(blob);
+    arena_.keep(memory_.arena_data().data() + block.begin, block.end - block.begin);
   }
 
   Index& index_;

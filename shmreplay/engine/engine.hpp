@@ -180,6 +180,8 @@ class Engine {
   Index index;
   WaitQueue wait_queue;
   LockTimes lock_times;
+  // Each write borrows one, so threads compress side by side. The GIL guards the list.
+  std::vector<std::unique_ptr<Compressor>> idle_compressors;
 
  private:
   static constexpr u32 kFewHolds = 256;

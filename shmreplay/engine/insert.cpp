@@ -38,7 +38,7 @@ void allocate_blobs(Engine& engine, const SlotSpans& slots, const Payload& paylo
     engine.index.slots.rewind(slots.spans[0]);
     // Asks for the arena that the rest need too, so that the next attempt is the last.
     for (; shortfall.pool == kArena && value < first + slots.slot_count; ++value)
-      shortfall.more += payload.blobs[value].bytes();
+      shortfall.more += payload.blobs->bytes(value);
     throw;
   }
 }
@@ -73,7 +73,7 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   Index& index = engine.index;
   Counters& counters = engine.header.counters;
   const Payload& payload = items.payload;
-  const size_t wanted = piece_size(engine, payload, first);
+  const size_t wanted = payload.prepare(caller, first, piece_size(engine, payload, first));
   SlotSpans slots;
   SpanLease lease(index.leases, Purpose::inserting);
   bool published = false;
@@ -132,21 +132,16 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
 
 u64 Payload::bytes(const Engine& engine, size_t first, size_t rows) const {
   u64 total = rows * engine.header.rows.bytes;
-  for (size_t i = 0; blobs && i < rows; ++i) total += blobs[first + i].bytes();
+  for (size_t i = 0; blobs && i < rows; ++i) total += blobs->bytes(first + i);
   return total;
 }
 
 void Payload::allocate_blob(Engine& engine, u32 row, size_t value) const {
-  const u64 size = blobs[value].bytes();
-  if (size) {
-    engine.index.blobs.allocate(row, size);
-  } else {
-    engine.index.blobs.release({row, 1});
-  }
+  blobs->allocate(engine.index.blobs, row, value);
 }
 
 void Payload::write_blob(Engine& engine, u32 row, size_t value) const {
-  blobs[value].write(engine.memory.arena_data().data() + engine.index.blobs.of(row));
+  blobs->write(engine.memory.arena_data().data() + engine.index.blobs.of(row), value);
 }
 
 void Payload::write(Engine& engine, Span rows, size_t first) const {
@@ -235,11 +230,16 @@ Reservation::Reservation(Engine& engine, Caller& caller)
   std::memset(row(), 0, engine.header.rows.bytes);
 }
 
-i64 Reservation::commit(Caller& caller, Random& random, Priorities priority) {
+i64 Reservation::commit(Caller& caller, Random& random, Priorities priority, const Payload& rest) {
   if (!pin_.is_ours()) fail(Fault::order, "a reservation belongs to the process that made it");
   if (!open_) fail(Fault::order, "the reservation has ended");
   Index& index = engine_.index;
   index.check(priority, 1);
+  if (rest.blobs) {
+    rest.prepare(caller, 0, 1);
+    engine_.with_lock(caller, [&] { rest.allocate_blob(engine_, slot(), 0); });
+  }
+  rest.write(engine_, {slot(), 1}, 0);
   return engine_.with_lock(caller, [&] {
     engine_.refuse_if_finished();
     index.key_map.require_new_keys(1);

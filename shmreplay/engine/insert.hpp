@@ -1,7 +1,7 @@
 // The ways into a table whose items are single rows.
 #pragma once
 
-#include "engine/engine.hpp"
+#include "engine/new_blobs.hpp"
 
 namespace shmreplay {
 
@@ -13,8 +13,8 @@ constexpr size_t kLongCallItems = 8192;
 
 // A caller's values, row by row.
 struct Payload {
-  Columns columns;
-  const Blob* blobs = nullptr;  // one to a row, or none at all
+  Columns columns;            // of the leaves that lie in the row
+  NewBlobs* blobs = nullptr;  // null if no row has one
   size_t count = 0;
 
   // Of that many values, from `first` on.
@@ -23,6 +23,10 @@ struct Payload {
     return count >= kLongCallItems || bytes(engine, 0, count) >= kLongCopyBytes;
   }
 
+  // Without the lock, before the calls below. See NewBlobs::prepare().
+  size_t prepare(Caller& caller, size_t first, size_t most, const u32* rows = nullptr) const {
+    return blobs ? blobs->prepare(caller, first, most, rows) : most;
+  }
   // Under the lock: gives the row a blob that has room for that value. May throw Shortfall.
   void allocate_blob(Engine& engine, u32 row, size_t value) const;
   // Each writes into rows that only the caller can see. Row 0 is passed over.
@@ -68,7 +72,8 @@ class Reservation {
   Reservation(Engine& engine, Caller& caller);
 
   char* row() const { return engine_.memory.row_array().address(slot()); }
-  i64 commit(Caller& caller, Random& random, Priorities priority);
+  // `rest` has the leaves that were filled elsewhere, if any.
+  i64 commit(Caller& caller, Random& random, Priorities priority, const Payload& rest);
   // Refunds the limiter now, and keeps the row out of use for as long as this exists.
   void abandon(Caller& caller);
 

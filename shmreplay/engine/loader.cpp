@@ -82,6 +82,7 @@ void Loader::add_rows(Caller& caller, const Payload& payload) {
   caller.let_threads_run();
   for (size_t first = 0; first < payload.count; first += most) {
     const size_t count = std::min(most, payload.count - first);
+    payload.prepare(caller, first, count);
     if (!sequenced) pins_.prepare(count);
     if (sequenced && steps_.size() + count > steps_.capacity())
       steps_.reserve(2 * steps_.size() + count);

@@ -106,6 +106,7 @@ void Stream::take_chunks(Caller& caller, const Piece& piece) {
 
 void Stream::allocate_blobs(Caller& caller, const StreamWrite& write, const Piece& piece) {
   const size_t first_event = piece.first * environments();
+  write.payload.prepare(caller, first_event, rows_.size(), rows_.data());
   size_t done = 0;
   engine_.in_pieces(caller, [&] {
     const size_t end = std::min(rows_.size(), done + kGroup);
@@ -115,6 +116,8 @@ void Stream::allocate_blobs(Caller& caller, const StreamWrite& write, const Piec
     return done < rows_.size();
   });
   if (final_rows_.empty()) return;
+  // Final observations with blobs are whole rows of one payload.
+  write.finals[0].payload.prepare(caller, 0, write.finals[0].payload.count);
   size_t finals_done = 0;
   engine_.with_lock(caller, [&] {
     for (; finals_done < final_rows_.size(); ++finals_done) {

@@ -94,6 +94,8 @@ class TableInfo:
         epoch: How many epochs a `WithoutReplacement` sampler has completed.
         finished: Whether `finish` has been called.
         allocated_bytes: The memory, and with `Memmap` the disk, of the index and the data.
+        compression_ratio: The size of the leaves that are compressed over what they take here,
+            dictionaries included. It is 1 while there are none.
 
     Example:
         >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
@@ -121,6 +123,7 @@ class TableInfo:
     epoch: int = 0
     finished: bool = False
     allocated_bytes: int = field(default=0, compare=False)
+    compression_ratio: float = field(default=1.0, compare=False)
 
 
 def info_of(attachment: Attachment) -> TableInfo:
@@ -133,7 +136,8 @@ def counters_of(core: _core.Engine) -> dict[str, int]:
     """Reads the numbers that `make_info` needs. Those of several shards can be added up."""
     usage = core.usage()
     allocated = usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"]
-    return core.counters() | {"allocated_bytes": allocated}
+    sizes = {name: usage[name] for name in ("compressed_raw_bytes", "compressed_stored_bytes")}
+    return core.counters() | sizes | {"allocated_bytes": allocated}
 
 
 def make_info(
@@ -169,7 +173,14 @@ def make_info(
         epoch=counts["epoch"],
         finished=finished,
         allocated_bytes=counts["allocated_bytes"],
+        compression_ratio=compression_ratio(counts),
     )
+
+
+def compression_ratio(sizes: Mapping[str, int]) -> float:
+    """Works it out from the core's `usage()`, or from `counters_of`."""
+    raw, stored = sizes["compressed_raw_bytes"], sizes["compressed_stored_bytes"]
+    return raw / stored if raw and stored else 1.0
 
 
 def _options(selector: SelectorConfig) -> SelectorOptions:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmreplay import _core
+from shmreplay.data.blobs import blank
 from shmreplay.data.nests import Nest
 from shmreplay.data.row_format import RowFormat
 from shmreplay.errors import ReplayError
@@ -52,8 +53,15 @@ class Reservation:
         reservation = _core.Reservation(
             self._table, self._priority, self._timeout, self._while_waiting
         )
-        item = reservation.views(self._row.packer)
-        self._open = (reservation, item, self._row.schema.flatten(item))
+        row = self._row
+        in_place = reservation.views(row.list_packer(row.viewable))
+        views = dict(zip(row.viewable, in_place, strict=True))
+        leaves = [
+            views[leaf] if leaf in views else blank(spec)
+            for leaf, spec in enumerate(row.schema.specs)
+        ]
+        item = row.schema.unflatten(leaves)
+        self._open = (reservation, item, leaves)
         return item
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -62,13 +70,21 @@ class Reservation:
         try:
             if error_type is None:
                 self._copy_assigned(item, views)
-                self.key = reservation.commit(self._random, self._priority, self._timeout)
+                self.key = self._commit(reservation, views)
         finally:
             for view in views:
                 view.setflags(write=False)
             # If the lock cannot be had, the row is refunded when its last view goes.
             with contextlib.suppress(ReplayError):
                 reservation.abandon(0)
+
+    def _commit(self, reservation: _core.Reservation, views: list[Any]) -> int:
+        """Compressed and mutable leaves were filled outside the row, and go in now."""
+        row = self._row
+        rest = tuple(leaf for leaf in row.fixed if leaf not in row.viewable)
+        values = [views[leaf] for leaf in rest]
+        packer = row.list_packer(rest)
+        return reservation.commit(self._random, packer, values, self._priority, self._timeout)
 
     def _copy_assigned(self, item: Nest, views: list[Any]) -> None:
         """`item["reward"] = 1.0` replaces the view where its writer meant to fill it."""

@@ -16,6 +16,7 @@ from shmreplay.data.attachment import Attachment
 from shmreplay.data.formats import Format
 from shmreplay.data.nests import Nest
 from shmreplay.data.outputs import Outputs
+from shmreplay.data.updates import step_values
 from shmreplay.data.values import Lead, as_array, as_priorities
 from shmreplay.errors import ServerStoppedError, SignatureError
 from shmreplay.handle.batches import Batches, PrefetchedBatches, TableBatches
@@ -235,7 +236,7 @@ class TableHandle:
         """
         attachment = self._for_writing("reserve")
         item_format = attachment.format
-        if item_format is None or item_format.direct is None:
+        if item_format is None or item_format.row.variable or not item_format.row.fixed:
             raise SignatureError(
                 f"reserve() needs a known signature whose leaves all have a fixed size, which "
                 f"table {self._table!r} lacks; use insert()"
@@ -353,8 +354,8 @@ class TableHandle:
 
         Returns:
             A `ReplaySample` for each item. Its arrays are read-only views of shared memory, which
-            stay valid and unchanged for as long as they are referenced. A sequence table's are
-            read-only copies.
+            stay valid and unchanged for as long as they are referenced. A sequence table's, and
+            compressed or mutable leaves, are read-only copies.
 
         Raises:
             As `sample` does.
@@ -416,6 +417,54 @@ class TableHandle:
             1
         """
         return self._attached().core.mutate(None, as_array(keys), as_array(priorities), timeout)
+
+    def update(
+        self, keys: Any, fields: Nest, *, start: Any = 0, timeout: float | None = None
+    ) -> int:
+        """Gives the mutable fields of items new values. Keys whose items have gone are skipped.
+
+        Each step, or plain item, changes whole, and every item that shares a step sees the change.
+        Keys, order, priorities and the rate limiter stay as they are.
+
+        Args:
+            keys: 64-bit keys, as `sample` gives them. Where they share a step, the later wins.
+            fields: A nest with some of the leaves that the table's `mutable=` names, each with a
+                leading batch axis. For `Windows` a time axis follows. For `Episodes` a leaf is a
+                list, or a `Ragged`, with an array of steps for each key.
+            start: The step of each item at which the time axis starts: one number, or one for each
+                key. Steps that are padding are skipped.
+            timeout: Seconds to wait for the table's lock. A long update that times out may have
+                changed its first steps, and can be repeated.
+
+        Returns:
+            How many of the keys were live.
+
+        Raises:
+            SignatureError: A field is not mutable, or does not fit.
+            ValueError: The table has no `mutable=`, or steps lie past an item's end.
+
+        Example:
+            >>> from shmreplay import Server, Spec, Table
+            >>> signature = {"obs": Spec((), "int64"), "value": Spec((), "float32")}
+            >>> table = Table.queue("values", 10, signature=signature, mutable=["value"])
+            >>> with Server([table]) as own, own.attach("values") as values:
+            ...     key = values.insert({"obs": 7, "value": 0.0})
+            ...     values.update([key], {"value": [0.5]}), values.get([key]).data["value"].tolist()
+            (1, [0.5])
+        """
+        attachment = self._attached()
+        config, item_format = attachment.config, attachment.format
+        if not config.mutable:
+            raise ValueError(
+                f"table {self._table!r} has no mutable fields, so it cannot be updated; declare "
+                "it with mutable=[...]"
+            )
+        if item_format is None:  # nothing has been inserted, so no key is live
+            attachment.core.check_server()
+            return 0
+        kind = config.items.kind if config.items else "plain"
+        values = step_values(item_format.row, kind, keys, fields, start)
+        return attachment.core.update(*values, timeout)
 
     def delete(self, keys: Any, *, timeout: float | None = None) -> int:
         """Removes items.

@@ -1,12 +1,14 @@
 // What follows the death of the lock's holder: roll back its transaction, then derive the rest
 // anew from the live set and the leases.
 #include "index/index.hpp"
+#include "storage/rewrites.hpp"
 #include "storage/transaction.hpp"
 
 namespace shmreplay {
 
 void Index::repair() {
   Transaction::roll_back_if_open(header, log);
+  Rewrites(memory).repair();
   derived_ = {};
   live.recount();
   if (header.replacement.pending) finish_replacement();

@@ -43,6 +43,10 @@ class Arena {
   bool empty() const { return shared_.top == 0; }
   // Safe without the lock for a blob that is pinned.
   u64 length(u64 blob) const { return header(blob).next; }
+  static u64 length(const char* data, u64 blob) { return header_in(data, blob).next; }
+  // A word that its owner may keep with a blob. It means nothing until it is set.
+  static u64 tag(const char* data, u64 blob) { return header_in(data, blob).previous; }
+  void set_tag(u64 blob, u64 tag) { log_.set_in_arena(header(blob).previous, tag); }
 
   // With its header.
   Bytes block_of(u64 blob) const { return {blob - sizeof(Header), blob + length(blob)}; }
@@ -55,7 +59,7 @@ class Arena {
     u64 size;           // with this header; bit 0 is set while the block is free
     u64 previous_size;  // of the block before it in memory
     u64 next;           // in its free list; the blob's length while it is in use
-    u64 previous;
+    u64 previous;       // in its free list; the tag while it is in use
   };
   static constexpr u64 kFree = 1;
 
@@ -63,6 +67,9 @@ class Arena {
   static u32 size_class(u64 size);
 
   Header& header(u64 blob) const { return reinterpret_cast<Header*>(data_ + blob)[-1]; }
+  static const Header& header_in(const char* data, u64 blob) {
+    return reinterpret_cast<const Header*>(data + blob)[-1];
+  }
   u64 find(u64 size) const;
   void enlist(u64 blob, u64 size);
   void delist(u64 blob);

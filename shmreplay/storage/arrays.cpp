@@ -74,6 +74,7 @@ Arrays::Arrays(const EngineConfig& config, char* base)
 
   RegionAllocator allocator(*this, base);
   allocator.reserve(signature, kMaxSignatureBytes);
+  if (config.has_mutable_leaves) allocator.reserve(journal, kMostMutableBytes);
   allocator.array(items, kSlots);
   allocator.array(order, kSlots);
   allocator.sets(slot_sets, kSlots, kSetCount);

@@ -52,6 +52,7 @@ struct Arrays {
   u64 bytes_when_full() const;
 
   char* signature = nullptr;
+  char* journal = nullptr;  // the old bytes of the row that is being updated
   Item* items = nullptr;
   Order* order = nullptr;
   Run* runs = nullptr;  // null in a plain table

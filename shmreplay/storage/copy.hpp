@@ -46,19 +46,22 @@ class Blob {
  public:
   static constexpr u64 kAlignment = 16;
 
-  void add(const void* data, u64 bytes) {
-    pieces_.push_back({data, round_up(bytes_, kAlignment), bytes});
+  struct Piece {
+    const void* data;
+    u64 offset, bytes;
+    bool is_array;  // of numbers, which may be compressed
+  };
+
+  void add(const void* data, u64 bytes, bool is_array) {
+    pieces_.push_back({data, round_up(bytes_, kAlignment), bytes, is_array});
     bytes_ = pieces_.back().offset + bytes;
   }
 
   u64 bytes() const { return bytes_; }
+  const std::vector<Piece>& pieces() const { return pieces_; }
   void write(char* destination) const;
 
  private:
-  struct Piece {
-    const void* data;
-    u64 offset, bytes;
-  };
   std::vector<Piece> pieces_;
   u64 bytes_ = 0;
 };

@@ -9,7 +9,7 @@
 
 #include <atomic>
 
-#include "storage/arena.hpp"
+#include "storage/dictionaries.hpp"
 #include "storage/item_shape.hpp"
 #include "storage/row_shape.hpp"
 #include "storage/undo_log.hpp"
@@ -48,6 +48,9 @@ struct LimiterConfig {
   bool refunds_deletes;
 };
 
+// What `compress=` is: False, True or a list of fields.
+enum class Compression : u32 { none, large_leaves, listed };
+
 // Fixed when the table is made.
 struct EngineConfig {
   u32 max_size;
@@ -60,7 +63,11 @@ struct EngineConfig {
   u64 max_bytes;  // of rows and arena together
   bool preallocate;
   u64 key_floor, key_span;
+  Compression compression;
+  bool has_mutable_leaves;
 
+  // Whether its blobs are stored ones: see stored_blob.hpp.
+  bool compresses() const { return compression != Compression::none; }
   // Whether items are runs of shared rows. Otherwise slot n has row n to itself.
   bool sequenced() const { return items.kind != ItemKind::plain; }
 };
@@ -245,6 +252,19 @@ struct Derived {
   Refusal refusals[2];
 };
 
+// How Rewrites, in rewrites.hpp, tells readers and repair what it is doing.
+struct RewriteState {
+  static constexpr u32 kStamps = 1021;
+
+  std::atomic<u64> sequence;  // odd while a row is being written
+  // That row, and which bytes of its mutable part the journal has the old values of.
+  std::atomic<u32> row;
+  std::atomic<u64> begin, end;
+  std::atomic<bool> has_journal;
+  std::atomic<i64> pause_until;      // set by a reader
+  std::atomic<u64> stamps[kStamps];  // the sequence of the last write to row n, at n % kStamps
+};
+
 struct Client {
   std::atomic<i32> pid;  // 0 while the number is free
   u32 pid_namespace;
@@ -291,6 +311,9 @@ struct Header {
   u64 replacements;  // how many there have been
   Replacement replacement;
   Arena::Shared arena;
+  Dictionaries::Shared dictionaries;
+  u64 raw_blob_bytes;  // logged: what the stored blobs decode to
+  alignas(64) RewriteState rewrites;
   Waiters waiters[2];
   // Client n holds a lock on byte n of this segment's file; the coordinator also holds byte 0.
   Client clients[kMaxClients + 1];

@@ -122,6 +122,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
 
   Header& header;
   const EngineConfig config;
+  std::atomic<bool> has_exposed_journal{false};
 
  private:
   struct Extent {

@@ -12,11 +12,15 @@ struct VersionLeaf {
   u32 is_signed;
 };
 
+constexpr u64 kMostMutableBytes = 64 << 20;  // of one row, which is written under the lock
+
 struct RowShape {
   u64 bytes;
-  u32 chunk_bits;  // a chunk has 2^chunk_bits rows; 0 in a plain table
-  u32 unused;
+  u32 chunk_bits;     // a chunk has 2^chunk_bits rows; 0 in a plain table
+  u32 packed_leaves;  // of fixed size, and compressed: they lie in the stored blob, not in the row
   VersionLeaf version;
+  u64 mutable_bytes;  // the end of the row, which holds the mutable leaves
+  u64 listed_pieces;  // bit n: `compress=` names piece n of a plain blob; the last is for all later
 
   bool operator==(const RowShape& other) const {
     return std::memcmp(this, &other, sizeof other) == 0;

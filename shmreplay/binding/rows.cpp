@@ -1,0 +1,110 @@
+#include "binding/rows.hpp"
+
+#include "engine/row_reader.hpp"
+
+namespace shmreplay {
+namespace {
+
+nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_array,
+                       nb::handle out) {
+  packer.check_fits_rows(engine.header.rows);
+  const std::vector<u32> rows = parse_rows(engine, row_array);
+  Values values(packer, Lead::parse(row_array.attr("shape")));
+  if (!out.is_none() && !values.adopt(out)) return nb::none();
+  nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
+  {
+    PythonCaller caller;
+    let_threads_run_if_long(caller, rows.size(), values.columns());
+    RowReader(engine.memory).read(rows.data(), rows.size(), values.columns());
+  }
+  return data;
+}
+
+nb::object bytes_view(char* data, u64 bytes, nb::handle owner, bool writable) {
+  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+  const auto length = static_cast<npy_intp>(bytes);
+  return make_array(dtype, &length, 1, data, owner, writable);
+}
+
+u64 plain_blob_bytes(Engine& engine, u32 row) {
+  if (engine.memory.config.compresses())
+    return stored_blob_of(engine.memory, row).plain_blob_bytes();
+  const u64 blob = engine.index.blobs.of(row);
+  return blob ? engine.index.blobs.arena.length(blob) : 0;
+}
+
+// The copies lie in one array, as the leaves of a batch do.
+nb::list copy_plain_blobs(Engine& engine, const std::vector<u32>& rows, bool writable) {
+  struct Copy {
+    u32 row;
+    u64 bytes, place;
+  };
+  Memory& memory = engine.memory;
+  std::vector<Copy> copies;
+  u64 total = 0;
+  for (const u32 row : rows) fetch_ahead(memory.arena_data().data() + blob_of(memory, row) - 1);
+  for (const u32 row : rows) {
+    copies.push_back({row, plain_blob_bytes(engine, row), total});
+    total += round_up(copies.back().bytes, Blob::kAlignment);
+  }
+  const nb::object batch = new_array<u8>(total);
+  char* const start = elements<char>(batch);
+  {
+    PythonCaller caller;
+    if (total >= kLongCopyBytes || memory.config.compresses()) caller.let_threads_run();
+    for (const Copy& copy : copies) {
+      if (memory.config.compresses()) {
+        stored_blob_of(memory, copy.row).decode_plain_blob(start + copy.place);
+      } else if (copy.bytes) {
+        const char* const blob = memory.arena_data().data() + blob_of(memory, copy.row);
+        std::memcpy(start + copy.place, blob, copy.bytes);
+      }
+    }
+  }
+  nb::list views;
+  for (const Copy& copy : copies) {
+    views.append(copy.bytes ? bytes_view(start + copy.place, copy.bytes, batch, writable)
+                            : nb::none());
+  }
+  return views;
+}
+
+nb::list copy_blobs(Engine& engine, nb::handle rows) {
+  return copy_plain_blobs(engine, parse_rows(engine, rows), true);
+}
+
+nb::list blob_views(Engine& engine, nb::handle row_array, nb::handle owner) {
+  const std::vector<u32> rows = parse_rows(engine, row_array);
+  if (engine.memory.config.compresses()) return copy_plain_blobs(engine, rows, false);
+  nb::list views;
+  for (const u32 row : rows) views.append(blob_view(engine, row, owner));
+  return views;
+}
+
+}  // namespace
+
+void let_threads_run_if_long(Caller& caller, size_t count, Columns columns) {
+  u64 bytes = 0;
+  bool decodes = false;
+  for (const Column& column : columns) {
+    bytes += count * column.bytes;
+    decodes |= column.offset >= kPacked;
+  }
+  if (decodes || bytes >= kLongCopyBytes || count >= kLongCallItems) caller.let_threads_run();
+}
+
+nb::object blob_view(Engine& engine, u32 row, nb::handle owner) {
+  if (engine.memory.config.compresses()) return copy_plain_blobs(engine, {row}, false)[0];
+  const u64 blob = engine.index.blobs.of(row);
+  if (!blob) return nb::none();
+  char* const arena = engine.memory.arena_data().read_only(engine.header.backed[kArena]);
+  return bytes_view(arena + blob, engine.index.blobs.arena.length(blob), owner, false);
+}
+
+void bind_rows(nb::class_<Engine>& engine) {
+  engine.def("gather", gather_rows, "packer"_a, "rows"_a, "out"_a.none())
+      .def("copy_blobs", copy_blobs, "rows"_a)
+      .def("blobs", blob_views, "rows"_a, "owner"_a);
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,52 @@
+"""The codec of compressed tables, and the format of their blobs, which checkpoints share.
+
+In a table that compresses, a row's blob is *stored*. It is a run of numbers, each in unsigned
+LEB128, and bytes:
+
+    the raw size of all parts; how many of the parts are packed leaves
+    for each part: its raw size; its stored size; its stored bytes
+
+The parts are the row's *packed* leaves, which are those of fixed size that are compressed, in the
+order of the leaves; and then the pieces of the plain blob that `blobs` describes. A part whose two
+sizes are equal is stored as it is. Any other is one zstd frame.
+
+A blob may name a dictionary, which has this same format, with no part compressed. Its part n is the
+raw-content dictionary of the blob's part n.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from shmreplay import _core
+from shmreplay.data.row_format import RowFormat
+from shmreplay.data.values import Array
+
+
+@functools.cache
+def load_codec() -> None:
+    """Hands libzstd to the core, which then calls it without the GIL."""
+    backend: Any
+    from zstandard import backend_cffi as backend
+
+    def address_of(name: str) -> int:
+        return int(backend.ffi.cast("uintptr_t", backend.ffi.addressof(backend.lib, name)))
+
+    _core.load_zstd(address_of)
+
+
+def decode_stored(
+    row: RowFormat, stored: Array, lengths: Array, ids: Array, dictionaries: dict[int, bytes]
+) -> tuple[list[Array], list[Array | None]]:
+    """Decodes what `Engine.stored_blobs` gave, with no table. Raises ValueError if it is damaged.
+
+    Returns an array for each leaf of `row.packed`, with zeros for an item that describes itself,
+    and each row's plain blob.
+    """
+    load_codec()
+    leaves, blobs = _core.decode_stored(stored, lengths, ids, dictionaries, row.packed_sizes)
+    specs = [row.schema.specs[leaf] for leaf in row.packed]
+    shapes: list[Any] = [(len(lengths), *spec.shape) for spec in specs]
+    parts = zip(leaves, specs, shapes, strict=True)
+    return [leaf.view(spec.dtype).reshape(shape) for leaf, spec, shape in parts], blobs

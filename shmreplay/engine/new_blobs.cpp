@@ -1,0 +1,96 @@
+#include "engine/new_blobs.hpp"
+
+namespace shmreplay {
+namespace {
+
+constexpr u64 kLeastCompressedPiece = 1024;  // under compress=True
+
+// A remover that keeps rare rows could leave each with a dictionary of its own.
+bool has_room_for_dictionaries(const Header& header) {
+  return header.dictionaries.bytes <= (4 << 20) + header.arena.live_bytes / 4;
+}
+
+}  // namespace
+
+void PlainBlobs::allocate(Blobs& blobs, u32 row, size_t value) const {
+  if (bytes(value)) {
+    blobs.allocate(row, bytes(value));
+  } else {
+    blobs.release({row, 1});
+  }
+}
+
+void StoredBlobs::allocate(Blobs& blobs, u32 row, size_t value) const {
+  if (row_of(value).bytes.empty()) {
+    blobs.release({row, 1});
+  } else {
+    blobs.allocate_stored(row, row_of(value));
+  }
+}
+
+void StoredBlobs::write(char* blob, size_t value) const {
+  const std::string& stored = row_of(value).bytes;
+  stored.copy(blob, stored.size());
+}
+
+CompressingBlobs::CompressingBlobs(Engine& engine, const RowShape& shape,
+                                   std::vector<Column> packed, std::vector<Blob> plain)
+    : StoredBlobs({}),
+      engine_(engine),
+      listed_pieces_(shape.listed_pieces),
+      packed_(std::move(packed)),
+      plain_(std::move(plain)) {
+  std::sort(packed_.begin(), packed_.end(),
+            [](const Column& one, const Column& other) { return one.offset < other.offset; });
+  for (const Column& column : packed_) packed_bytes_ += column.bytes;
+  if (!packed_.empty() && packed_.size() != shape.packed_leaves)
+    fail(Fault::value, "a write must bring all the packed leaves of its rows");
+  std::vector<std::unique_ptr<Compressor>>& idle = engine.idle_compressors;
+  if (idle.empty()) idle.push_back(std::make_unique<Compressor>());
+  compressor_ = std::move(idle.back());
+  idle.pop_back();
+}
+
+CompressingBlobs::~CompressingBlobs() {
+  engine_.idle_compressors.push_back(std::move(compressor_));
+}
+
+u64 CompressingBlobs::bytes(size_t value) const {
+  if (is_prepared(value)) return StoredBlobs::bytes(value);
+  return packed_bytes_ + (plain_.empty() ? 0 : plain_[value].bytes());
+}
+
+void CompressingBlobs::list_parts(size_t value, std::vector<RawPart>& parts) const {
+  parts.clear();
+  for (const Column& column : packed_)
+    parts.push_back({{column.values + value * column.bytes, column.bytes}, true});
+  if (plain_.empty()) return;
+  const bool takes_all_large = engine_.memory.config.compression == Compression::large_leaves;
+  u32 number = 0;
+  for (const Blob::Piece& piece : plain_[value].pieces()) {
+    const bool is_listed = listed_pieces_ >> std::min<u32>(number++, 63) & 1;
+    const bool is_large = takes_all_large && piece.bytes >= kLeastCompressedPiece;
+    const std::string_view bytes(static_cast<const char*>(piece.data), piece.bytes);
+    parts.push_back({bytes, piece.is_array && (is_listed || is_large)});
+  }
+}
+
+size_t CompressingBlobs::prepare(Caller& caller, size_t first, size_t count, const u32* rows) {
+  if (!rows && is_prepared(first)) return std::min(count, first_ + rows_.size() - first);
+  caller.let_threads_run();
+  first_ = first;
+  rows_.clear();
+  const bool may_renew = has_room_for_dictionaries(engine_.header);
+  std::vector<RawPart> parts;
+  for (size_t i = 0; i < count; ++i) {
+    if (rows && !rows[i]) {
+      rows_.emplace_back();
+      continue;
+    }
+    list_parts(first + i, parts);
+    rows_.push_back(compressor_->compress(parts, packed_.size(), may_renew));
+  }
+  return count;
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,136 @@
+#include "storage/compressor.hpp"
+
+#include <algorithm>
+
+namespace shmreplay {
+namespace {
+
+constexpr int kLevel = 1;
+constexpr u32 kRowsInADraft = 8;
+// Both are prime, so that they meet every environment of a vector.
+constexpr u32 kWidestSpacing = 31, kWidestTrialSpacing = 13;
+// A draft is tried on the rows that are most like it, so it seems better than it will be.
+constexpr i64 kSavingForRenewal = 2;
+
+constexpr u64 kMostPartsInADraft = 64;
+constexpr u64 kMostDraftBytesForAPart = 256 << 10;
+constexpr u64 kMostDraftBytes = Dictionary::kMostBytes / 2;
+constexpr u64 kMostScratchKept = 4 << 20;
+
+// zstd would take a dictionary that starts with its magic number for one of its own format.
+constexpr size_t kLeadingZeros = 8;
+
+void append_part(std::string& blob, u64 raw_bytes, std::string_view stored) {
+  append_number(blob, raw_bytes);
+  append_number(blob, stored.size());
+  blob += stored;
+}
+
+}  // namespace
+
+Compressor::Digested Compressor::digest(const std::vector<std::string>& parts) {
+  u64 raw_bytes = 0;
+  for (const std::string& part : parts) raw_bytes += part.size();
+  if (raw_bytes == 0) return {};
+  Digested digested;
+  std::string bytes;
+  append_number(bytes, raw_bytes);
+  append_number(bytes, 0);
+  for (const std::string& part : parts) {
+    append_part(bytes, part.size(), part);
+    digested.parts.push_back(
+        part.empty()
+            ? ZstdObject(nullptr, zstd().freeCDict)
+            : owned(zstd().createCDict(part.data(), part.size(), kLevel), zstd().freeCDict));
+  }
+  digested.dictionary = std::make_shared<Dictionary>(std::move(bytes));
+  return digested;
+}
+
+// Returns the part itself unless it shrinks by enough to be worth decoding.
+std::string_view Compressor::compress_part(const RawPart& part, const void* digested) {
+  const std::string_view raw = part.bytes;
+  if (!part.is_to_compress || raw.empty()) return raw;
+  if (scratch_bytes_ < raw.size()) {
+    scratch_.reset(new char[raw.size()]);
+    scratch_bytes_ = raw.size();
+  }
+  char* const to = scratch_.get();
+  const size_t room = raw.size() - raw.size() / 32 - 1;
+  const size_t size =
+      digested
+          ? zstd().compress_usingCDict(context_.get(), to, room, raw.data(), raw.size(), digested)
+          : zstd().compressCCtx(context_.get(), to, room, raw.data(), raw.size(), kLevel);
+  return zstd().isError(size) ? raw : std::string_view{to, size};
+}
+
+CompressedRow Compressor::compress_with(const Digested& digested, const std::vector<RawPart>& parts,
+                                        u64 packed_leaves) {
+  u64 raw_bytes = 0;
+  for (const RawPart& part : parts) raw_bytes += part.bytes.size();
+  CompressedRow row;
+  append_number(row.bytes, raw_bytes);
+  append_number(row.bytes, packed_leaves);
+  for (size_t number = 0; number < parts.size(); ++number) {
+    const u64 size = parts[number].bytes.size();
+    const std::string_view stored = compress_part(parts[number], digested.for_part(number));
+    append_part(row.bytes, size, stored);
+    if (stored.size() < size && digested.for_part(number)) row.dictionary = digested.dictionary;
+  }
+  return row;
+}
+
+void Compressor::add_to_next_draft(const std::vector<RawPart>& parts) {
+  const size_t count = std::min<size_t>(parts.size(), kMostPartsInADraft);
+  if (next_draft_.size() < count) next_draft_.resize(count);
+  // Where not all fit, the latest rows get the room.
+  const u64 rows_to_come = kRowsInADraft + 1 - rows_in_round_ / spacing_;
+  u64 total = 0;
+  for (const std::string& drafted : next_draft_) total += drafted.size();
+  for (size_t number = 0; number < count; ++number) {
+    std::string& drafted = next_draft_[number];
+    const u64 wanted = rows_to_come * parts[number].bytes.size();
+    const bool fits =
+        drafted.size() + wanted <= kMostDraftBytesForAPart && total + wanted <= kMostDraftBytes;
+    if (!parts[number].is_to_compress || !fits) continue;
+    if (drafted.empty()) drafted.assign(kLeadingZeros, 0);
+    drafted += parts[number].bytes;
+    total += wanted;
+  }
+}
+
+void Compressor::end_round(bool may_renew) {
+  // Whatever throws below, the next round starts afresh.
+  const std::vector<std::string> drafted = std::exchange(next_draft_, {});
+  rows_in_round_ = 0;
+  // The first rounds are short, so that a writer soon has a dictionary.
+  spacing_ = std::min(2 * spacing_ + 1, kWidestSpacing);
+  draft_ = digest(drafted);
+  saving_missed_ = std::max<i64>(0, saving_missed_);
+  if (!may_renew || !draft_.dictionary) return;
+  if (saving_missed_ < kSavingForRenewal * static_cast<i64>(draft_.dictionary->bytes.size()))
+    return;
+  current_ = std::exchange(draft_, {});
+  saving_missed_ = 0;
+}
+
+CompressedRow Compressor::compress(const std::vector<RawPart>& parts, u64 packed_leaves,
+                                   bool may_renew) {
+  CompressedRow row = compress_with(current_, parts, packed_leaves);
+  ++rows_in_round_;
+  const u32 trial_spacing = std::min(spacing_, kWidestTrialSpacing);
+  if (draft_.dictionary && rows_in_round_ % trial_spacing == 0) {
+    const size_t with_draft = compress_with(draft_, parts, packed_leaves).bytes.size();
+    const i64 saving = static_cast<i64>(row.bytes.size()) - static_cast<i64>(with_draft);
+    saving_missed_ += saving * trial_spacing;
+  }
+  if (rows_in_round_ % spacing_ == 0) add_to_next_draft(parts);
+  if (rows_in_round_ >= kRowsInADraft * spacing_) end_round(may_renew);
+  if (scratch_bytes_ > kMostScratchKept) {
+    scratch_.reset();
+    scratch_bytes_ = 0;
+  }
+  return row;
+}
+
+}  // namespace shmreplay

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "storage/dictionaries.hpp"
+#include "storage/stored_blob.hpp"
+#include "storage/zstd.hpp"
+
+namespace shmreplay {
+
+// One leaf of a row, or one piece of its plain blob.
+struct RawPart {
+  std::string_view bytes;
+  bool is_to_compress;
+};
+
+// A stored blob that is not in the table yet.
+struct CompressedRow {
+  std::string bytes;
+  std::shared_ptr<const Dictionary> dictionary;  // null if it needs none
+};
+
+// Compresses one writer's rows, and chooses their dictionary. One thread at a time.
+//
+// A dictionary is a few earlier rows. The compressor keeps drafting a new one from the latest rows,
+// and tries the draft on a few of those that follow. Once the drafts would have saved more than a
+// dictionary takes, it moves to the newest. So data that gains nothing never gets one.
+class Compressor {
+ public:
+  // The first `packed_leaves` parts are packed leaves. Without `may_renew`, the dictionary stays.
+  CompressedRow compress(const std::vector<RawPart>& parts, u64 packed_leaves, bool may_renew);
+
+ private:
+  // A dictionary, with zstd's digest of each of its parts that is not empty.
+  struct Digested {
+    std::shared_ptr<const Dictionary> dictionary;
+    std::vector<ZstdObject> parts;
+
+    const void* for_part(size_t number) const {
+      return number < parts.size() ? parts[number].get() : nullptr;
+    }
+  };
+
+  static Digested digest(const std::vector<std::string>& parts);
+  std::string_view compress_part(const RawPart& part, const void* digested);
+  CompressedRow compress_with(const Digested& digested, const std::vector<RawPart>& parts,
+                              u64 packed_leaves);
+  void add_to_next_draft(const std::vector<RawPart>& parts);
+  void end_round(bool may_renew);
+
+  const ZstdObject context_ = owned(zstd().createCCtx(), zstd().freeCCtx);
+  std::unique_ptr<char[]> scratch_;
+  u64 scratch_bytes_ = 0;
+  Digested current_, draft_;
+
+  // A round takes the rows of the next draft, `spacing_` apart, while it tries the last draft.
+  std::vector<std::string> next_draft_;
+  u32 spacing_ = 1;
+  u32 rows_in_round_ = 0;
+  i64 saving_missed_ = 0;  // by not having moved to the drafts
+};
+
+}  // namespace shmreplay

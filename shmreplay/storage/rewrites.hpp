@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "storage/memory.hpp"
+
+namespace shmreplay {
+
+// Changes the mutable leaves of rows in place, so that each row changes whole.
+//
+// One row at a time, the lock's holder saves the old bytes in the journal, makes the sequence odd,
+// writes the new bytes, and makes it even, which is the commit. Repair puts the journal back.
+// Readers take no lock, and wait for nobody. They copy, and then look at the sequence to see
+// whether they must copy a row again: from the journal, if that row is being written.
+class Rewrites {
+ public:
+  explicit Rewrites(Memory& memory) : memory_(memory), shared_(memory.header.rewrites) {}
+
+  bool is_mutable(const Column& column) const {
+    const RowShape& shape = memory_.header.rows;
+    return column.offset < shape.bytes && column.offset >= shape.bytes - shape.mutable_bytes;
+  }
+
+  // Without the lock, before the first write(). False if the file system is full.
+  [[nodiscard]] bool allocate_journal() const;
+  // Without the lock: pauses while a reader that keeps losing to writers asks for it.
+  void yield_to_readers() const;
+  // Under the lock. Those leaves of the row become that value of each column.
+  void write(u32 row, Columns columns, size_t value) const;
+  void repair() const;
+
+  // Does what gather() does, for columns of which some are mutable.
+  void gather_whole(const u32* rows, size_t count, Columns columns, size_t first) const;
+
+ private:
+  std::atomic<u64>& stamp(u32 row) const { return shared_.stamps[row % RewriteState::kStamps]; }
+  char* mutable_part(u32 row) const;
+  void expose_journal() const;
+  bool try_to_read(u32 row, Columns columns, size_t value) const;
+  void read(u32 row, Columns columns, size_t value) const;
+
+  Memory& memory_;
+  RewriteState& shared_;
+};
+
+}  // namespace shmreplay

@@ -1,0 +1,128 @@
+#include "storage/stored_blob.hpp"
+
+#include "storage/copy.hpp"
+#include "storage/zstd.hpp"
+
+namespace shmreplay {
+namespace {
+
+// A zstd block takes 4 bytes or more, and gives 128 KiB at most.
+constexpr u64 kHighestRatio = 32 << 10;
+constexpr u64 kMostPartBytes = u64{1} << 32;  // no item is larger
+
+[[noreturn]] void refuse_damaged(const char* reason) {
+  fail(Fault::value, "compressed data is damaged: ", reason);
+}
+
+u64 take_number(std::string_view& bytes) {
+  u64 number = 0;
+  for (u32 shift = 0; shift < 64 && !bytes.empty(); shift += 7) {
+    const u8 byte = static_cast<u8>(bytes.front());
+    bytes.remove_prefix(1);
+    number |= u64{byte & 0x7fu} << shift;
+    if (byte < 0x80) return number;
+  }
+  refuse_damaged("a size is cut short");
+}
+
+// Part n of a dictionary serves part n of each blob that uses it.
+std::string_view dictionary_for(std::string_view dictionary, u64 number) {
+  PartReader parts(dictionary);
+  for (; number && !parts.at_end(); --number) parts.next();
+  return parts.at_end() ? std::string_view{} : parts.next().stored;
+}
+
+void decode(const StoredPart& part, std::string_view dictionary, char* to) {
+  if (part.stored.size() == part.raw_bytes) {
+    part.stored.copy(to, part.raw_bytes);
+    return;
+  }
+  thread_local const ZstdObject context = owned(zstd().createDCtx(), zstd().freeDCtx);
+  const size_t decoded =
+      zstd().decompress_usingDict(context.get(), to, part.raw_bytes, part.stored.data(),
+                                  part.stored.size(), dictionary.data(), dictionary.size());
+  if (decoded != part.raw_bytes) refuse_damaged("a part does not decode to its size");
+}
+
+}  // namespace
+
+void append_number(std::string& bytes, u64 number) {
+  for (; number >= 0x80; number >>= 7) bytes.push_back(static_cast<char>(number | 0x80));
+  bytes.push_back(static_cast<char>(number));
+}
+
+PartReader::PartReader(std::string_view blob) : rest_(blob) {
+  if (blob.empty()) return;
+  raw_bytes = take_number(rest_);
+  packed_leaves = take_number(rest_);
+}
+
+StoredPart PartReader::next() {
+  StoredPart part;
+  part.raw_bytes = take_number(rest_);
+  const u64 stored_bytes = take_number(rest_);
+  if (stored_bytes > rest_.size()) refuse_damaged("a part is longer than its blob");
+  if (part.raw_bytes > kMostPartBytes) refuse_damaged("a part is too large");
+  if (stored_bytes > part.raw_bytes || part.raw_bytes > stored_bytes * kHighestRatio)
+    refuse_damaged("the two sizes of a part contradict each other");
+  part.stored = rest_.substr(0, stored_bytes);
+  rest_.remove_prefix(stored_bytes);
+  return part;
+}
+
+u64 StoredBlob::raw_bytes() const {
+  std::string_view start = bytes;
+  return take_number(start);
+}
+
+u64 StoredBlob::packed_leaves() const { return PartReader(bytes).packed_leaves; }
+
+void StoredBlob::decode_leaf(u64 number, char* to, u64 leaf_bytes) const {
+  PartReader parts(bytes);
+  if (number >= parts.packed_leaves) refuse_damaged("a leaf is missing");
+  for (u64 skipped = 0; skipped < number; ++skipped) parts.next();
+  const StoredPart part = parts.next();
+  if (part.raw_bytes != leaf_bytes) refuse_damaged("a leaf has the wrong size");
+  decode(part, dictionary_for(dictionary, number), to);
+}
+
+u64 StoredBlob::plain_blob_bytes() const {
+  PartReader parts(bytes);
+  u64 end = 0;
+  for (u64 number = 0; !parts.at_end(); ++number) {
+    const u64 size = parts.next().raw_bytes;
+    if (number >= parts.packed_leaves) end = round_up(end, Blob::kAlignment) + size;
+  }
+  return end;
+}
+
+void StoredBlob::decode_plain_blob(char* to) const {
+  PartReader parts(bytes);
+  u64 end = 0;
+  for (u64 number = 0; !parts.at_end(); ++number) {
+    const StoredPart part = parts.next();
+    if (number < parts.packed_leaves) continue;
+    const u64 begin = round_up(end, Blob::kAlignment);
+    std::memset(to + end, 0, begin - end);
+    decode(part, dictionary_for(dictionary, number), to + begin);
+    end = begin + part.raw_bytes;
+  }
+}
+
+void StoredBlob::check(const std::vector<u64>& leaf_bytes, std::vector<char>& scratch) const {
+  PartReader parts(bytes);
+  if (parts.packed_leaves != leaf_bytes.size()) refuse_damaged("wrong number of leaves");
+  u64 total = 0;
+  for (u64 number = 0; !parts.at_end() || number < leaf_bytes.size(); ++number) {
+    const StoredPart part = parts.next();
+    if (number < leaf_bytes.size() && part.raw_bytes != leaf_bytes[number])
+      refuse_damaged("a leaf has the wrong size");
+    total += part.raw_bytes;
+    if (part.stored.size() == part.raw_bytes) continue;
+    if (scratch.size() < part.raw_bytes) scratch.resize(part.raw_bytes);
+    decode(part, dictionary_for(dictionary, number), scratch.data());
+  }
+  if (total != parts.raw_bytes) refuse_damaged("the sizes of the parts do not add up");
+}
+
+}  // namespace shmreplay

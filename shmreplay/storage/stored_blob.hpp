@@ -1,0 +1,58 @@
+// How a compressed table stores a row's blob. data/compression.py describes the format, which
+// checkpoints share.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "common/basics.hpp"
+
+namespace shmreplay {
+
+// The offset of a Column whose leaf is packed: it lies in the stored blob, not in the row. The low
+// bits count the packed leaves before it.
+constexpr u64 kPacked = u64{1} << 62;
+
+constexpr u64 kLongestNumber = 10;  // in bytes
+
+void append_number(std::string& bytes, u64 number);
+
+// One leaf, or one piece of a plain blob.
+struct StoredPart {
+  u64 raw_bytes = 0;
+  std::string_view stored;  // a zstd frame if it is shorter than raw_bytes
+};
+
+// Reads the parts in order. It checks every bound, for a blob may come from a file. An empty
+// blob has no parts.
+class PartReader {
+ public:
+  explicit PartReader(std::string_view blob);
+
+  bool at_end() const { return rest_.empty(); }
+  StoredPart next();
+
+  u64 raw_bytes = 0;      // of all parts
+  u64 packed_leaves = 0;  // how many of the parts, from the first on, are packed leaves
+
+ private:
+  std::string_view rest_;
+};
+
+// A stored blob, with the dictionary that it needs, if any. What does not decode is a value fault.
+struct StoredBlob {
+  std::string_view bytes, dictionary;
+
+  // This reads the first kLongestNumber bytes at most.
+  u64 raw_bytes() const;
+  u64 packed_leaves() const;
+
+  void decode_leaf(u64 number, char* to, u64 leaf_bytes) const;
+  // The pieces after the packed leaves, laid out as a table that does not compress has them.
+  u64 plain_blob_bytes() const;
+  void decode_plain_blob(char* to) const;
+  // Throws unless all of it decodes, and its packed leaves have those sizes.
+  void check(const std::vector<u64>& leaf_bytes, std::vector<char>& scratch) const;
+};
+
+}  // namespace shmreplay
