@@ -37,6 +37,8 @@ class DefaultCheckpointer(CheckpointerBase):
         keep: How many checkpoints to keep.
         allow_pickle: Whether to load tables of Python objects, which can run any code when they
             are sampled.
+        incremental: Whether a save writes only the data that the newest checkpoint lacks. The two
+            share the rest through hard links, so each still loads, and can be copied, by itself.
 
     Raises:
         ValueError: A path is empty or a URL, or a number is out of range.
@@ -45,6 +47,8 @@ class DefaultCheckpointer(CheckpointerBase):
         >>> shmreplay.checkpointers.DefaultCheckpointer("saved", every=600, keep=2)
         DefaultCheckpointer('.../saved', every=600.0, keep=2)
     """
+
+    incremental = False  # for the pickles of releases that lack it
 
     def __init__(
         self,
@@ -55,6 +59,7 @@ class DefaultCheckpointer(CheckpointerBase):
         every: float | None = None,
         keep: int = 1,
         allow_pickle: bool = False,
+        incremental: bool = False,
     ) -> None:
         if group:
             raise ValueError("group must be empty; set the group of the folder with chgrp")
@@ -67,14 +72,21 @@ class DefaultCheckpointer(CheckpointerBase):
         self.every = None if every is None else float(every)
         self.keep = whole_number("keep", keep, 1)
         self.allow_pickle = bool(allow_pickle)
+        self.incremental = bool(incremental)
 
     def _policy(self) -> CheckpointPolicy:
         return CheckpointPolicy(
-            self.path, self.fallback_checkpoint_path, self.every, self.keep, self.allow_pickle
+            self.path,
+            self.fallback_checkpoint_path,
+            self.every,
+            self.keep,
+            self.allow_pickle,
+            incremental=self.incremental,
         )
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.path!r}, every={self.every}, keep={self.keep})"
+        settings = f"every={self.every}, keep={self.keep}" + ", incremental=True" * self.incremental
+        return f"{type(self).__name__}({self.path!r}, {settings})"
 
 
 class TempDirCheckpointer(DefaultCheckpointer):

@@ -26,6 +26,7 @@ from shmreplay.errors import CheckpointError
 Progress = Callable[[int, int], object]
 """A function that is told how many bytes are done, and their total."""
 Digest = xxhash.xxh3_64
+MAPPED_AT_ONCE = 64 << 20
 
 _FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*\.npy", re.ASCII)
 _MOST_DIGITS = 19
@@ -131,6 +132,13 @@ class ArrayWriter:
         }
 
 
+def write_array(path: str, array: Array) -> dict[str, Any]:
+    """Writes a .npy file at once, and returns its entry in the manifest."""
+    writer = ArrayWriter(path, array.dtype, array.shape[1:])
+    writer.append(array)
+    return writer.finish()
+
+
 class SavedArray:
     """A .npy file whose header and size are checked. A None in `shape` allows any size.
 
@@ -188,6 +196,14 @@ class SavedArray:
     def check(self, digest: Digest) -> None:
         if digest.hexdigest() != self._checksum:
             raise damaged(self.path, "its checksum is wrong")
+
+    def verify(self) -> None:
+        """Reads all of it in pieces, and compares it with its checksum."""
+        digest = Digest()
+        step = max(1, MAPPED_AT_ONCE // max(1, self.element_bytes))
+        for begin in range(0, len(self), step):
+            self.read(begin, min(len(self), begin + step), digest)
+        self.check(digest)
 
     def whole(self) -> Array:
         """Reads all of it, and compares it with its checksum."""

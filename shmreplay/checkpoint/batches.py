@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay.checkpoint.columns import Column, as_text
+from shmreplay.checkpoint.columns import as_text
+from shmreplay.checkpoint.parts import Column
 from shmreplay.data.blobs import blank
 from shmreplay.data.formats import make_format
 from shmreplay.data.nests import Nest
@@ -41,19 +42,16 @@ class _SavedRows:
         self, _: None, rows: Array, leaves: tuple[int, ...], *__: object, **___: object
     ) -> list[Any]:
         wanted = np.union1d(rows, [0])
-        breaks = np.flatnonzero(np.diff(wanted[1:]) > 1) + 1
-        runs = [(int(run[0]) - 1, int(run[-1])) for run in np.split(wanted[1:], breaks) if len(run)]
         order = np.searchsorted(wanted, rows)
-        return [_take(self._columns[leaf], runs, order) for leaf in leaves]
+        return [_take(self._columns[leaf], wanted[1:] - 1, order) for leaf in leaves]
 
 
-def _take(column: Column, runs: list[tuple[int, int]], order: Array) -> Any:
-    """Reads the runs of rows, puts a blank row first, and picks from them by `order`."""
+def _take(column: Column, rows: Array, order: Array) -> Any:
+    """Reads the rows, puts a blank row first, and picks from them by `order`."""
     spec = column.spec
-    parts = (column.read(begin, end) for begin, end in runs)
+    values = column.take(rows)
     if is_fixed(spec):
-        return np.concatenate([blank(spec, (1,)), *map(np.copy, parts)])[order]
-    values = [value for part in parts for value in part]
+        return np.concatenate([blank(spec, (1,)), values])[order]
     if spec.dtype.kind == "U":
         values = list(map(np.frompyfunc(as_text, 1, 1) if spec.shape else as_text, values))
     values.insert(0, blank(spec))

@@ -87,7 +87,9 @@ def _add_data(folder: str) -> Iterator[str]:
         os.mkdir(data)
         yield data
         for name in os.listdir(data):
-            sync(os.path.join(data, name))
+            path = os.path.join(data, name)
+            if os.stat(path).st_nlink <= 1:  # a link is to data that is on the disk already
+                sync(path)
         sync(data)
         sync(folder)
         # This publishes the data, in a checkpoint that exists.

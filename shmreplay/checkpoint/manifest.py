@@ -13,7 +13,7 @@ from shmreplay.errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT = "shmreplay checkpoint"
-VERSION = 1
+VERSIONS = (1, 2)
 
 COUNTERS = (
     "inserted",
@@ -47,6 +47,13 @@ EPISODE_FIELDS = {"episode_item": "uint32", "episode": "uint32"}
 FORMS = 5
 
 _MOST_BYTES = 256 << 20
+_KEYS_OF_FORMAT_1 = {
+    "table": "config counters finished rows fields leaves described",
+    "config": "name sampler remover max_size max_times_sampled limiter signature items directory "
+    "max_bytes preallocate key_floor key_span",
+    "items": "kind length stride pad discount frame_stack stacked zero_padding",
+    "counters": " ".join(COUNTERS),
+}
 
 
 def _checksum(contents: dict[str, Any]) -> str:
@@ -54,8 +61,21 @@ def _checksum(contents: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
 
 
+def _fits_format_1(table: dict[str, Any]) -> bool:
+    """Says whether a table's entry has only the keys that format 1 has."""
+    found = {
+        "table": table,
+        "config": table["config"],
+        "items": table["config"]["items"] or {},
+        "counters": table["counters"],
+    }
+    return all(set(found[part]) <= set(keys.split()) for part, keys in _KEYS_OF_FORMAT_1.items())
+
+
 def write(path: str, contents: dict[str, Any]) -> None:
-    contents = {"format": FORMAT, "version": VERSION} | contents
+    """Writes a manifest, with the lowest version that can hold its tables."""
+    version = 1 if all(map(_fits_format_1, contents["tables"])) else 2
+    contents = {"format": FORMAT, "version": version} | contents
     with open(path, "w", encoding="ascii") as file:
         json.dump(contents | {"xxh3_64": _checksum(contents)}, file, indent=1)
 
@@ -79,10 +99,10 @@ def read(path: str) -> dict[str, Any]:
     """Reads a manifest, and checks its version and its checksum."""
     contents = parse(path)
     version = contents.get("version")
-    if version != VERSION:
+    if version not in VERSIONS:
         raise CheckpointError(
-            f"{path!r} has format version {version!r}, and this shmreplay reads version {VERSION}; "
-            "upgrade shmreplay"
+            f"{path!r} has format version {version!r}, and this shmreplay reads versions up to "
+            f"{VERSIONS[-1]}; upgrade shmreplay"
         )
     if contents.pop("xxh3_64", None) != _checksum(contents):
         raise damaged(path, "its checksum is wrong")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import fcntl
 import functools
@@ -16,13 +15,14 @@ import numpy as np
 from shmreplay.checkpoint import folders, locks, manifest
 from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
 from shmreplay.checkpoint.batches import read_batch
-from shmreplay.checkpoint.columns import BLOBS_AT_ONCE, DESCRIBED, Column, open_column, piece_bytes
+from shmreplay.checkpoint.columns import DESCRIBED, row_ranges
+from shmreplay.checkpoint.compact import CompactArray
+from shmreplay.checkpoint.table_columns import TableColumns, leaf_name, names_in
 from shmreplay.common.arguments import whole_number
 from shmreplay.data import mixed
 from shmreplay.data.formats import make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
-from shmreplay.data.spec import is_fixed
 from shmreplay.data.values import Array
 from shmreplay.engine.config import ITEM_KINDS, SELECTOR_KINDS, TableConfig
 from shmreplay.errors import CheckpointError
@@ -30,8 +30,6 @@ from shmreplay.storage.kinds import absolute_path
 
 Result = TypeVar("Result")
 
-_MAPPED_AT_ONCE = 64 << 20
-_LEAST_PIECES = 16
 _FAULTS_OF_A_MANIFEST = (
     ValueError,
     TypeError,
@@ -160,27 +158,33 @@ class SavedTable:
         self.rows = whole_number("rows", entry["rows"], 0)
         if self.rows != len(self) and not (config.items and self.schema and len(self)):
             raise ValueError(f"{len(self)} items cannot have {self.rows} rows")
-        dtypes = manifest.ITEM_FIELDS | (manifest.RUN_FIELDS if config.items else {})
-        self._field_files = {
-            name: SavedArray(folder, entry["fields"][name], dtype, (len(self),))
-            for name, dtype in dtypes.items()
-        }
-        if "episode" in entry["fields"]:
-            pairs = entry["fields"]["episode"]["shape"][0]
-            for name, dtype in manifest.EPISODE_FIELDS.items():
-                self._field_files[name] = SavedArray(folder, entry["fields"][name], dtype, (pairs,))
+        self._field_files = self._open_fields(entry["fields"])
         specs = self.schema.specs if self.schema else []
-        self.leaves = [
-            open_column(folder, leaf, spec, self.rows)
-            for leaf, spec in zip(entry["leaves"], specs, strict=True)
-        ]
-        self._described: Column | None = None
-        self._columns = self.leaves
-        if entry["described"] is not None:
-            self._described = open_column(folder, entry["described"], DESCRIBED, self.rows)
-            self._columns = [*self.leaves, self._described]
-        self.nbytes = sum(column.values.nbytes for column in self._columns)
+        if len(entry["leaves"]) != len(specs):
+            raise ValueError(f"a signature of {len(specs)} leaves has {len(entry['leaves'])}")
+        wanted = {leaf_name(leaf): (spec, self.rows) for leaf, spec in enumerate(specs)}
+        if "described" in names_in(entry):
+            wanted["described"] = (DESCRIBED, self.rows)
+        self.columns = TableColumns(folder, entry, wanted)
+        self.leaves = [self.columns[leaf_name(leaf)] for leaf in range(len(specs))]
+        self._described = self.columns["described"] if "described" in wanted else None
+        self._columns = [self.columns[name] for name in wanted]
+        self.nbytes = sum(column.nbytes for column in self._columns)
         """The size of the items' data."""
+
+    def _open_fields(self, entries: dict[str, Any]) -> dict[str, SavedArray | CompactArray]:
+        def open_field(name: str, dtype: str, count: int) -> SavedArray | CompactArray:
+            if "zstd" in entries[name]:
+                return CompactArray(self.path, entries[name], dtype, count)
+            return SavedArray(self.path, entries[name], dtype, (count,))
+
+        dtypes = manifest.ITEM_FIELDS | (manifest.RUN_FIELDS if self.config.items else {})
+        files = {name: open_field(name, dtype, len(self)) for name, dtype in dtypes.items()}
+        if "episode" in entries:
+            pairs = entries["episode"]["shape"][0]
+            for name, dtype in manifest.EPISODE_FIELDS.items():
+                files[name] = open_field(name, dtype, pairs)
+        return files
 
     def __len__(self) -> int:
         return self.counters["size"]
@@ -229,29 +233,22 @@ class SavedTable:
         yield "anchor", anchor + transitions < length, "an anchor lies outside its item"
 
     def _bytes_before(self, row: int) -> int:
-        return sum(column.bytes_before(row) for column in self._columns)
+        return int(sum(column.bytes_before(row) for column in self._columns))
 
     def pieces(self) -> Iterator[Piece]:
         """Yields every row, in pieces. The checksums are compared only after the last."""
         digests = [Digest() for _ in self._columns]
-        plain = self._described is None and all(is_fixed(leaf.spec) for leaf in self.leaves)
-        # Each mapping has a fixed cost, but progress should still come in steps.
-        mapped = min(self.nbytes // _LEAST_PIECES, _MAPPED_AT_ONCE) if plain else 0
-        limit = max(piece_bytes(len(self._columns)), mapped)
-        begin = 0
-        while begin < self.rows:
-            ends = range(begin + 1, self.rows + 1)[: None if plain else BLOBS_AT_ONCE]
-            before = self._bytes_before(begin)
-            end = ends[bisect.bisect_left(ends[:-1], before + limit, key=self._bytes_before)]
+        for begin, end in row_ranges(self._columns, self.rows):
             values = [c.read(begin, end, d) for c, d in zip(self._columns, digests, strict=True)]
             blobs = values.pop() if self._described else None
             for row, blob in enumerate(blobs or (), begin):
                 if len(blob) or self._describes_itself(row):
                     self._decode(row, blob)
-            yield Piece(begin, end, values, blobs, self._bytes_before(end) - before)
-            begin = end
+            yield Piece(
+                begin, end, values, blobs, self._bytes_before(end) - self._bytes_before(begin)
+            )
         for column, digest in zip(self._columns, digests, strict=True):
-            column.values.check(digest)
+            column.check(digest)
 
     def verify(self, progress: Progress | None = None) -> None:
         """Reads everything, and raises CheckpointError for any damage."""
@@ -277,7 +274,7 @@ class SavedTable:
             raise
         except Exception as error:  # bytes from outside can make a parser raise anything
             fault = f"item {row} cannot be decoded ({error})"
-            raise damaged(self._described.values.path, fault) from None
+            raise damaged(self._described.path_of(row), fault) from None
 
     def read(self, places: Any) -> Nest:
         """Returns the batch that a handle would give of the items at these places in `fields`.

@@ -7,60 +7,64 @@ import datetime
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from shmreplay import _core
-from shmreplay.checkpoint import folders, manifest
-from shmreplay.checkpoint.arrays import ArrayWriter, Progress
-from shmreplay.checkpoint.columns import (
-    BLOBS_AT_ONCE,
-    DESCRIBED,
-    ColumnWriter,
-    piece_bytes,
-    raw_codec,
-)
+from shmreplay.checkpoint import folders, inheriting, manifest
+from shmreplay.checkpoint.arrays import Progress, write_array
+from shmreplay.checkpoint.compact import write_compact
+from shmreplay.checkpoint.reading import SavedTable
+from shmreplay.checkpoint.sources import Source
+from shmreplay.checkpoint.table_columns import leaf_name
+from shmreplay.checkpoint.writers import IncrementalWriter, WholeWriter, most_parts
 from shmreplay.common.arguments import Deadline
-from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
-from shmreplay.data.row_format import NO_LEAVES
-from shmreplay.data.values import Array
 from shmreplay.errors import OutOfSpaceError
 from shmreplay.storage.kinds import absolute_path
 
-_NO_BYTES = np.empty(0, np.uint8)
+_RISING_FIELDS = ("key", "tie_rank", "start", "episode_item", "episode")
 
 
 def save(
     tables: Sequence[Attachment],
     path: str | os.PathLike[str],
     *,
+    incremental: bool = False,
+    earlier: str | None = None,
     progress: Progress | None = None,
     timeout: float | None = None,
 ) -> str:
     """Saves the tables as one checkpoint, and returns its absolute path.
 
     Each is taken at one instant, in the order given. `timeout` covers the waits for locks, not the
-    writing.
+    writing. An incremental save shares files with the checkpoint `earlier`, or else with the one
+    that it replaces.
     """
     path = absolute_path(path)
     deadline = Deadline(timeout)
     try:
         with folders.publishing(path, deadline) as data, contextlib.ExitStack() as pins:
-            sources = [pins.enter_context(_Source(table, deadline)) for table in tables]
+            if earlier is None and folders.is_checkpoint(path):
+                earlier = path
+            saved = inheriting.earlier_tables(earlier) if incremental else {}
+            sources = [pins.enter_context(Source(table, deadline)) for table in tables]
             now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
             total = sum(source.data_bytes for source in sources)
             done = 0
+
+            def report(size: int) -> None:
+                nonlocal done
+                done = min(done + size, total)
+                if progress:
+                    progress(done, total)
+
             entries = []
             for number, source in enumerate(sources):
                 stem = os.path.join(data, str(number))
-                for size in source.write_rows(stem):
-                    done = min(done + size, total)
-                    if progress:
-                        progress(done, total)
-                entries.append(source.finish(stem))
+                if incremental:
+                    entries.append(_write_changes(source, stem, saved.get(source.name), report))
+                else:
+                    entries.append(_write_whole(source, stem, report))
             contents = {"saved_at": now, "data": os.path.basename(data), "tables": entries}
             manifest.write(os.path.join(data, manifest.NAME), contents)
     except OSError as error:
@@ -93,107 +97,53 @@ def _no_room(tables: Sequence[Attachment], path: str, error: OSError) -> OutOfSp
     )
 
 
-class _Source:
-    """Writes one table as it was at one instant. Its items stay pinned until they are written."""
+def _write_rows(
+    source: Source,
+    writers: Sequence[WholeWriter | IncrementalWriter],
+    report: Callable[[int], None],
+) -> None:
+    def write(values: dict[str, Any]) -> None:
+        for writer in writers:
+            writer.append(values)
 
-    def __init__(self, table: Attachment, deadline: Deadline) -> None:
-        self._table = table
-        self._snapshot = _core.Snapshot(table.core, deadline.left())
-        self._rows = self._snapshot.rows()
-        self._fields = self._snapshot.fields()
-        self._schema = table.schema  # after the snapshot, whose items may have just fixed it
-        self._row = table.format.row if table.format else NO_LEAVES
-        self._codec = raw_codec(self._row)
-        self._describes_itself = np.full(len(self._rows), self._schema is None)
-        if not table.config.items:  # each item is one row
-            self._describes_itself = mixed.describes_itself(self._schema, self._fields["form"])
-        self._leaves: list[ColumnWriter] = []
-        self._described: ColumnWriter | None = None
-        blob_bytes = table.core.usage()["arena_live_bytes"]
-        self.data_bytes = len(self._rows) * self._row.row_bytes + blob_bytes
-
-    def __enter__(self) -> _Source:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._snapshot.close()
-
-    def write_rows(self, stem: str) -> Iterator[int]:
-        """Writes the rows in pieces, unpinning each, and yields the size of each."""
-        specs = self._row.schema.specs
-        self._leaves = [ColumnWriter(f"{stem}.leaf{leaf}", spec) for leaf, spec in enumerate(specs)]
-        if self._describes_itself.any():
-            self._described = ColumnWriter(f"{stem}.described", DESCRIBED)
-        for begin, end, blobs in self._pieces():
-            self._write_fixed(begin, end)
-            if blobs:
-                self._write_blobs(blobs, self._describes_itself[begin:end].tolist())
-            self._snapshot.release_before(end)
-            yield (end - begin) * self._row.row_bytes + sum(map(_size, blobs))
-
-    def _pieces(self) -> Iterator[tuple[int, int, list[Array | None]]]:
-        limit, row_bytes = piece_bytes(len(self._leaves)), self._row.row_bytes
-        has_blobs = bool(self._row.variable or self._described)
-        step = BLOBS_AT_ONCE if has_blobs else max(1, limit // max(1, row_bytes))
-        for begin in range(0, len(self._rows), step):
-            rows = self._rows[begin : begin + step]
-            if not has_blobs:
-                yield begin, begin + len(rows), []
-                continue
-            blobs = self._table.core.blobs(rows, self._table.core)
-            first = size = 0
-            for end, blob in enumerate(blobs, 1):
-                size += row_bytes + _size(blob)
-                if size >= limit or end == len(blobs):
-                    yield begin + first, begin + end, blobs[first:end]
-                    first, size = end, 0
-
-    def _write_fixed(self, begin: int, end: int) -> None:
-        fixed = self._row.fixed
-        if not fixed:
-            return
-        rows = self._rows[begin:end]
-        if self._described:  # the row of such an item holds an earlier item's bytes; 0 gives zeros
-            rows = np.where(self._describes_itself[begin:end], np.uint32(0), rows)
-        arrays = self._table.core.gather(self._row.list_packer(fixed), rows, None)
-        for leaf, array in zip(fixed, arrays, strict=True):
-            self._leaves[leaf].append(array)
-
-    def _write_blobs(self, blobs: list[Array | None], describes_itself: list[bool]) -> None:
-        pairs = list(zip(blobs, describes_itself, strict=True))
-        if self._described:
-            self._described.append([blob if own else _NO_BYTES for blob, own in pairs])
-        if self._row.variable:
-            decoded = [self._codec.decode(None if own else blob) for blob, own in pairs]
-            for place, leaf in enumerate(self._row.variable):
-                self._leaves[leaf].append([values[place] for values in decoded])
-
-    def finish(self, stem: str) -> dict[str, Any]:
-        """Writes the items' fields, and returns the table's entry in the manifest."""
-        config = self._table.config
-        names = manifest.ITEM_FIELDS | (manifest.RUN_FIELDS if config.items else {})
-        if len(self._fields["episode"]):
-            names |= manifest.EPISODE_FIELDS
-        fields = {}
-        for name, dtype in names.items():
-            writer = ArrayWriter(f"{stem}.{name}.npy", dtype)
-            writer.append(self._fields[name].astype(dtype, copy=False))
-            fields[name] = writer.finish()
-        counters = self._snapshot.counters()
-        # The core's count wraps below zero; the manifest has it with its sign.
-        counters["refunded"] = (counters["refunded"] + 2**63) % 2**64 - 2**63
-        leaves = zip(self._row.schema.paths, self._leaves, strict=True)
-        signature = self._schema.to_json() if self._schema else config.signature
-        return {
-            "config": config.to_json() | {"signature": signature},
-            "counters": {name: counters[name] for name in manifest.COUNTERS},
-            "finished": self._snapshot.finished(),
-            "rows": len(self._rows),
-            "fields": fields,
-            "leaves": [{"path": list(path)} | writer.finish() for path, writer in leaves],
-            "described": self._described and self._described.finish(),
-        }
+    for size in source.read_rows(write):
+        report(size)
 
 
-def _size(blob: Array | None) -> int:
-    return 0 if blob is None else len(blob)
+def _write_whole(source: Source, stem: str, report: Callable[[int], None]) -> dict[str, Any]:
+    """Writes all of a table, and returns its entry in the manifest."""
+    specs = {name: spec for group in source.groups() for name, spec in group.items()}
+    writer = WholeWriter(stem, specs)
+    _write_rows(source, [writer], report)
+    columns = writer.finish()
+    fields = source.fields().items()
+    return source.facts() | {
+        "fields": {name: write_array(f"{stem}.{name}.npy", array) for name, array in fields},
+        "leaves": [
+            {"path": path} | columns.pop(leaf_name(leaf), {})
+            for leaf, path in enumerate(source.leaf_paths())
+        ],
+        "described": columns.pop("described", None),
+    }
+
+
+def _write_changes(
+    source: Source, stem: str, earlier: SavedTable | None, report: Callable[[int], None]
+) -> dict[str, Any]:
+    """Writes the rows that the earlier table lacks, and returns the entry in the manifest."""
+    groups = source.groups()
+    sizes = {"rows": source.row_count, "blob_bytes": source.blob_bytes}
+    writers = [
+        IncrementalWriter(stem, specs, earlier, most_parts=most_parts(groups), **sizes)
+        for specs in groups
+    ]
+    _write_rows(source, writers, report)
+    fields = {
+        name: write_compact(f"{stem}.{name}.zstd.npy", array, differences=name in _RISING_FIELDS)
+        for name, array in source.fields().items()
+    }
+    return source.facts() | {
+        "fields": fields,
+        "leaves": [{"path": path} for path in source.leaf_paths()],
+        "groups": [writer.finish() for writer in writers],
+    }

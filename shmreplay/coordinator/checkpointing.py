@@ -35,6 +35,7 @@ class CheckpointPolicy(NamedTuple):
     allow_pickle: bool
     private: bool = False
     """Whether the folder lies among other users' files, and so is closed to them."""
+    incremental: bool = False
 
 
 def _pipe(record: Record, name: str) -> str:

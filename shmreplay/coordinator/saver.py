@@ -72,7 +72,15 @@ def add_checkpoint(
     os.makedirs(policy.folder, 0o700 if policy.private else 0o777, exist_ok=True)
     folders.remove_unfinished(policy.folder)
     path = folders.next_in_series(policy.folder)
-    save(tables, path, progress=progress, timeout=_WAIT_FOR_LOCK)
+    newest = next(filter(folders.is_checkpoint, folders.series(policy.folder)), None)
+    save(
+        tables,
+        path,
+        incremental=policy.incremental,
+        earlier=newest,
+        progress=progress,
+        timeout=_WAIT_FOR_LOCK,
+    )
     try:
         folders.prune(policy.folder, policy.keep)
     except OSError as error:

@@ -221,8 +221,8 @@ def test_an_item_that_describes_itself_wrongly_is_refused(save, part):
 
 def test_a_later_format_and_other_files_are_told_from_damage(save, tmp_path):
     saved = save("fixed")
-    write_manifest(saved.path, saved.manifest | {"version": 2})
-    saved.is_refused("version 2", "upgrade")
+    write_manifest(saved.path, saved.manifest | {"version": 3})
+    saved.is_refused("version 3", "upgrade")
     saved.files[0].write_text('{"name": "an app"}')
     saved.is_refused("not the manifest")
     saved.files[0].write_text("[" * 100_000)

@@ -1,7 +1,9 @@
 """A saver or a coordinator is killed before each of its file operations in turn."""
 
+import functools
 import itertools
 import os
+import shutil
 import signal
 import sys
 
@@ -68,6 +70,23 @@ def test_a_killed_saver_leaves_the_last_checkpoint_or_the_new_one(open_table, tm
         outcomes.add(saved_number(path) if path.exists() else None)
     assert point > 30
     assert outcomes == {None if way == "new path" else 0, 1}
+
+
+def test_a_killed_incremental_saver_leaves_the_last_checkpoint_or_the_new_one(open_table, tmp_path):
+    replay = open_table(max_size=2)
+    replay.extend([0, 1])
+    replay.save(tmp_path / "first", incremental=True)
+    replay.insert(2)
+    outcomes = set()
+    for point in itertools.count(0, 3):
+        series = tmp_path / f"series-{point}"
+        shutil.copytree(tmp_path / "first", folders.next_in_series(str(series)))
+        policy = DefaultCheckpointer(series, incremental=True)._policy()
+        save = functools.partial(saver.add_checkpoint, policy, [replay._attached()], lambda *_: 0)
+        if not killed_at(point, save):
+            break
+        outcomes.add(saved_number(series))
+    assert outcomes == {0, 1}
 
 
 def request_for(name, table, tmp_path, *, named, resume):
