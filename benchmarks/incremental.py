@@ -1,0 +1,127 @@
+"""What an incremental save writes and takes beside a whole one, on the disk that holds $TMPDIR."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.results import Check, Row, factor, number
+from benchmarks.settings import Settings
+from benchmarks.timing import Figure
+from benchmarks.workloads import ATARI, VECTOR, Workload, episode_ends, nested, priorities
+from shmreplay import Server, Spec, TableHandle, Transitions, checkpoint, selectors
+
+WHOLE, INCREMENTAL = "Whole", "Incremental"
+ENVS = 64
+# The target: this share of the item data, and so many bytes an item.
+MOST_SHARE, MOST_BYTES_AN_ITEM = 0.02, 24
+
+# The name, the items, and how the table differs from a prioritized one with a Fifo remover.
+CASES: tuple[tuple[str, Workload, dict[str, Any]], ...] = (
+    ("vector items", VECTOR, {}),
+    ("vector items, Uniform remover", VECTOR.resized(200_000), {"remover": selectors.Uniform()}),
+    (
+        "3-step vector transitions",
+        VECTOR,
+        {
+            "items": Transitions(3),
+            "signature": {
+                "observation": Spec(*VECTOR.fields["obs"]),
+                "action": Spec(*VECTOR.fields["action"]),
+            },
+        },
+    ),
+    ("atari items", ATARI.resized(10_000), {}),
+)
+
+
+def rows(settings: Settings) -> Iterator[Row]:
+    for kind, whole, changes in CASES:
+        workload = settings.scaled(whole)
+        name = f"{workload.capacity:,} {kind}"
+        if not settings.wants(name):
+            continue
+        table = workload.table(prioritized=True, **changes)
+        with Server([table]) as server, tempfile.TemporaryDirectory() as folder:
+            replay = server.attach("replay")
+            with (_steps if "items" in changes else _items)(replay, workload) as add:
+                yield _measure(name, replay, add, Path(folder), settings.rounds(3))
+
+
+@contextlib.contextmanager
+def _items(replay: TableHandle, workload: Workload) -> Iterator[Callable[[int], None]]:
+    """Gives a call that adds items. No two are alike, since a save would find the second."""
+    seeds = itertools.count()
+    at_once = (32 << 20) // workload.item_bytes
+
+    def add(count: int) -> None:
+        for first in range(0, count, at_once):
+            replay.extend(nested(workload.items(min(at_once, count - first), next(seeds))))
+
+    yield add
+
+
+@contextlib.contextmanager
+def _steps(replay: TableHandle, workload: Workload) -> Iterator[Callable[[int], None]]:
+    """Gives a call that adds steps of many environments, likewise."""
+    random, ends = np.random.default_rng(0), episode_ends(ENVS)
+
+    def values(field: str) -> Any:
+        return random.random((ENVS, *workload.fields[field][0]), np.float32)
+
+    def add(count: int) -> None:
+        for _ in range(max(1, count // ENVS)):
+            stream.step(values("action"), values("reward"), values("obs"), *next(ends))
+
+    with replay.stream(ENVS, autoreset="next_step") as stream:
+        stream.start(values("obs"))
+        yield add
+
+
+def _sizes(folder: Path) -> dict[tuple[int, int], int]:
+    """Gives the size of each file, by its inode and its time, which a hard link keeps."""
+    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+    return {(file.st_ino, file.st_mtime_ns): file.st_size for file in files}
+
+
+def _save(replay: TableHandle, path: Path, *, incremental: bool) -> tuple[float, int]:
+    """Returns the seconds that a save takes, and the bytes that it writes."""
+    before = _sizes(path)
+    began = time.perf_counter()
+    replay.save(path, incremental=incremental)
+    seconds = time.perf_counter() - began
+    return seconds, sum(size for file, size in _sizes(path).items() if file not in before)
+
+
+def _measure(
+    name: str, replay: TableHandle, add: Callable[[int], None], folder: Path, rounds: int
+) -> Row:
+    capacity = replay.info.max_size
+    add(capacity + capacity // 20)
+    replay.save(folder / INCREMENTAL, incremental=True)
+    saves: dict[str, list[tuple[float, int]]] = {WHOLE: [], INCREMENTAL: []}
+    for turn in range(rounds):
+        add(capacity // 100)
+        for _ in range(capacity // 1000):
+            replay.sample(100)
+        replay.update_priorities(replay.keys(), priorities(len(replay), turn))
+        for side, results in saves.items():
+            results.append(_save(replay, folder / side, incremental=side == INCREMENTAL))
+    seconds = {side: Figure.of([taken for taken, _ in found]) for side, found in saves.items()}
+    written = {side: max(size for _, size in found) for side, found in saves.items()}
+    item_data = checkpoint.Checkpoint(folder / WHOLE).table().nbytes
+    allowed = MOST_SHARE * item_data + MOST_BYTES_AN_ITEM * len(replay)
+    row = Row("incremental", name, "s", seconds)
+    row.notes["Ratio"] = factor(row.ratio(WHOLE, INCREMENTAL))
+    for side, size in written.items():
+        row.notes[f"{side}, MB written"] = number(size / 1e6)
+    share_of_allowed = written[INCREMENTAL] / allowed
+    row.checks.append(Check("bytes written / allowed", share_of_allowed, at_most=1))
+    return row
