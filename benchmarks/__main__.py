@@ -27,6 +27,7 @@ SECTIONS = {
     "growth": "growth",
     "torchrl": "torchrl_cells",
     "checkpoints": "checkpoints",
+    "incremental": "incremental",
     "reverb": "reverb_api",
     "ray": "ray_cluster",
 }

@@ -11,9 +11,14 @@ from shmreplay.coordinator.checkpointing import request_checkpoint
 from shmreplay.errors import CheckpointError
 
 
-def save(target: str, path: Path | None) -> None:
+def save(target: str, path: Path | None, incremental: bool) -> None:
     server = finding.live_server(target)
     if path is None:
+        if incremental:
+            raise ValueError(
+                "--incremental needs a PATH; a server's own checkpoints are incremental if its "
+                "checkpointer has incremental = true"
+            )
         if server is None:
             raise ValueError(
                 f"without a PATH, save takes the name of a server, and {target!r} is none; "
@@ -28,7 +33,9 @@ def save(target: str, path: Path | None) -> None:
     else:
         tables = [targets.live_table(target)[1]]
     with display.progress_bar("Saving") as report:
-        saved_to = checkpoint.save(tables, path, progress=report, timeout=targets.LOCK_TIMEOUT)
+        saved_to = checkpoint.save(
+            tables, path, incremental=incremental, progress=report, timeout=targets.LOCK_TIMEOUT
+        )
     count = checkpoint.read_checkpoint(saved_to, lambda saved: sum(map(len, saved.tables.values())))
     text.say(f"Saved {text.counted(count, 'item')} to {saved_to}")
 

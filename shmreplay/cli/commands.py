@@ -217,11 +217,15 @@ def save(
         Path | None,
         typer.Argument(metavar="PATH", help="A folder. Without it, a SERVER's checkpointer saves."),
     ] = None,
+    incremental: Annotated[
+        bool,
+        typer.Option("--incremental", help="Write only what the checkpoint at PATH lacks."),
+    ] = False,
 ) -> None:
     """Write a checkpoint, while actors and learners carry on."""
     from shmreplay.cli import checkpoints
 
-    checkpoints.save(target, path)
+    checkpoints.save(target, path, incremental)
 
 
 @app.command(rich_help_panel=_DATA)

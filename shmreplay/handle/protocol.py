@@ -56,7 +56,13 @@ class Handle(Protocol):
 
     def reset(self, *, timeout: float | None = None) -> None: ...
 
-    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None: ...
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        incremental: bool = False,
+        timeout: float | None = None,
+    ) -> None: ...
 
     def load(
         self,

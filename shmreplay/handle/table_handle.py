@@ -543,12 +543,19 @@ class TableHandle:
         """
         self._attached().core.reset(timeout)
 
-    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        incremental: bool = False,
+        timeout: float | None = None,
+    ) -> None:
         """Writes the table as of one instant to a checkpoint, while it stays in use.
 
         Args:
             path: A folder. A checkpoint that is there is replaced at once and whole, and nothing
                 else there is touched.
+            incremental: Whether to write only the data that the checkpoint there lacks.
             timeout: Seconds to wait for locks. It does not cover the writing.
 
         Raises:
@@ -559,7 +566,7 @@ class TableHandle:
         """
         from shmreplay import checkpoint
 
-        checkpoint.save([self._running()], path, timeout=timeout)
+        checkpoint.save([self._running()], path, incremental=incremental, timeout=timeout)
 
     def load(
         self,

@@ -41,6 +41,16 @@ def test_objects_load_only_with_the_flag(server, tmp_path):
     assert objects.sample(1).data[0] == {1, 2}
 
 
+def test_an_incremental_save_keeps_the_files_of_the_rows(server, tmp_path):
+    names = []
+    for _ in range(2):
+        assert "Saved 10 items" in run("save", "source", tmp_path, "--incremental")
+        names.append({file.name for file in tmp_path.rglob("*.hashes.npy")})
+    assert names[0] == names[1] != set()
+    assert "10 items into copy" in run("load", "copy", tmp_path)
+    assert "needs a PATH" in error_of("save", server.name, "--incremental")
+
+
 def test_a_whole_server_is_saved_and_read_table_by_table(server, tmp_path):
     run("save", server.name, tmp_path)
     assert all(f"{name} in {tmp_path}" in run("info", tmp_path) for name in ("source", "objects"))

@@ -569,7 +569,8 @@ def test_sequences_cross_nodes(server):
 def test_load_brings_back_every_shard_or_none(server, tmp_path):
     replay, near, far = opened(server, "prioritized")
     keys = [near.insert(0, 1.0), far.insert(1, 3.0)]
-    replay.save(tmp_path)
+    replay.save(tmp_path, incremental=True)
+    assert len(list(tmp_path.glob("shard-*/*/*.order.npy"))) == 2
     replay.reset()
     replay.load(tmp_path)
     info, data = replay.sample(400)
@@ -577,7 +578,7 @@ def test_load_brings_back_every_shard_or_none(server, tmp_path):
     assert (info.key == np.array(keys)[data]).all()
     assert replay.delete([near.insert(2), far.insert(3), *keys]) == 4
 
-    next(tmp_path.glob("shard-1-of-2/*/*leaf0*.npy")).write_bytes(b"")
+    next(tmp_path.glob("shard-1-of-2/*/*leaf0.npy")).write_bytes(b"")
     with pytest.raises(CheckpointError, match="shard-1-of-2"):
         replay.load(tmp_path)
     assert len(replay) == 0

@@ -288,11 +288,18 @@ class ClusterHandle:
         self._links.await_answers(calls, timeout)
         return sum(call.value() or 0 for call in calls)
 
-    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        incremental: bool = False,
+        timeout: float | None = None,
+    ) -> None:
         """Has each shard write a checkpoint of its own.
 
         Args:
             path: The folder for them all, as each shard's node sees it.
+            incremental: Whether each writes only the data that its checkpoint there lacks.
             timeout: How long to wait for a silent shard, and for a shard's lock.
 
         Raises:
@@ -306,7 +313,8 @@ class ClusterHandle:
         """
         _check_timeout(timeout)
         places = self._open_links().places("nothing was saved", timeout)
-        saving.on_each(places, saving.save, self._config.name, absolute_path(path), timeout)
+        arguments = (self._config.name, absolute_path(path), incremental)
+        saving.on_each(places, saving.save, *arguments, timeout)
 
     def load(
         self,

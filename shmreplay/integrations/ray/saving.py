@@ -61,8 +61,9 @@ class Shard(NamedTuple):
         return shard_folder(root, self.number, self.shards)
 
 
-def save(shard: Shard, table: str, root: str, timeout: float | None) -> None:
-    TableHandle(shard.server, table).save(shard.folder(root), timeout=timeout)
+def save(shard: Shard, table: str, root: str, incremental: bool, timeout: float | None) -> None:
+    handle = TableHandle(shard.server, table)
+    handle.save(shard.folder(root), incremental=incremental, timeout=timeout)
 
 
 def verify(shard: Shard, table: str, root: str, allow_pickle: bool) -> None:
