@@ -1,6 +1,7 @@
 #pragma once
 
 #include "binding/python.hpp"
+#include "index/versions.hpp"
 
 namespace shmreplay {
 
@@ -17,9 +18,20 @@ constexpr std::pair<const char*, u64 Counters::*> kSavedCounters[] = {
     {"epoch", &Counters::epoch},
 };
 
+// Those that only claims and expiry move. A checkpoint may lack them.
+constexpr std::pair<const char*, u64 Counters::*> kOptionalCounters[] = {
+    {"abandoned", &Counters::abandoned},
+    {"expired", &Counters::expired},
+    {"forfeited", &Counters::forfeited},
+};
+
+// "min_version" is there only if the table has a floor.
 inline nb::dict counters_to_dict(const Counters& counters) {
   nb::dict values;
   for (const auto& [name, field] : kSavedCounters) values[name] = counters.*field;
+  for (const auto& [name, field] : kOptionalCounters) values[name] = counters.*field;
+  if (counters.floor) values["min_version"] = version_of(counters.floor);
+  values["claimed"] = counters.claimed;
   values["size"] = counters.size;
   values["reserved"] = counters.reserved;
   values["episodes"] = counters.episodes;
@@ -29,6 +41,11 @@ inline nb::dict counters_to_dict(const Counters& counters) {
 inline Counters counters_from_dict(const nb::dict& values) {
   Counters counters{};
   for (const auto& [name, field] : kSavedCounters) counters.*field = nb::cast<u64>(values[name]);
+  for (const auto& [name, field] : kOptionalCounters) {
+    if (values.contains(name)) counters.*field = nb::cast<u64>(values[name]);
+  }
+  if (values.contains("min_version") && !values["min_version"].is_none())
+    counters.floor = rank_of(nb::cast<i64>(values["min_version"]));
   return counters;
 }
 

@@ -31,7 +31,9 @@ nb::list clients(Engine& engine) {
   std::map<u32, std::map<std::string, u64>> held;
   engine.memory.expose();
   engine.index.leases.for_each([&](const Lease& lease) {
-    const u64 count = Leases::count_unreleased(lease);
+    const bool is_claim = lease.purpose == Purpose::claiming;
+    const u64 count =
+        is_claim ? engine.index.count_claimed(lease) : Leases::count_unreleased(lease);
     if (count) held[lease.owner][kPurposeNames[static_cast<u32>(lease.purpose)]] += count;
   });
   nb::list found;

@@ -121,7 +121,8 @@ void Engine::serve(Caller& caller) {
   header.incarnation = incarnation_ = system_random_bits() | 1;
   if (!try_lock_byte(life_line_->fd(), kCoordinatorByte))
     fail(Fault::order, "table '", name, "' has a coordinator");
-  with_lock(caller, [] {});  // which repairs a table that is being resumed
+  // For a table that is being resumed. Taking the lock also repairs it.
+  with_lock(caller, [&] { index.abandon_all_claims(); });
 }
 
 std::vector<u32> Engine::dead_clients() {
@@ -139,6 +140,7 @@ void Engine::reclaim(const std::vector<u32>& dead) {
     if (!try_lock_byte(life_line_->fd(), client)) continue;
     index.leases.release_all_of(client);
     wait_queue.remove_client(client);
+    if (header.expiry.client == client) header.expiry.lapses_at = 0;
     order_stores();
     header.clients[client].pid = 0;
     unlock_byte(life_line_->fd(), client);
@@ -148,7 +150,7 @@ void Engine::reclaim(const std::vector<u32>& dead) {
 void Engine::reap() {
   const std::vector<u32> dead = dead_clients();
   // Pins that the living have released are left to them, which keeps seeded runs repeatable.
-  const bool refund_due = header.counters.reserved && index.leases.sweep_is_due(0);
+  const bool refund_due = has_promises() && index.leases.sweep_is_due(0);
   if (!dead.empty() && if_lock_is_free([&] { reclaim(dead); })) dead_left_leases_ = true;
   bool more = dead_left_leases_ || refund_due || header.needs_repair;
   QuietCaller caller;
@@ -156,6 +158,19 @@ void Engine::reap() {
     between_pieces(caller);
   }
   if (!more) dead_left_leases_ = false;
+  carry_on_expiry();
+}
+
+// Completes a pass whose caller has died, timed out or been interrupted.
+void Engine::carry_on_expiry() {
+  const auto has_lapsed = [&] {
+    return index.is_expiring() && header.expiry.lapses_at <= coarse_now();
+  };
+  const auto expire_some = [&] {
+    if (has_lapsed()) index.expire_some();
+  };
+  QuietCaller caller;
+  while (has_lapsed() && if_lock_is_free(expire_some)) between_pieces(caller);
 }
 
 bool Engine::manage_memory() {

@@ -183,7 +183,7 @@ Semaphore& Engine::join_queue(Caller& caller, Side side, u64& ticket, Need need)
          side == kInserting ? "insert into" : "sample from", " table '", name,
          "': ", index.limiter.explain(side, header.counters, need.count));
   }
-  return wait_queue.join(side, ticket, client_, need);
+  return wait_queue.join(side, ticket, client_, caller.waits_forever() ? this_thread() : 0, need);
 }
 
 void Engine::sleep(Caller& caller, Semaphore& semaphore) {

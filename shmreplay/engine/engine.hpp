@@ -62,6 +62,8 @@ class Engine {
       probe_server();
   }
   bool server_runs();
+  // Whether another server has resumed the table since this engine was made.
+  bool has_later_server() const { return header.incarnation && !has_same_server(); }
   bool client_lives(u32 client);
   // The client's process id, negated if it is one of another PID namespace.
   i32 pid_of(u32 client) const;
@@ -103,8 +105,8 @@ class Engine {
       for (bool is_first = true;; is_first = false) {
         const Need need = attempt(wait_queue.claims_ahead(side, ticket));
         if (need.count == 0) break;
-        // An abandoned reservation may be all that is in the way.
-        const bool worth_retrying = is_first && header.counters.reserved && index.sweep(0);
+        // A reservation or a claim that was dropped may be all that is in the way.
+        const bool worth_retrying = is_first && has_promises() && index.sweep(0);
         if (!worth_retrying) return &join_queue(caller, side, ticket, need);
       }
       if (ticket) wait_queue.leave(side, ticket);
@@ -190,6 +192,8 @@ class Engine {
     return header.incarnation.load(std::memory_order_relaxed) ==
            incarnation_.load(std::memory_order_relaxed);
   }
+  // Whether a release could change what the limiter admits.
+  bool has_promises() const { return header.counters.reserved || header.counters.claimed; }
   void enrol();
   [[gnu::noinline]] void probe_server();
   [[noreturn]] void refuse_stopped();
@@ -213,6 +217,7 @@ class Engine {
   void give_back_arena(Caller& caller);
 
   std::vector<u32> dead_clients();
+  void carry_on_expiry();
   void reclaim(const std::vector<u32>& dead);  // under the lock
 
   std::atomic<u64> incarnation_;
@@ -242,8 +247,8 @@ class QuietCaller final : public Caller {
 constexpr u64 kCoordinatorByte = 0;
 
 // What users are told of each Purpose.
-constexpr const char* kPurposeNames[] = {"reading", "borrowing", "writing",
-                                         "saving",  "writing",   "streaming"};
+constexpr const char* kPurposeNames[] = {"reading",  "borrowing", "writing",  "saving",
+                                         "claiming", "writing",   "streaming"};
 
 // "process 123".
 std::string describe_process(i32 pid);

@@ -1,5 +1,9 @@
 #include "engine/loader.hpp"
 
+#include <numeric>
+
+#include "index/versions.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -124,6 +128,41 @@ void Loader::check(const ItemFields& fields) const {
   engine_.index.selectors.check_priorities(fields.priority.data(), count);
 }
 
+// From the rows, since the items may have been saved under another `version=`.
+std::vector<u64> Loader::read_versions(const ItemFields& fields) const {
+  Memory& memory = engine_.memory;
+  const VersionReader reader(memory);
+  std::vector<u64> versions(fields.key.size(), kNeverExpires);
+  if (memory.config.items.kind != ItemKind::windows) {
+    for (size_t i = 0; i < versions.size(); ++i) {
+      if (!memory.runs) {
+        if (Form{fields.form[i]} != Form::foreign) versions[i] = reader.of_row(pins_.slots()[i]);
+        continue;
+      }
+      Run run{};
+      run.first = steps_[fields.start[i]];
+      run.length = fields.length[i];
+      run.anchor = fields.anchor[i];
+      versions[i] = reader.of_run(run);
+    }
+    return versions;
+  }
+  // Windows overlap, so they are taken in the order of their steps, each of which is read once.
+  std::vector<u32> by_start(versions.size());
+  std::iota(by_start.begin(), by_start.end(), 0);
+  std::sort(by_start.begin(), by_start.end(),
+            [&](u32 one, u32 other) { return fields.start[one] < fields.start[other]; });
+  SlidingLeast window;
+  for (const u32 i : by_start) {
+    const u64 start = fields.start[i], end = start + fields.length[i];
+    if (start > window.end() || end < window.end()) window.restart(start);
+    window.start_at(start);
+    while (window.end() < end) window.push(reader.of_row(steps_[window.end()]));
+    versions[i] = window.least();
+  }
+  return versions;
+}
+
 // Under the lock: gives detached items all but their episodes, and links them in their order.
 void Loader::describe_items(const ItemFields& fields, size_t first, size_t count, u8 epoch_mark) {
   Index& index = engine_.index;
@@ -135,7 +174,7 @@ void Loader::describe_items(const ItemFields& fields, size_t first, size_t count
     Item& item = memory.items[slot];
     item.key = fields.key[i];
     item.priority = fields.priority[i];
-    item.times_sampled = fields.times_sampled[i];
+    item.times_drawn = fields.times_sampled[i];
     item.form = static_cast<Form>(fields.form[i]);
     item.epoch_mark = fields.drawn_in_epoch[i] ? epoch_mark : 0;
     index.key_map.add(slot);
@@ -192,12 +231,15 @@ void Loader::commit(Caller& caller, Random& random, const ItemFields& fields,
   const bool by_epoch = config.sampler.kind == SelectorKind::without_replacement;
   const u8 epoch_mark = by_epoch ? Selectors::mark_of(counters.epoch) : 0;
   if (config.sequenced()) pins_.prepare(count);
+  const std::vector<u64> versions = config.versioned ? read_versions(fields) : std::vector<u64>();
   size_t described = 0;
   engine_.in_pieces(caller, [&] {
     const size_t piece = std::min(kRowsAtOnce, count - described);
     if (piece) index.key_map.require_any_keys();
     if (piece && config.sequenced()) take_slots(piece);
     describe_items(fields, described, piece, epoch_mark);
+    for (size_t i = described; config.versioned && i < described + piece; ++i)
+      engine_.memory.versions[pins_.slots()[i]] = versions[i];
     described += piece;
     return described < count;
   });
@@ -206,7 +248,9 @@ void Loader::commit(Caller& caller, Random& random, const ItemFields& fields,
   contents.counters = counters;
   join_episodes(caller, fields, contents);
   contents.counters.size = static_cast<u32>(count);
-  contents.counters.inserted = counters.consumed + counters.evicted + counters.deleted + count;
+  contents.counters.inserted =
+      counters.consumed + counters.evicted + counters.deleted + counters.expired + count;
+  if (!config.versioned) contents.counters.floor = 0;
   contents.counters.oldest = count ? pins_.slots().front() : 0;
   contents.counters.newest = count ? pins_.slots().back() : 0;
   for (const u32 slot : pins_.slots()) {

@@ -16,7 +16,8 @@ class Loader {
   void allocate(u64 row_count) const;
   // Adds rows: one to an item; in a sequenced table, the steps.
   void add_rows(Caller& caller, const Payload& payload);
-  // Keys must be distinct. The counters' sizes, links and next key are ignored.
+  // Keys must be distinct. The counters' sizes, links and next key are ignored. Items below
+  // their floor expire.
   void commit(Caller& caller, Random& random, const ItemFields& fields, const Counters& counters);
   // Lets go of all that it holds.
   void release();
@@ -29,6 +30,7 @@ class Loader {
   void take_steps(size_t count);
   void allocate_blobs(Caller& caller, const Payload& payload, size_t first, size_t count);
   void check(const ItemFields& fields) const;
+  std::vector<u64> read_versions(const ItemFields& fields) const;
   void describe_items(const ItemFields& fields, size_t first, size_t count, u8 epoch_mark);
   void join_episodes(Caller& caller, const ItemFields& fields, NewContents& contents);
 

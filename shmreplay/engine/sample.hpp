@@ -7,8 +7,9 @@ namespace shmreplay {
 
 struct Request {
   size_t count;
-  bool piecewise;     // take fewer if the whole batch might never come
-  bool fitting_only;  // refuse, rather than draw, a foreign item
+  bool piecewise;         // take fewer if the whole batch might never come
+  bool fitting_only;      // refuse, rather than draw, a foreign item
+  bool claiming = false;  // claim the items; from a finished table, take fewer if need be
 };
 
 // Each adds to `pins`, which start empty, and so tell how many items there are.

@@ -98,11 +98,12 @@ std::vector<u32> Snapshot::take(Caller& caller) {
   const auto at_the_instant = [&] {
     if (used >= changing.size()) return false;
     counters = engine_.header.counters;
+    counters.claimed = 0;
     finished = engine_.header.finished;
     epoch_mark = engine_.index.selectors.epoch_mark();
     engine_.index.live.for_each([&](u32 slot) {
       const Item& item = memory.items[slot];
-      changing[slot] = {item.priority, item.times_sampled, item.epoch_mark};
+      changing[slot] = {item.priority, memory.config.times_sampled(item), item.epoch_mark};
     });
     if (memory.stamps) std::copy_n(memory.stamps, used + 1, stamps.begin());
     return true;

@@ -20,7 +20,8 @@ struct ItemFields {
   std::vector<u32> episode_item, episode;
 };
 
-// The table at one instant. Its rows stay pinned until they are released.
+// The table at one instant, as if nothing were claimed. Its rows stay pinned until they are
+// released.
 class Snapshot {
  public:
   Snapshot(Engine& engine, Caller& caller);

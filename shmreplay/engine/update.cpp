@@ -1,9 +1,12 @@
 #include "engine/update.hpp"
 
+#include "index/versions.hpp"
+
 namespace shmreplay {
 namespace {
 
 constexpr size_t kKeysAtOnce = 8 * kGroup;
+constexpr i64 kExpiryPatience = kSecond;
 
 }  // namespace
 
@@ -25,6 +28,33 @@ size_t mutate(Engine& engine, Caller& caller, const std::vector<i64>& deleted,
     return updates_done < updated.size();
   });
   return live;
+}
+
+size_t expire(Engine& engine, Caller& caller, i64 below) {
+  if (!engine.memory.versions) {
+    fail(Fault::value, "table '", engine.name, "' has no versions to expire by; declare it with ",
+         "version=, which names an integer field of its signature");
+  }
+  Index& index = engine.index;
+  Expiry& expiry = engine.header.expiry;
+  size_t removed = 0;
+  u64 own_pass = 0;
+  const auto is_done = [&] {
+    return own_pass && (own_pass != expiry.passes || !index.is_expiring());
+  };
+  // Passes take turns: a caller helps to complete the one that it finds, before it begins its own.
+  engine.in_pieces(caller, [&] {
+    if (is_done()) return false;
+    if (!index.is_expiring()) {
+      index.set_floor(rank_of(below));
+      own_pass = expiry.passes;
+    }
+    expiry.client = engine.client();
+    expiry.lapses_at = coarse_now() + kExpiryPatience;
+    removed += index.expire_some();
+    return !is_done();
+  });
+  return removed;
 }
 
 void reset(Engine& engine, Caller& caller) {

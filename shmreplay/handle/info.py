@@ -78,7 +78,7 @@ class TableInfo:
     """A table's configuration and counters, read without waiting for its lock.
 
     The counts run from the last reset, and
-    `num_inserted == current_size + num_consumed + num_evicted + num_deleted`, always.
+    `num_inserted == current_size + num_consumed + num_evicted + num_deleted + num_expired`, always.
 
     Attributes:
         name, max_size, max_times_sampled, signature: As the table was declared.
@@ -96,6 +96,11 @@ class TableInfo:
         allocated_bytes: The memory, and with `Memmap` the disk, of the index and the data.
         compression_ratio: The size of the leaves that are compressed over what they take here,
             dictionaries included. It is 1 while there are none.
+        current_claimed: The items, among `current_size`, that are claimed. They count as sampled
+            and as consumed once their claim is committed.
+        num_abandoned: How often a claimed item has been put back.
+        min_version: The floor that `expire` has set, or None.
+        num_expired: The items removed, or never stored, for being below that floor.
 
     Example:
         >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
@@ -124,6 +129,10 @@ class TableInfo:
     finished: bool = False
     allocated_bytes: int = field(default=0, compare=False)
     compression_ratio: float = field(default=1.0, compare=False)
+    current_claimed: int = 0
+    num_abandoned: int = 0
+    min_version: int | None = None
+    num_expired: int = 0
 
 
 def info_of(attachment: Attachment) -> TableInfo:
@@ -133,7 +142,10 @@ def info_of(attachment: Attachment) -> TableInfo:
 
 
 def counters_of(core: _core.Engine) -> dict[str, int]:
-    """Reads the numbers that `make_info` needs. Those of several shards can be added up."""
+    """Reads the numbers that `make_info` needs. Those of several shards can be added up.
+
+    The exception is "min_version", which is there only if the table has a floor.
+    """
     usage = core.usage()
     allocated = usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"]
     sizes = {name: usage[name] for name in ("compressed_raw_bytes", "compressed_stored_bytes")}
@@ -174,6 +186,10 @@ def make_info(
         finished=finished,
         allocated_bytes=counts["allocated_bytes"],
         compression_ratio=compression_ratio(counts),
+        current_claimed=counts["claimed"],
+        num_abandoned=counts["abandoned"],
+        min_version=counters.get("min_version"),
+        num_expired=counts["expired"],
     )
 
 

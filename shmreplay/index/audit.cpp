@@ -1,5 +1,6 @@
 // A check of every invariant, which trusts nothing that repair computes.
 #include "index/index.hpp"
+#include "index/versions.hpp"
 
 namespace shmreplay {
 
@@ -61,11 +62,12 @@ std::string Index::audit_items() {
     if (key_map.find(item.key) != slot) return "a key does not lead to its item";
     if (item.key == counters_.next_key) return "a key is about to be reused";
     if (memory.runs && !memory.runs[slot].length) return "an item has no steps";
-    if (most && item.times_sampled >= most) return "an item should have been consumed";
-    if (most > 1) ++by_draws_left[std::min(most - item.times_sampled, memory.most_draws_left)];
+    const u32 times_sampled = memory.config.times_sampled(item);
+    if (most && times_sampled >= most) return "an item should have been consumed";
+    if (most > 1) ++by_draws_left[std::min(most - times_sampled, memory.most_draws_left)];
     foreign += item.form == Form::foreign;
-    sampled_items += item.times_sampled > 0;
-    samples += item.times_sampled;
+    sampled_items += times_sampled > 0;
+    samples += times_sampled;
   }
   if (foreign != derived_.foreign) return "wrong count of foreign items";
   if (sampled_items > counters_.unique_sampled || samples > counters_.sampled)
@@ -90,6 +92,37 @@ std::string Index::audit_chunks() {
   return chunks.audit(runs, chains);
 }
 
+std::string Index::audit_claims() {
+  std::vector<u32> holders(header.used[kSlots] + 1);
+  leases.for_each([&](const Lease& lease) {
+    if (lease.purpose != Purpose::claiming) return;
+    for_each_bit(lease.held, [&](u32 entry) { ++holders.at(lease.slots[entry]); });
+  });
+  for (u32 slot = 1; slot < holders.size(); ++slot) {
+    if (holders[slot] > 1) return "an item is claimed twice";
+    if (claimed.contains(slot) != (holders[slot] && live.contains(slot)))
+      return "the claimed items are not those of the claims";
+  }
+  if (!claimed.audit() || claimed.size() != counters_.claimed)
+    return "wrong count of claimed items";
+  return unclaimed.audit() ? "" : "a search would pass over an unclaimed item";
+}
+
+std::string Index::audit_versions() {
+  const VersionReader reader(memory);
+  for (u32 slot = live.next(1); slot; slot = live.next(slot + u64{1})) {
+    u64 version = kNeverExpires;
+    if (items_[slot].form != Form::foreign)
+      version = memory.runs ? reader.of_run(memory.runs[slot]) : reader.of_row(slot);
+    if (version != memory.versions[slot]) return "an item's version is not that of its rows";
+    if (version < memory.version_bounds[slot / 64]) return "expiry would pass over an item";
+    const bool is_due = is_expiring() && slot >= header.expiry.next_slot;
+    if (version < counters_.floor && !claimed.contains(slot) && !is_due)
+      return "an item should have expired";
+  }
+  return "";
+}
+
 std::vector<std::string> Index::audit() {
   while (clear_up()) {
   }
@@ -101,14 +134,16 @@ std::vector<std::string> Index::audit() {
   expect(header.transaction % 2 == 0, "a transaction is open");
   expect(!header.replacement.pending, "a load or reset is unfinished");
   expect(counters_.size <= memory.config.max_size, "the table is over its size");
-  expect(counters_.inserted ==
-             counters_.size + counters_.consumed + counters_.evicted + counters_.deleted,
+  expect(counters_.inserted == counters_.size + counters_.consumed + counters_.evicted +
+                                   counters_.deleted + counters_.expired,
          "items vanished unseen");
   expect(leases.audit(), "wrong list of free leases");
   expect(episodes.audit(live, detached), "wrong count of episodes");
   report(audit_slots());
   report(audit_items());
   report(audit_order());
+  report(audit_claims());
+  if (memory.versions) report(audit_versions());
   report(selectors.audit());
   if (memory.runs) report(audit_chunks());
   report(blobs.audit([this](u32 row) { return row_is_in_use(row); }));

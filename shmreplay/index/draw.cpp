@@ -1,41 +1,36 @@
 // How items are sampled and looked up.
-#include <limits>
-
 #include "index/index.hpp"
 #include "storage/transaction.hpp"
 
 namespace shmreplay {
-namespace {
 
-constexpr u32 kMostSamplesCounted = std::numeric_limits<i32>::max();
-
-[[noreturn]] void refuse_foreign_item() {
+void Index::refuse_foreign_item() {
   fail(Fault::signature, "the table holds an item that does not fit its signature (it was written ",
        "without validation, or with a time axis); read it with Client.sample or a dataset");
 }
 
-}  // namespace
-
 // In a transaction: counts, pins and describes draws, as those of the batch from `first` on.
 void Index::count_samples(const u32* drawn, size_t count, size_t first, const Infos& infos) {
   Item* const items = items_;
-  log.remember_each(count, [&](size_t i) -> u32& { return items[drawn[i]].times_sampled; });
+  log.remember_each(count, [&](size_t i) -> u32& { return items[drawn[i]].times_drawn; });
   i64* const keys = infos.key + first;
   double* const priorities = infos.priority + first;
   i32* const times_sampled = infos.times_sampled + first;
+  // Where items are sampled once, their earlier draws are claims that were abandoned.
+  const u32 most = memory.config.max_times_sampled == 1 ? 1 : kMostDrawsOfAnItem;
   u64 never_sampled = 0;
   for (size_t i = 0; i < count; ++i) {
     Item& item = items[drawn[i]];
-    never_sampled += item.times_sampled == 0;
-    const u32 times = std::min(item.times_sampled + 1, kMostSamplesCounted);
-    item.times_sampled = times;
+    const u32 times = std::min(item.times_drawn + 1, most);
+    never_sampled += times == 1;
+    item.times_drawn = times;
     ++item.pins;
     keys[i] = item.key;
     priorities[i] = item.priority;
     times_sampled[i] = static_cast<i32>(times);
     crash_point();
   }
-  std::fill_n(infos.table_size + first, count, counters_.size);
+  std::fill_n(infos.table_size + first, count, counters_.size - counters_.claimed);
   counters_.unique_sampled += never_sampled;
   counters_.sampled += count;
 }
@@ -63,7 +58,7 @@ void Index::draw(size_t count, bool fitting_only, Random& random, const Infos& i
     const Transaction transaction(header);
     if (independent) {
       count_samples(drawn, group, first, infos);
-    } else if (most == 1 && sampler == SelectorKind::fifo) {
+    } else if (most == 1 && sampler == SelectorKind::fifo && !counters_.claimed) {
       consume_oldest(group, drawn, first, infos);
     } else {
       draw_one_by_one(group, random, drawn, first, infos);
@@ -96,8 +91,8 @@ void Index::draw_one_by_one(size_t count, Random& random, u32* drawn, size_t fir
     count_items({slot, 1}, -1);
     count_samples(&slot, 1, first + i, infos);
     count_items({slot, 1}, +1);
-    if (most && items_[slot].times_sampled >= most) {
-      remove(slot);
+    if (most && items_[slot].times_drawn >= most) {
+      remove({slot, 1});
       ++counters_.consumed;
     } else if (by_epoch) {
       log.set(items_[slot].epoch_mark, selectors.epoch_mark());
@@ -128,7 +123,7 @@ void Index::look_up(const i64* keys, size_t count, bool fitting_only, const Info
       infos.probability[place] = 1;
       infos.table_size[place] = counters_.size;
       infos.priority[place] = item.priority;
-      infos.times_sampled[place] = static_cast<i32>(item.times_sampled);
+      infos.times_sampled[place] = static_cast<i32>(memory.config.times_sampled(item));
     }
     pin(pins, client, found, live_keys);
   }

@@ -9,6 +9,8 @@
 
 namespace shmreplay {
 
+constexpr u32 kMostDrawsOfAnItem = 0x7fffffff;  // that are counted
+
 // Arrays that receive the SampleInfo of a batch.
 struct Infos {
   i64* key;
@@ -36,6 +38,7 @@ struct NewFields {
   Form form = Form::fitting;
   const u32* episodes = nullptr;  // one each, from EpisodeCounter::join(); or none at all
   u32 pins = 0;
+  const u64* versions = nullptr;  // one rank each; without them, they are read from the rows
 };
 
 // The detached items that are to take the place of all live ones.
@@ -102,6 +105,27 @@ class Index {
                u32 client);
   void pin(Pins& pins, u32 client, const u32* slots, size_t count);
 
+  // Claiming: claims.cpp.
+
+  // As draw(), but the items stay in the table, and infos.times_sampled receives their deliveries.
+  // Releasing the pins abandons the claim.
+  void claim(size_t count, Random& random, const Infos& infos, Pins& pins, u32 client);
+  // Consumes the items of some more of the claim's leases. Returns how many were live.
+  size_t commit_claim(const Pins& pins, size_t& leases_done);
+  void abandon_all_claims();
+  // How many claimed items the lease's owner holds by it. Without the lock, it is approximate.
+  u32 count_claimed(const Lease& lease) const;
+
+  // Expiring: expiry.cpp.
+
+  // Begins a pass that removes the unclaimed items below the floor, which is a version's rank.
+  void set_floor(u64 floor);
+  bool is_expiring() const { return header.expiry.next_slot != 0; }
+  // Does a piece of that pass. Returns how many items it removed.
+  size_t expire_some();
+  // Gives keys to items that are below the floor, and counts them, without storing them.
+  void pass_over_late(size_t count, i64* keys);
+
   // Changing and leaving: removal.cpp.
 
   // Each returns how many of the keys were live.
@@ -139,7 +163,8 @@ class Index {
   UndoLog log;
   const Limiter limiter;
   Allocator slots;
-  EntrySet live, detached;
+  EntrySet live, detached, claimed;
+  const Unclaimed unclaimed;
   Selectors selectors;
   KeyMap key_map;
   EpisodeCounter episodes;
@@ -148,10 +173,15 @@ class Index {
   Leases leases;
 
  private:
+  // So that their removal fits into one transaction.
+  static constexpr size_t kLeasesCommittedAtOnce = 16;
+
+  [[noreturn]] static void refuse_foreign_item();
+
   // In a transaction, after which Blobs::release_queued() is due.
   void admit(Span group, const NewFields& fields, size_t first, i64* keys);
   void evict(u32 count, Random& random);
-  [[gnu::noinline]] void remove(u32 slot);
+  [[gnu::noinline]] void remove(Span neighbours);
   void remove_oldest(u32 count);
   u32 free_oldest(u32 first, u32 most);
   [[gnu::noinline]] void take_out(Span group);
@@ -168,6 +198,22 @@ class Index {
   void consume_oldest(size_t count, u32* drawn, size_t first, const Infos& infos);
   void draw_one_by_one(size_t count, Random& random, u32* drawn, size_t first, const Infos& infos);
 
+  void choose_to_claim(size_t count, Random& random, u32* chosen, double* probabilities);
+  void mark_claimed(Span group);
+  size_t list_claimed(const Lease& lease, u32* found) const;
+  [[gnu::noinline]] void abandon_claim(Lease& lease);
+  void forget_claims();
+  void rebuild_claims();
+
+  bool is_below_floor(u32 slot) const {
+    return memory.versions && memory.versions[slot] < counters_.floor;
+  }
+  [[gnu::noinline]] void check_versions(Span group, const NewFields& fields, size_t first);
+  void count_late(u64 count);
+  void remove_expired(u32 slot);
+  void expire_word(u64 word);
+  void expire_afresh();
+
   void switch_counters();
   void finish_replacement();
   void recount_items();
@@ -180,6 +226,8 @@ class Index {
   std::string audit_items();
   std::string audit_order();
   std::string audit_chunks();
+  std::string audit_claims();
+  std::string audit_versions();
 
   Item* const items_;
   Order* const order_;

@@ -12,7 +12,9 @@ Index::Index(Memory& table_memory)
       slots(memory, kSlots),
       live(memory.slot_sets, kLive, header.derived.slots.counts, header.used[kSlots]),
       detached(memory.slot_sets, kDetached, header.derived.slots.counts, header.used[kSlots]),
-      selectors(memory, live),
+      claimed(memory.slot_sets, kClaimed, header.derived.slots.counts, header.used[kSlots]),
+      unclaimed(memory, live, claimed),
+      selectors(memory, live, unclaimed),
       key_map(memory, live),
       episodes(memory),
       blobs(memory, log),
@@ -138,8 +140,10 @@ void Index::set_reserved(u32 slot, bool reserved) {
 // evict older items whose going does not depend on them.
 u32 Index::most_to_admit_together() const {
   const u32 most = memory.config.max_size;
-  if (memory.config.remover.kind == SelectorKind::fifo) return most;
-  return std::max<u32>(1, most - counters_.size);
+  const bool evicts_oldest = memory.config.remover.kind == SelectorKind::fifo;
+  const u32 together = evicts_oldest ? most : std::max<u32>(1, most - counters_.size);
+  // Items that leave one by one each take room in the log.
+  return counters_.claimed || counters_.floor ? std::min(together, kGroup) : together;
 }
 
 // Makes the slots live, as the items of `fields` from `first` on.
@@ -187,6 +191,7 @@ void Index::admit(Span group, const NewFields& fields, size_t first, i64* keys) 
   if (!item_episodes) counters_.episodes += group.count;
   selectors.add(group, priorities);
   if (fields.form == Form::foreign || memory.by_draws_left) count_items(group, +1);
+  if (memory.versions) check_versions(group, fields, first);
 }
 
 // Newcomers join before the remover chooses, so one of them can be the one to go.

@@ -5,6 +5,7 @@
 
 #include "storage/free_list.hpp"
 #include "sync/liveness.hpp"
+#include "sync/this_thread.hpp"
 
 namespace shmreplay {
 
@@ -84,17 +85,18 @@ class Leases {
     leases_[lease].held |= u64{1} << entry;
   }
 
-  // Calls give_back(lease, entries) for what that owner, or with 0 anyone, has released. It leaves
-  // the rest of a large release to the next sweep. True if there was anything.
-  template <class GiveBack>
-  bool sweep(u32 owner, GiveBack give_back) {
+  // Calls give_back(lease, entries) for what that owner, or with 0 anyone, has released; for a
+  // claim, abandon(lease) comes first. It leaves the rest of a large release to the next sweep.
+  // True if there was anything.
+  template <class Abandon, class GiveBack>
+  bool sweep(u32 owner, Abandon abandon, GiveBack give_back) {
     if (!sweep_is_due(owner)) return false;
     std::atomic<u64>& words = words_to_sweep(owner);
     u32 swept = 0;
     for_each_bit(words.exchange(0), [&](u32 first) {
       u32 word = first;
       for (; word <= free_.used() / 64 && swept < kSweptAtOnce; word += 64)
-        swept += sweep_word(word, owner, give_back);
+        swept += sweep_word(word, owner, abandon, give_back);
       if (word <= free_.used() / 64) words.fetch_or(u64{1} << first);
     });
     return swept;
@@ -121,8 +123,8 @@ class Leases {
     if (!(words & word_bit(lease))) words.fetch_or(word_bit(lease));
   }
 
-  template <class GiveBack>
-  u32 sweep_word(u32 word, u32 owner, GiveBack give_back) {
+  template <class Abandon, class GiveBack>
+  u32 sweep_word(u32 word, u32 owner, Abandon abandon, GiveBack give_back) {
     std::atomic<u64>& marks = memory_.leases_to_sweep[word];
     u64 chosen = 0;
     for_each_bit(marks, [&](u32 bit) {
@@ -131,15 +133,17 @@ class Leases {
     if (!chosen) return 0;
     marks.fetch_and(~chosen);
     u32 swept = 0;
-    for_each_bit(chosen, [&](u32 bit) { swept += sweep_lease(64 * word + bit, give_back); });
+    for_each_bit(chosen,
+                 [&](u32 bit) { swept += sweep_lease(64 * word + bit, abandon, give_back); });
     return swept;
   }
 
-  template <class GiveBack>
-  bool sweep_lease(u32 lease, GiveBack give_back) {
+  template <class Abandon, class GiveBack>
+  bool sweep_lease(u32 lease, Abandon abandon, GiveBack give_back) {
     Lease& record = leases_[lease];
     const u64 released = record.held & record.released;
     if (!released) return false;
+    if (record.purpose == Purpose::claiming) abandon(record);
     record.held &= ~released;
     order_stores();
     give_back(static_cast<const Lease&>(record), released);
@@ -186,6 +190,8 @@ class Pins {
   }
 
   const std::vector<u32>& slots() const { return slots_; }
+  size_t lease_count() const { return parts_.size(); }
+  u32 lease(size_t index) const { return parts_[index].lease; }
   bool is_ours() const { return generation_ == fork_generation; }
 
   void release(size_t index) {

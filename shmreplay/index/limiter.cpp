@@ -31,8 +31,8 @@ Limiter::Limiter(const Memory& memory)
 // The fewest draws that could take the table below its minimum size, counted until there are
 // enough.
 u64 Limiter::certain_draws(const Counters& counters, u64 enough) const {
-  if (counters.size < config_.min_size) return 0;
-  u64 items = counters.size - config_.min_size + 1;
+  if (unclaimed(counters) < config_.min_size) return 0;
+  u64 items = unclaimed(counters) - config_.min_size + 1;
   if (max_times_sampled_ == 1 || items >= enough) return items;
   u64 draws = 0;
   for (u32 left = 1; items && left <= arrays_.most_draws_left; ++left) {
@@ -72,13 +72,19 @@ u64 Limiter::largest_write(const Counters& counters) const {
 }
 
 bool Limiter::deadlocks(const Counters& counters, u64 batch) const {
-  return counters.reserved == 0 && !can_insert(counters, 1) &&
-         !admits(kSampling, counters, batch) && admits(kSampling, counters, 1);
+  return counters.claimed == 0 && stalls_inserts(counters) && !admits(kSampling, counters, batch) &&
+         admits(kSampling, counters, 1);
 }
 
 std::string Limiter::explain(Side side, const Counters& counters, u64 count) const {
   if (admits(side, counters, count)) return "older waiters have first claim";
-  if (counters.reserved == 0 && !can_insert(counters, 1) && !can_sample(counters, 1) &&
+  const std::string shortage = explain_shortage(side, counters, count);
+  if (counters.claimed == 0) return shortage;
+  return text(shortage, " (", counted(counters.claimed, "item"), " claimed and not yet committed)");
+}
+
+std::string Limiter::explain_shortage(Side side, const Counters& counters, u64 count) const {
+  if (counters.claimed == 0 && stalls_inserts(counters) && !can_sample(counters, 1) &&
       counters.size >= config_.min_size) {
     return "its rate limiter's range is too narrow for either an insert or a sample; widen it, "
            "or delete items";
@@ -91,9 +97,10 @@ std::string Limiter::explain(Side side, const Counters& counters, u64 count) con
                ? text(missing, " (", counted(counters.reserved, "insert"), " reserved)")
                : missing;
   }
-  const double credit = config_.min_diff + static_cast<double>(count) - balance(counters, 0);
+  const double credit =
+      config_.min_diff + static_cast<double>(counters.claimed + count) - balance(counters, 0);
   u64 items = as_count(std::ceil(credit / config_.samples_per_insert));
-  u64 for_size = config_.min_size - std::min<u64>(config_.min_size, counters.size);
+  u64 for_size = config_.min_size - std::min(config_.min_size, unclaimed(counters));
   if (max_times_sampled_) {
     const u64 draws = count - std::min(count, certain_draws(counters, count));
     for_size =

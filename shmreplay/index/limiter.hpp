@@ -11,14 +11,15 @@ class Limiter {
  public:
   explicit Limiter(const Memory& memory);
 
-  // Reverb's two rules. An insert that is reserved counts against later inserts only.
+  // Reverb's two rules. An insert that is reserved counts against later inserts only, and an item
+  // that is claimed against later samples only.
   bool can_insert(const Counters& counters, u64 count) const {
     return counters.size + counters.reserved + count <= config_.min_size ||
            balance(counters, counters.reserved + count) <= config_.max_diff;
   }
   bool can_sample(const Counters& counters, u64 count) const {
-    return counters.size >= config_.min_size &&
-           balance(counters, 0) - static_cast<double>(count) >= config_.min_diff;
+    return unclaimed(counters) >= config_.min_size &&
+           balance(counters, 0) - static_cast<double>(counters.claimed + count) >= config_.min_diff;
   }
 
   // Whether that many inserts would go in; or that many samples would, whichever items they drew.
@@ -49,8 +50,19 @@ class Limiter {
   // The batch waits for inserts, which wait for smaller samples.
   bool deadlocks(const Counters& counters, u64 batch) const;
 
-  bool refunds(const Counters& counters, const Item& deleted) const {
-    return config_.refunds_deletes && deleted.times_sampled == 0 && balance(counters, 0) >= 1;
+  // No insert can go in, or is on its way, before there is a sample or a commit.
+  bool stalls_inserts(const Counters& counters) const {
+    return counters.reserved == 0 && !can_insert(counters, 1);
+  }
+
+  // Whether inserts alone could bring a batch about, while all that is claimed stays so.
+  bool inserts_could_fill(const Counters& counters, u64 batch) const {
+    return counters.claimed + batch <= largest_batch_ && !stalls_inserts(counters);
+  }
+
+  // Whether a queue stops counting a deleted item that was sampled that often.
+  bool refunds(const Counters& counters, u32 times_sampled) const {
+    return config_.refunds_deletes && times_sampled == 0 && balance(counters, 0) >= 1;
   }
 
   // How many of that many evicted items a queue stops counting. A load can fill the room that an
@@ -70,8 +82,10 @@ class Limiter {
   double balance(const Counters& counters, u64 more_inserts) const {
     return static_cast<double>(counters.inserted - counters.refunded + more_inserts) *
                config_.samples_per_insert -
-           static_cast<double>(counters.sampled);
+           static_cast<double>(counters.sampled + counters.forfeited);
   }
+  static u64 unclaimed(const Counters& counters) { return counters.size - counters.claimed; }
+  std::string explain_shortage(Side side, const Counters& counters, u64 count) const;
   bool draws_are_certain(const Counters& counters, u64 count) const;
   u64 certain_draws(const Counters& counters, u64 enough) const;
 

@@ -9,28 +9,29 @@ void Index::count_items(Span group, int change) {
     const Item& item = items_[slot];
     if (item.form == Form::foreign) derived_.foreign += static_cast<u32>(change);
     if (!memory.by_draws_left) continue;
-    const u32 left = memory.config.max_times_sampled - item.times_sampled;
+    const u32 left = memory.config.max_times_sampled - item.times_drawn;
     memory.by_draws_left[std::min(left, memory.most_draws_left)] += static_cast<u32>(change);
   }
 }
 
 // More than one go together only under a Fifo remover.
 void Index::evict(u32 count, Random& random) {
-  if (memory.config.remover.kind == SelectorKind::fifo) {
+  if (memory.config.remover.kind == SelectorKind::fifo && !counters_.claimed) {
     remove_oldest(count);
   } else {
     double probability;
-    remove(selectors.choose(kRemover, random, probability));
+    for (u32 i = 0; i < count; ++i) remove({selectors.choose(kRemover, random, probability), 1});
   }
   counters_.evicted += count;
   counters_.refunded += limiter.refunded_evictions(counters_, count);
 }
 
-void Index::remove(u32 slot) {
-  const u32 older = order_[slot].older, newer = order_[slot].newer;
+// For items that follow each other in the order too, and of which all or none are claimed.
+void Index::remove(Span neighbours) {
+  const u32 older = order_[neighbours.first].older, newer = order_[neighbours.last()].newer;
   log.set(older ? order_[older].newer : counters_.oldest, newer);
   log.set(newer ? order_[newer].older : counters_.newest, older);
-  take_out({slot, 1});
+  take_out(neighbours);
 }
 
 void Index::remove_oldest(u32 count) {
@@ -100,7 +101,13 @@ void Index::take_out(Span group) {
 void Index::count_out(Span group) {
   live.remove(group, log);
   counters_.size -= group.count;
-  selectors.remove(group);
+  if (counters_.claimed && claimed.contains(group.first)) {
+    unclaimed.note_removal(group);
+    claimed.remove(group);
+    counters_.claimed -= group.count;
+  } else {
+    selectors.remove(group);
+  }
   if (derived_.foreign || memory.by_draws_left) count_items(group, -1);
 }
 
@@ -149,7 +156,8 @@ void Index::unpin(const Lease& lease, u64 entries) {
 }
 
 bool Index::sweep(u32 client) {
-  const bool swept = leases.sweep(client, [this](const Lease& lease, u64 entries) {
+  const auto abandon = [this](Lease& lease) { abandon_claim(lease); };
+  const bool swept = leases.sweep(client, abandon, [this](const Lease& lease, u64 entries) {
     if (holds_pins(lease)) return unpin(lease, entries);
     for_each_bit(entries, [&](u32 entry) {
       const Span span = span_of(lease, entry);
@@ -195,8 +203,8 @@ size_t Index::erase(const i64* keys, size_t count) {
     for (size_t i = 0; i < group; ++i) {
       const u32 slot = found[i];
       if (!live.contains(slot)) continue;  // the key is dead, or has come twice
-      counters_.refunded += limiter.refunds(counters_, items_[slot]);
-      remove(slot);
+      counters_.refunded += limiter.refunds(counters_, memory.config.times_sampled(items_[slot]));
+      remove({slot, 1});
       ++counters_.deleted;
       selectors.end_epoch_if_done();
     }

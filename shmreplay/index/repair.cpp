@@ -11,6 +11,7 @@ void Index::repair() {
   Rewrites(memory).repair();
   derived_ = {};
   live.recount();
+  forget_claims();
   if (header.replacement.pending) finish_replacement();
   leases.rebuild();
   rebuild_slots();
@@ -18,7 +19,9 @@ void Index::repair() {
   blobs.release_strays([this](u32 row) { return row_is_in_use(row); });
   episodes.rebuild(live, detached);
   selectors.rebuild();
+  rebuild_claims();
   recount_items();
+  expire_afresh();
   Random random(header.transaction);
   trim_to_size(random);
 }

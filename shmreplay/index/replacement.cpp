@@ -14,6 +14,7 @@ void Index::replace_contents(const NewContents& contents, Random& random) {
 
   detached.assign([&](u64 word) { return detached.words()[word] | live.words()[word]; });
   live.clear();
+  if (counters_.claimed) forget_claims();
   for (const Span span : contents.slots) {
     detached.remove(span);
     live.add(span);
@@ -24,6 +25,7 @@ void Index::replace_contents(const NewContents& contents, Random& random) {
   selectors.rebuild(contents.slots, contents.priorities);
   derived_.foreign = 0;
   if (contents.has_foreign_items || memory.by_draws_left) recount_items();
+  expire_afresh();
   trim_to_size(random);
 }
 

@@ -72,6 +72,16 @@ bool WaitQueue::whole_write_is_stalled(i64 since) {
   return is_tried && is_stalled(kInserting);
 }
 
+bool WaitQueue::holds_up_for_good(u32 client, u32 thread) {
+  const Waiter* const first = header_.waiters[kSampling].in_order;
+  return std::any_of(first, first + header_.derived.waiting[kSampling], [&](const Waiter& waiter) {
+    if (waiter.client != client || waiter.thread != thread) return false;
+    const u64 least = waiter.piecewise ? 1 : waiter.need;
+    if (admits(kSampling, 0, least)) return false;
+    return header_.finished || !limiter_.inserts_could_fill(header_.counters, least);
+  });
+}
+
 u64 WaitQueue::could_take(Side side, const Waiter& waiter, u64 ahead) {
   if (admits(side, ahead, waiter.need)) return waiter.need;
   if (!waiter.piecewise || !must_split(waiter.need)) return 0;
@@ -99,7 +109,7 @@ u64 WaitQueue::sum_claims(Side side, u64 ticket) {
   return claims;
 }
 
-Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, Need need) {
+Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, u32 thread, Need need) {
   Waiters& waiters = header_.waiters[side];
   u32& count = header_.derived.waiting[side];
   const bool newcomer = ticket == 0;
@@ -127,11 +137,21 @@ Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, Need need) {
   }
   const i64 lapses_at = coarse_now() + kClaimLife;
   if (own) {
-    *own = {ticket, lapses_at, static_cast<u32>(need.count), client, number, need.piecewise, false};
+    const u32 claimed_at_end = header_.finished ? header_.counters.claimed : Waiter::kNotFinished;
+    *own = {ticket,         lapses_at,      static_cast<u32>(need.count),
+            client,         number,         thread,
+            claimed_at_end, need.piecewise, false};
   }
   Semaphore& chosen = semaphores_[side * (kPlaces + 1) + number];
   if (number != kShared) chosen.forget_posts();
   return chosen;
+}
+
+bool WaitQueue::may_be_refused(Side side, const Waiter& waiter) const {
+  // In a finished table, samplers wait only for claims to end.
+  if (header_.finished) return waiter.claimed_at_end != header_.counters.claimed;
+  return side == kSampling && !waiter.piecewise &&
+         limiter_.deadlocks(header_.counters, waiter.need);
 }
 
 u32 WaitQueue::wake_ups_due(Side side) {
@@ -146,10 +166,7 @@ u32 WaitQueue::wake_ups_due(Side side) {
     }
     ++places;
     if (!waiter.woken) {
-      const bool will_be_refused =
-          header_.finished || (side == kSampling && !waiter.piecewise &&
-                               limiter_.deadlocks(header_.counters, waiter.need));
-      waiter.woken = will_be_refused || could_take(side, waiter, claims);
+      waiter.woken = may_be_refused(side, waiter) || could_take(side, waiter, claims);
       due |= u32{waiter.woken} << waiter.semaphore;
     }
     claims += claim_of(side, waiter, claims);

@@ -45,8 +45,12 @@ class WaitQueue {
   // Whether a write that must go in whole is held up, and has been tried since that time.
   bool whole_write_is_stalled(i64 since);
 
-  // Joins the queue or renews a claim, and returns the semaphore to wait on.
-  Semaphore& join(Side side, u64& ticket, u32 client, Need need);
+  // Whether that thread waits, with no timeout, for samples that only the end of a claim can bring.
+  bool holds_up_for_good(u32 client, u32 thread);
+
+  // Joins the queue or renews a claim, and returns the semaphore to wait on. `thread` is 0 for a
+  // caller that has a timeout.
+  Semaphore& join(Side side, u64& ticket, u32 client, u32 thread, Need need);
   void leave(Side side, u64 ticket);
   void remove_client(u32 client);
   // A caller that retries after timeouts may never wait, and must be served as if it did.
@@ -69,6 +73,7 @@ class WaitQueue {
   u64 could_take(Side side, const Waiter& waiter, u64 ahead);
   u64 claim_of(Side side, const Waiter& waiter, u64 ahead);
   u64 sum_claims(Side side, u64 ticket);
+  bool may_be_refused(Side side, const Waiter& waiter) const;
   u32 wake_ups_due(Side side);
 
   Header& header_;

@@ -102,6 +102,10 @@ Arrays::Arrays(const EngineConfig& config, char* base)
     allocator.array(members, kSlots);
     allocator.array(member_places, kSlots);
   }
+  if (config.versioned) {
+    allocator.array(versions, kSlots);
+    allocator.array(version_bounds, kSlots, 6);
+  }
   if (config.max_times_sampled > 1) {
     most_draws_left = std::min(config.max_times_sampled, kMostDrawsCounted);
     regions.push_back({kSlots, bytes, 63, (most_draws_left + 1) * sizeof(u32)});

@@ -63,6 +63,7 @@ struct Arrays {
   Lease* leases = nullptr;
   std::atomic<u64>* leases_to_sweep = nullptr;  // a bit for each
   Episode* episodes = nullptr;
+  u64* versions = nullptr;  // by slot, as ranks; null unless the table has a version
 
   // The rest is derived, but for the stamps.
   u32* buckets = nullptr;
@@ -70,7 +71,8 @@ struct Arrays {
   u32* member_places = nullptr;
   u64* stamps = nullptr;  // when an item was last inserted or updated
   u32* by_draws_left = nullptr;
-  Levels<double> weights[2];  // the sampler's, the remover's
+  u64* version_bounds = nullptr;  // for each 64 slots: no live item there has a lower version
+  Levels<double> weights[2];      // the sampler's, the remover's
   Levels<HeapNode> heap_nodes[2];
   Levels<double> priority_bounds;
 

@@ -50,6 +50,7 @@ struct LimiterConfig {
 
 // What `compress=` is: False, True or a list of fields.
 enum class Compression : u32 { none, large_leaves, listed };
+struct Item;
 
 // Fixed when the table is made.
 struct EngineConfig {
@@ -65,11 +66,14 @@ struct EngineConfig {
   u64 key_floor, key_span;
   Compression compression;
   bool has_mutable_leaves;
+  bool versioned;
+  bool version_is_observed;  // in a Transitions table, whether it is part of the observation
 
   // Whether its blobs are stored ones: see stored_blob.hpp.
   bool compresses() const { return compression != Compression::none; }
   // Whether items are runs of shared rows. Otherwise slot n has row n to itself.
   bool sequenced() const { return items.kind != ItemKind::plain; }
+  u32 times_sampled(const Item& live_item) const;
 };
 
 // What grows as a table fills. Slots, chunks, rows, leases and episodes count from 1, so that 0,
@@ -86,13 +90,14 @@ enum Pool : u32 {
   kPoolCount
 };
 
-// The sets that slots are in, at most one each. Chunks use the first two. A slot in none is being
-// filled by the process whose lease lists it.
+// The sets that slots are in, at most one each but for kClaimed. Chunks use the first two. A slot
+// in none is being filled by the process whose lease lists it.
 enum Set : u32 {
   kFree,      // derived
   kHollow,    // derived: free, and its memory may have been given back
   kLive,      // logged: its item is in the table
   kDetached,  // derived: its item is pinned, and is out of the table or not yet in it
+  kClaimed,   // derived: it is live too, and a claiming lease lists it
   kSetCount
 };
 
@@ -116,14 +121,19 @@ constexpr i64 kNoKey = -1;
 struct alignas(32) Item {
   i64 key;
   double priority;
-  u32 times_sampled;  // logged
-  u32 pins;           // derived from the leases
-  u32 chain;          // derived: the next slot in its key's bucket
-  u8 epoch_mark;      // logged: equals the epoch's mark once the item was drawn in it
+  u32 times_drawn;  // logged: its samples and its claims
+  u32 pins;         // derived from the leases
+  u32 chain;        // derived: the next slot in its key's bucket
+  u8 epoch_mark;    // logged: equals the epoch's mark once the item was drawn in it
   Form form;
   bool reserved;  // a row that reserve() gave out, which counts against the limiter
   u8 unused;      // so that one store can write the last four bytes
 };
+
+// Only a table whose items are sampled once has claims, so those are all its live items' draws.
+inline u32 EngineConfig::times_sampled(const Item& live_item) const {
+  return max_times_sampled == 1 ? 0 : live_item.times_drawn;
+}
 
 struct alignas(16) Order {
   u32 older, newer;  // logged
@@ -158,6 +168,7 @@ enum class Purpose : u32 {
   borrowing,  // pins
   writing,    // pins, on a reservation or on the items of a load
   saving,     // pins
+  claiming,   // pins, which hide their items from the selectors
   inserting,  // spans of slots that are being filled, and count against the limiter
   streaming,  // chains of chunks: the first, and how many
 };
@@ -170,7 +181,8 @@ struct Lease {
   std::atomic<u64> released;  // set by the owner, without the lock
   u32 owner;                  // 0 while free
   u32 next_free;              // derived
-  Purpose purpose;
+  Purpose purpose;            // logged when it becomes `claiming`, or stops being that
+  u32 thread;                 // the owner's thread that made the claim
   union {
     u32 slots[kPins];
     u64 spans[kSpans];  // count << 32 | first, so that one store changes both
@@ -189,6 +201,23 @@ struct Counters {
   u32 size;
   u32 reserved;  // derived
   u32 oldest, newest;
+  u32 claimed;  // derived
+  u64 abandoned, expired;
+  u64 forfeited;  // samples that expired items had left, which the limiter counts as taken
+  u64 floor;      // the rank of the least version that items may have: see index/versions.hpp
+};
+
+// Items that are all claimed, and are neighbours in the order of insertion; or zeros.
+struct ClaimedRun {
+  u32 oldest, newest;
+};
+
+// A pass over the slots, which removes the items below the floor piece by piece.
+struct Expiry {
+  u32 next_slot;  // logged; 0 once the pass is complete
+  u32 client;     // the latest to work on it
+  i64 lapses_at;  // from then on, the coordinator carries it on
+  u64 passes;     // how many have begun
 };
 
 // A reset or a load that has been decided. Repair carries it through.
@@ -201,12 +230,16 @@ struct Replacement {
 enum Side : u32 { kInserting, kSampling };
 
 struct Waiter {
+  static constexpr u32 kNotFinished = ~u32{0};
+
   u64 ticket;
   i64 lapses_at;
   u32 need;
   u32 client;
   u32 semaphore;
-  bool piecewise;  // a sampler that takes less if it must
+  u32 thread;          // 0 if it has a timeout
+  u32 claimed_at_end;  // the claimed items that it saw in a finished table, or kNotFinished
+  bool piecewise;      // a sampler that takes less if it must
   bool woken;
 };
 
@@ -310,6 +343,8 @@ struct Header {
   alignas(64) StaleGroups stale[2];
   u64 replacements;  // how many there have been
   Replacement replacement;
+  ClaimedRun claimed_runs[2];  // derived; for a search in each direction
+  Expiry expiry;
   Arena::Shared arena;
   Dictionaries::Shared dictionaries;
   u64 raw_blob_bytes;  // logged: what the stored blobs decode to

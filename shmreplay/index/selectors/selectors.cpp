@@ -9,20 +9,24 @@ namespace {
 
 // Their sums are taken at once, while the leaves are in this processor's cache and not the next's.
 constexpr size_t kManyUpdates = 16;
+// A uniform draw tries slots at random, unless it would need more tries than this.
+constexpr u32 kMostTries = 32;
 
 }  // namespace
 
-Selectors::Selectors(Memory& memory, const EntrySet& live)
+Selectors::Selectors(Memory& memory, const EntrySet& live, const Unclaimed& unclaimed)
     : memory_(memory),
       live_(live),
+      unclaimed_(unclaimed),
       derived_(memory.header.derived),
       trees_{{memory.weights[0], memory.header.stale[0], memory.header.used[kSlots],
               config(kSampler).exponent},
              {memory.weights[1], memory.header.stale[1], memory.header.used[kSlots],
               config(kRemover).exponent}},
-      tournaments_{
-          {memory.heap_nodes[0], memory, live, config(kSampler).kind == SelectorKind::max_heap},
-          {memory.heap_nodes[1], memory, live, config(kRemover).kind == SelectorKind::max_heap}},
+      tournaments_{{memory.heap_nodes[0], memory, unclaimed,
+                    config(kSampler).kind == SelectorKind::max_heap},
+                   {memory.heap_nodes[1], memory, unclaimed,
+                    config(kRemover).kind == SelectorKind::max_heap}},
       highest_(memory, live) {
   for (const Role role : {kSampler, kRemover}) {
     if (trees_[role].exists()) exponents_.push_back(config(role).exponent);
@@ -130,6 +134,14 @@ void Selectors::remove(Span slots) {
   if (memory_.stamps) replay(slots);
 }
 
+void Selectors::put_back(u32 slot) {
+  for (SumTree& tree : trees_) {
+    if (tree.exists()) tree.set_priority({slot, 1}, memory_.items[slot].priority);
+  }
+  if (memory_.members) add_members({slot, 1});
+  if (memory_.stamps) replay({slot, 1});
+}
+
 // Not logged: each priority is a single store, and a killed call may have applied a prefix.
 void Selectors::update(const u32* slots, const double* priorities, size_t count) {
   for (size_t i = 0; i < count; ++i) {
@@ -152,6 +164,9 @@ void Selectors::update(const u32* slots, const double* priorities, size_t count)
     if (!tree.exists()) continue;
     double weights[kGroup];
     tree.weigh(priorities, count, weights);
+    for (size_t i = 0; !unclaimed_.is_all() && i < count; ++i) {
+      if (!unclaimed_.contains(slots[i])) weights[i] = 0;
+    }
     for (size_t i = 0; i < count; ++i) tree.set_weight(slots[i], weights[i]);
     if (count >= kManyUpdates) tree.refresh();
   }
@@ -162,9 +177,9 @@ u32 Selectors::choose(Role role, Random& random, double& probability) {
   u32 slot;
   switch (config(role).kind) {
     case SelectorKind::fifo:
-      return memory_.header.counters.oldest;
+      return unclaimed_.this_or_newer(memory_.header.counters.oldest);
     case SelectorKind::lifo:
-      return memory_.header.counters.newest;
+      return unclaimed_.this_or_older(memory_.header.counters.newest);
     case SelectorKind::min_heap:
     case SelectorKind::max_heap:
       return tournaments_[role].winner();
@@ -177,22 +192,31 @@ u32 Selectors::choose(Role role, Random& random, double& probability) {
     case SelectorKind::without_replacement:
       // What a remover has chosen is gone, so it always has the whole table left.
       if (role == kRemover) break;
-      probability = 1.0 / live_.size();
+      probability = 1.0 / unclaimed_.size();
       return memory_.members[random.below(derived_.undrawn)];
     case SelectorKind::uniform:
       break;
   }
-  probability = 1.0 / live_.size();
+  probability = 1.0 / unclaimed_.size();
+  if (!unclaimed_.is_all()) return choose_among_unclaimed(random);
   choose_uniformly(random, 1, &slot);
   return slot;
 }
 
-// Tries slots at random until it has enough live ones, unless those are too few to find so.
+u32 Selectors::choose_among_unclaimed(Random& random) const {
+  if (unclaimed_.size() < derived_.last_live / kMostTries)
+    return unclaimed_.nth(random.below(unclaimed_.size()));
+  while (true) {
+    const u32 slot = 1 + random.below(derived_.last_live);
+    if (unclaimed_.contains(slot)) return slot;
+  }
+}
+
+// For a table in which nothing is claimed.
 void Selectors::choose_uniformly(Random& random, size_t count, u32* slots) const {
-  constexpr u32 kMostTries = 32;
   const u32 candidates = derived_.last_live;
   if (live_.size() < candidates / kMostTries) {
-    for (size_t i = 0; i < count; ++i) slots[i] = live_.nth(random.below(live_.size()));
+    for (size_t i = 0; i < count; ++i) slots[i] = unclaimed_.nth(random.below(live_.size()));
     return;
   }
   Random numbers = random;  // a copy stays in a register
@@ -208,7 +232,8 @@ void Selectors::choose_many(Random& random, size_t count, u32* slots, double* pr
   const SelectorKind kind = config(kSampler).kind;
   if (kind == SelectorKind::prioritized && trees_[kSampler].total() > 0) {
     trees_[kSampler].draw(random, count, slots, probabilities);
-  } else if (kind == SelectorKind::prioritized || kind == SelectorKind::uniform) {
+  } else if (unclaimed_.is_all() &&
+             (kind == SelectorKind::prioritized || kind == SelectorKind::uniform)) {
     choose_uniformly(random, count, slots);
     std::fill_n(probabilities, count, 1.0 / live_.size());
   } else {
@@ -285,16 +310,17 @@ std::string Selectors::audit() {
     if (slot > derived_.last_live) return "an item lies beyond a uniform draw";
     const Item& item = memory_.items[slot];
     highest = std::max(highest, item.priority);
-    if (!memory_.members) continue;
+    if (!memory_.members || !unclaimed_.contains(slot)) continue;
     const u32 place = memory_.member_places[slot];
     if (place >= derived_.members || memory_.members[place] != slot) return "an item is no member";
     if ((place < derived_.undrawn) == (item.epoch_mark == epoch_mark())) return "wrong epoch mark";
   }
-  if (memory_.members && derived_.members != memory_.header.counters.size) return "stray members";
+  if (memory_.members && derived_.members != unclaimed_.size()) return "stray members";
   if (derived_.members && !derived_.undrawn) return "the epoch should have ended";
   if (highest != highest_.find()) return "wrong highest priority";
   for (const Role role : {kSampler, kRemover}) {
-    if (trees_[role].exists() && !trees_[role].audit(memory_.items, live_)) return "wrong sum tree";
+    if (trees_[role].exists() && !trees_[role].audit(memory_.items, unclaimed_))
+      return "wrong sum tree";
     if (tournaments_[role].exists() && !tournaments_[role].audit(used)) return "wrong heap";
   }
   return "";

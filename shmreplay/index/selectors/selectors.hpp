@@ -27,11 +27,11 @@ struct WeighedPriorities {
 // Throws unless a table whose Prioritized selectors have these exponents can take each of them.
 void check_priorities(const double* priorities, size_t count, const std::vector<double>& exponents);
 
-// What the sampler and the remover choose from. All of it is derived from the live items.
-// Needs the table's lock, but for check_priorities().
+// What the sampler and the remover choose from. All of it is derived from the live items, and
+// leaves out the claimed ones. Needs the table's lock, but for check_priorities().
 class Selectors {
  public:
-  Selectors(Memory& memory, const EntrySet& live);
+  Selectors(Memory& memory, const EntrySet& live, const Unclaimed& unclaimed);
 
   // Throws unless both selectors can take each of them.
   void check_priorities(const double* priorities, size_t count) const {
@@ -44,13 +44,15 @@ class Selectors {
   // The sum of a Prioritized sampler's weights; 0 under any other sampler.
   double total_weight() { return trees_[kSampler].exists() ? trees_[kSampler].total() : 0; }
 
-  // Each is called after the live set and the items' own fields have changed.
+  // Each is called after the live or the claimed set, and the items' own fields, have changed.
   void add(Span slots, Priorities priorities);
   void remove(Span slots);
+  // For an item that is no longer claimed. It keeps its rank among equals.
+  void put_back(u32 slot);
   // Sets the priorities of up to kGroup live items, in order.
   void update(const u32* slots, const double* priorities, size_t count);
 
-  // The table must not be empty.
+  // The table must have an unclaimed item.
   [[gnu::noinline]] u32 choose(Role role, Random& random, double& probability);
   // Up to kGroup choices of the sampler, for a table that sampling does not change.
   void choose_many(Random& random, size_t count, u32* slots, double* probabilities);
@@ -66,8 +68,9 @@ class Selectors {
     derived_.undrawn = derived_.members;
   }
 
-  // Each starts afresh from the live items. The second is quicker under the lock, being given their
-  // priorities, in the order of these spans, which weigh() has prepared without it.
+  // Each starts afresh from the live items, none of them claimed. The second is quicker under the
+  // lock, being given their priorities, in the order of these spans, which weigh() has prepared
+  // without it.
   void rebuild();
   void rebuild(const std::vector<Span>& live_slots, const WeighedPriorities& weighed);
   WeighedPriorities weigh(const double* priorities, size_t count) const;
@@ -85,10 +88,12 @@ class Selectors {
   void add_members(Span slots);
   void remove_members(Span slots);
   [[gnu::noinline]] void replay(Span slots);
+  [[gnu::noinline]] u32 choose_among_unclaimed(Random& random) const;
   void choose_uniformly(Random& random, size_t count, u32* slots) const;
 
   Memory& memory_;
   const EntrySet& live_;
+  const Unclaimed& unclaimed_;
   Derived& derived_;
   SumTree trees_[2];
   Tournament tournaments_[2];

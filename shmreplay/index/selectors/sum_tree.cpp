@@ -127,10 +127,10 @@ void SumTree::add_up() {
   }
 }
 
-bool SumTree::audit(const Item* items, const EntrySet& live) {
+bool SumTree::audit(const Item* items, const Unclaimed& unclaimed) {
   refresh();
   for (u32 slot = 0; slot <= slots_used_; ++slot) {
-    const double weight = live.contains(slot) ? weigh(items[slot].priority) : 0;
+    const double weight = unclaimed.contains(slot) ? weigh(items[slot].priority) : 0;
     if (!(std::abs(levels_.level[0][slot] - weight) <= 1e-12 * weight)) return false;
   }
   for (u32 level = 0; level + 1 < levels_.count; ++level) {

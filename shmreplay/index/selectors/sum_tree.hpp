@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "common/random.hpp"
-#include "storage/entry_set.hpp"
+#include "index/selectors/unclaimed.hpp"
 
 namespace shmreplay {
 
@@ -65,7 +65,7 @@ class SumTree {
     std::copy_n(weights, slots.count, levels_.level[0] + slots.first);
   }
   void add_up();
-  bool audit(const Item* items, const EntrySet& live);
+  bool audit(const Item* items, const Unclaimed& unclaimed);
 
  private:
   void mark_stale(u32 group) {

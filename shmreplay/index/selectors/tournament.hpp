@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "storage/entry_set.hpp"
+#include "index/selectors/unclaimed.hpp"
 
 namespace shmreplay {
 
@@ -11,10 +11,10 @@ namespace shmreplay {
 // Ties go to the item least recently inserted or updated. Needs the table's lock.
 class Tournament {
  public:
-  Tournament(const Levels<HeapNode>& levels, const Arrays& arrays, const EntrySet& live,
+  Tournament(const Levels<HeapNode>& levels, const Arrays& arrays, const Unclaimed& unclaimed,
              bool highest_wins)
       : levels_(levels),
-        live_(live),
+        unclaimed_(unclaimed),
         items_(arrays.items),
         stamps_(arrays.stamps),
         sign_(highest_wins ? -1 : 1) {}
@@ -71,9 +71,10 @@ class Tournament {
     if (level) return best_of(levels_.level[level - 1] + u64{8} * node);
     // The best score first, which takes no branch on a priority; then the oldest that has it.
     const u32 first = 8 * node;
+    const u64 present = unclaimed_.word(first / 64) >> first % 64;
     double scores[8], best_score = kAbsent;
     for (u32 i = 0; i < 8; ++i) {
-      scores[i] = live_.contains(first + i) ? sign_ * items_[first + i].priority : kAbsent;
+      scores[i] = present >> i & 1 ? sign_ * items_[first + i].priority : kAbsent;
       best_score = std::min(best_score, scores[i]);
     }
     if (best_score == kAbsent) return {};
@@ -88,7 +89,7 @@ class Tournament {
   }
 
   const Levels<HeapNode> levels_;
-  const EntrySet& live_;
+  const Unclaimed& unclaimed_;
   const Item* const items_;
   const u64* const stamps_;
   const double sign_;
