@@ -156,6 +156,8 @@ class EngineConfig:
         key_span: int,
         compress: bool | list[str],
         has_mutable_leaves: bool,
+        versioned: bool,
+        version_is_observed: bool,
     ) -> None: ...
     def control_bytes(self) -> int: ...
     def full_index_bytes(self) -> int: ...
@@ -253,6 +255,7 @@ class Engine:
         priorities: _Array | None,
         timeout: _Timeout,
     ) -> int: ...
+    def expire(self, below: int, timeout: _Timeout) -> int: ...
     def finish(self, timeout: _Timeout) -> None: ...
     def reset(self, timeout: _Timeout) -> None: ...
 
@@ -286,6 +289,15 @@ class Engine:
         borrowing: bool = False,
         while_waiting: _WhileWaiting = None,
     ) -> Pinned: ...
+    def claim(
+        self,
+        random: Random,
+        packer: RowPacker | None,
+        count: int,
+        timeout: _Timeout,
+        while_waiting: _WhileWaiting,
+    ) -> tuple[Claim, SampleInfo, Any, _Array]:
+        """The claim, its info, its data and its deliveries. With no packer, the data is None."""
     def look_up(self, keys: _Array, timeout: _Timeout, fitting_only: bool = True) -> Pinned: ...
     def keys(self, timeout: _Timeout, limit: int | None = None, newest: bool = False) -> _Array:
         """Oldest first: all, or the oldest or the newest `limit`."""
@@ -317,6 +329,12 @@ class Pinned:
     def transition_rows(self) -> tuple[_Array, _Array, _Array, _Array, _Array]:
         """The rows of observations, next observations and actions; rewards; discounts."""
     def borrow(self, packer: RowPacker, with_blobs: bool) -> list[ReplaySample]: ...
+
+class Claim(Pinned):
+    """Claimed items, which are pinned until the claim ends. Dropping it abandons them."""
+
+    def commit(self, timeout: _Timeout) -> int: ...
+    def abandon(self) -> None: ...
 
 class Reservation:
     def __init__(

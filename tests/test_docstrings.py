@@ -34,6 +34,7 @@ PUBLIC_MODULES = [
 RETURNED = {
     "shmreplay.handle.batches": ["Batches"],
     "shmreplay.handle.mix": ["Mix"],
+    "shmreplay.handle.claims": ["Claim"],
     "shmreplay.handle.reservation": ["Reservation"],
     "shmreplay.handle.streams": ["StepStream", "TransitionStream"],
 }

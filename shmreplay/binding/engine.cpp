@@ -25,7 +25,8 @@ Compression parse_compression(nb::handle compress) {
 void make_config(EngineConfig* self, u32 max_size, u32 max_times_sampled, nb::handle sampler,
                  nb::handle remover, nb::handle limiter, ItemKind item_kind, nb::handle items,
                  u32 slot_limit, u32 row_limit, u64 full_rows, u64 max_bytes, bool preallocate,
-                 u64 key_floor, u64 key_span, nb::handle compress, bool has_mutable_leaves) {
+                 u64 key_floor, u64 key_span, nb::handle compress, bool has_mutable_leaves,
+                 bool versioned, bool version_is_observed) {
   new (self) EngineConfig{max_size,
                           max_times_sampled,
                           parse_selector(sampler),
@@ -40,7 +41,9 @@ void make_config(EngineConfig* self, u32 max_size, u32 max_times_sampled, nb::ha
                           key_floor,
                           key_span,
                           parse_compression(compress),
-                          has_mutable_leaves};
+                          has_mutable_leaves,
+                          versioned,
+                          version_is_observed};
 }
 
 void make_row_shape(RowShape* self, u64 bytes, u32 chunk_bits, nb::handle version,
@@ -109,7 +112,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("__init__", make_config, "max_size"_a, "max_times_sampled"_a, "sampler"_a, "remover"_a,
            "limiter"_a, "item_kind"_a, "items"_a.none(), "slot_limit"_a, "row_limit"_a,
            "full_rows"_a, "max_bytes"_a, "preallocate"_a, "key_floor"_a, "key_span"_a, "compress"_a,
-           "has_mutable_leaves"_a)
+           "has_mutable_leaves"_a, "versioned"_a, "version_is_observed"_a)
       .def("control_bytes", [](const EngineConfig& self) { return Arrays(self, nullptr).bytes; })
       .def("full_index_bytes",
            [](const EngineConfig& self) { return Arrays(self, nullptr).bytes_when_full(); })

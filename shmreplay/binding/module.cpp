@@ -79,6 +79,7 @@ NB_MODULE(_core, module) {
   bind_sampling(module, engine);
   bind_rows(engine);
   bind_compression(module, engine);
+  bind_claims(module, engine);
   bind_snapshots(module);
 
   module.attr("LAYOUT_VERSION") = kLayoutVersion;

@@ -1,78 +1,10 @@
-#include "binding/rows.hpp"
+#include "binding/pinned.hpp"
 #include "engine/listing.hpp"
 #include "engine/sample.hpp"
 #include "index/selectors/power.hpp"
 
 namespace shmreplay {
 namespace {
-
-// Never released: the module outlives every call.
-nb::handle replay_sample_type, sample_info_type;
-
-size_t parse_count(nb::handle count) {
-  if (PyBool_Check(count.ptr()) || !PyIndex_Check(count.ptr())) {
-    throw nb::type_error(
-        text("the batch size must be an integer, not ", Py_TYPE(count.ptr())->tp_name).c_str());
-  }
-  const Py_ssize_t value = PyNumber_AsSsize_t(count.ptr(), nullptr);
-  if (value == -1 && PyErr_Occurred()) throw nb::python_error();
-  if (value < 1 || value > kMaxBatch) {
-    fail(Fault::value, "the batch size must be from 1 to ", kMaxBatch, ", not ",
-         nb::str(count).c_str());
-  }
-  return static_cast<size_t>(value);
-}
-
-class InfoArrays {
- public:
-  explicit InfoArrays(size_t count)
-      : arrays_{new_array<i64>(count), new_array<double>(count), new_array<i64>(count),
-                new_array<double>(count), new_array<i32>(count)},
-        infos{elements<i64>(arrays_[0]), elements<double>(arrays_[1]), elements<i64>(arrays_[2]),
-              elements<double>(arrays_[3]), elements<i32>(arrays_[4])} {}
-
-  nb::object of_batch(size_t count) const {
-    const auto field = [&](size_t number) {
-      const nb::object& array = arrays_[number];
-      const auto size = static_cast<Py_ssize_t>(count);
-      return PyArray_SIZE(as_array(array)) == size
-                 ? array
-                 : checked(PySequence_GetSlice(array.ptr(), 0, size));
-    };
-    return retype_tuple(sample_info_type,
-                        nb::make_tuple(field(0), field(1), field(2), field(3), field(4)));
-  }
-
-  nb::object of_item(size_t i) const {
-    return retype_tuple(sample_info_type,
-                        nb::make_tuple(infos.key[i], infos.probability[i], infos.table_size[i],
-                                       infos.priority[i], infos.times_sampled[i]));
-  }
-
- private:
-  nb::object arrays_[5];
-
- public:
-  const Infos infos;
-};
-
-// Items whose rows stay as they are for as long as this, or a view that it gave, exists.
-struct Pinned {
-  Pinned(SharedEngine shared, Purpose purpose, size_t most)
-      : engine(std::move(shared)), pins(engine->index.leases, purpose), info(most) {}
-
-  size_t count() const { return pins.slots().size(); }
-  const u32* slots() const { return pins.slots().data(); }
-  const Memory& memory_of(ItemKind kind) const {
-    if (engine->memory.config.items.kind != kind)
-      fail(Fault::value, "the items are of another kind");
-    return engine->memory;
-  }
-
-  const SharedEngine engine;
-  Pins pins;
-  InfoArrays info;
-};
 
 // A batch of fixed-size items in one call. None if `out` needs a closer look, or if draw_into()
 // leaves the hold empty.

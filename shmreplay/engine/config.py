@@ -165,6 +165,8 @@ class TableConfig:
             key_span=self.key_span,
             compress=self.compress,
             has_mutable_leaves=bool(self.mutable),
+            versioned=self.version is not None,
+            version_is_observed=(self.version or "").partition(".")[0] == "observation",
         )
 
 

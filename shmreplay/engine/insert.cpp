@@ -1,5 +1,7 @@
 #include "engine/insert.hpp"
 
+#include "engine/late_items.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -83,6 +85,9 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   // Until the slots are published or leased, a kill leaves them to repair, which frees them.
   engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
     engine.refuse_if_finished();
+    slots.slot_count = pass_over_late_items(engine, items, first, wanted, keys + first);
+    published = slots.slot_count != 0;
+    if (published) return {};
     const size_t count =
         index.limiter.admitted(kInserting, counters, claims_ahead, index.room_for(wanted));
     if (count == 0) return {1};

@@ -20,6 +20,7 @@ from shmreplay.data.updates import step_values
 from shmreplay.data.values import Lead, as_array, as_priorities
 from shmreplay.errors import ServerStoppedError, SignatureError
 from shmreplay.handle.batches import Batches, PrefetchedBatches, TableBatches
+from shmreplay.handle.claims import Claim
 from shmreplay.handle.reservation import Reservation
 from shmreplay.handle.streams import StepStream, TransitionStream
 from shmreplay.replay_sample import ReplaySample
@@ -371,6 +372,45 @@ class TableHandle:
         assert attachment.format
         return attachment.format.borrow(attachment.core, pinned)
 
+    def claim(self, batch_size: int, *, timeout: float | None = None) -> Claim:
+        """Draws a batch whose items stay in the table until the claim is committed.
+
+        If the claim is abandoned or dropped, or this process dies, they are drawn again.
+
+        Args:
+            batch_size: How many items to claim. After `finish()`, the last claim may have fewer.
+            timeout: Seconds to wait for the rate limiter.
+
+        Raises:
+            DeadlineExceededError: The timeout ran out. It says what was missing.
+            TableFinishedError: `finish()` was called, nothing is left, and no other claim is open.
+            ValueError: The table's `max_times_sampled` is not 1, or the batch could never come,
+                being too large or held up by this thread's own claims.
+
+        Example:
+            >>> from shmreplay import Server, Table
+            >>> with Server([Table.queue("work", 10)]) as own, own.attach("work") as work:
+            ...     keys = work.extend(["a", "b", "c"])
+            ...     with work.claim(2) as claim:
+            ...         claim.data
+            ...     len(work)
+            ['a', 'b']
+            1
+        """
+        native = self._native_sample
+        if native is not None:
+            core, packer = native
+            return Claim(*core.claim(self._random, packer, batch_size, timeout, self._check_open))
+        attachment = self._attached()
+        held, info, _, deliveries = attachment.core.claim(
+            self._random, None, batch_size, timeout, self._check_open
+        )
+        try:
+            return Claim(held, info, self._read(attachment, held).data, deliveries)
+        except BaseException:
+            held.abandon()  # the error's traceback would keep it open
+            raise
+
     def batches(
         self,
         batch_size: int,
@@ -482,6 +522,33 @@ class TableHandle:
             1
         """
         return self._attached().core.mutate(as_array(keys), None, None, timeout)
+
+    def expire(self, below: int, *, timeout: float | None = None) -> int:
+        """Sets the table's floor, and removes the items whose version is below it.
+
+        Later inserts below the floor get keys, and are dropped. A claimed item expires only if its
+        claim is abandoned.
+
+        Args:
+            below: The least version to keep. It may be lower than the last.
+            timeout: Seconds to wait for the table's lock.
+
+        Returns:
+            How many items it removed.
+
+        Raises:
+            ValueError: The table was declared without `version=`.
+
+        Example:
+            >>> from shmreplay import Server, Spec, Table
+            >>> table = Table.queue("q", 10, signature={"v": Spec((), "int64")}, version="v")
+            >>> with Server([table]) as own, own.attach("q") as queue:
+            ...     keys = queue.extend({"v": [3, 1, 2]})
+            ...     queue.expire(2), queue.sample(2).data["v"].tolist()
+            (1, [3, 2])
+        """
+        floor = whole_number("below", below, -(2**63), 2**63 - 1)
+        return self._attached().core.expire(floor, timeout)
 
     def keys(self, *, timeout: float | None = None) -> Keys:
         """Lists the keys of all items as of one instant, oldest first.

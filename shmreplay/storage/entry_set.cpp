@@ -27,13 +27,16 @@ u32 EntrySet::search(u64 entry) const {
   return 0;
 }
 
-u32 EntrySet::nth(u32 rank) const {
+u32 EntrySet::nth(u32 rank, const EntrySet* subset) const {
+  const auto left = [&](const SetCounts& counts) {
+    return counts.of[set_] - (subset ? counts.of[subset->set_] : 0);
+  };
   u64 region = 0;
-  while (rank >= regions_[region].of[set_]) rank -= regions_[region++].of[set_];
+  while (rank >= left(regions_[region])) rank -= left(regions_[region++]);
   u64 block = region * kBlocksInRegion;
-  while (rank >= blocks_[block].of[set_]) rank -= blocks_[block++].of[set_];
+  while (rank >= left(blocks_[block])) rank -= left(blocks_[block++]);
   for (u64 word = block * kWordsInBlock;; ++word) {
-    u64 bits = words_[word];
+    u64 bits = words_[word] & ~(subset ? subset->words_[word] : 0);
     const u32 count = bits ? count_bits(bits) : 0;
     if (rank < count) {
       for (; rank; --rank) bits &= bits - 1;

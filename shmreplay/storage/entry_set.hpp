@@ -47,8 +47,8 @@ class EntrySet {
     }
     return static_cast<u32>(end - first);
   }
-  // The member that has `rank` members below it.
-  u32 nth(u32 rank) const;
+  // The member that has `rank` members below it, leaving out those of the subset.
+  u32 nth(u32 rank, const EntrySet* subset = nullptr) const;
 
   // Calls visit(span) for the members, in order, in spans of at most `longest`.
   template <class Visit>
