@@ -42,6 +42,7 @@ nb::list copy_plain_blobs(Engine& engine, const std::vector<u32>& rows, bool wri
   Memory& memory = engine.memory;
   std::vector<Copy> copies;
   u64 total = 0;
+  will_read_blobs(memory, rows.data(), rows.size());
   for (const u32 row : rows) fetch_ahead(memory.arena_data().data() + blob_of(memory, row) - 1);
   for (const u32 row : rows) {
     copies.push_back({row, plain_blob_bytes(engine, row), total});

@@ -110,6 +110,9 @@ nb::list borrow(nb::pointer_and_handle<Pinned> self, const RowPacker& packer, bo
   if (engine.memory.runs) fail(Fault::value, "the table's items are runs of rows");
   RowArray rows = engine.memory.row_array();
   rows.data = engine.memory.row_data().read_only(engine.header.backed[kRowBytes]);
+  const Column whole_row{0, rows.row_bytes, nullptr};
+  engine.memory.will_read_rows(self.p->slots(), self.p->count(), {&whole_row, 1});
+  if (with_blobs) will_read_blobs(engine.memory, self.p->slots(), self.p->count());
   nb::list samples;
   for (size_t i = 0; i < self.p->count(); ++i) {
     const u32 row = self.p->slots()[i];

@@ -17,6 +17,7 @@ void RowReader::read_any(const u32* rows, size_t count, Columns columns, size_t 
       has_mutable |= rewrites.is_mutable(column);
     }
   }
+  memory_.will_read_rows(rows, count, {in_row.data(), in_row.size()});
   if (has_mutable) {
     rewrites.gather_whole(rows, count, {in_row.data(), in_row.size()}, first);
   } else {
@@ -30,6 +31,7 @@ void RowReader::decode(const u32* rows, size_t count, const Column& column, size
   const u64 leaf = column.offset - kPacked;
   const char* const arena = memory_.arena_data().data();
   for (size_t i = 0; i < count; ++i) fetch_ahead(memory_.blobs + rows[i]);
+  will_read_blobs(memory_, rows, count);
   for (size_t i = 0; i < count; ++i) {
     char* const value = column.values + (first + i) * column.bytes;
     if (rows[i] == 0) {

@@ -17,6 +17,7 @@ class RowReader {
   void read(const u32* rows, size_t count, Columns columns, size_t first = 0) {
     const RowShape& shape = memory_.header.rows;
     if (shape.packed_leaves || shape.mutable_bytes) return read_any(rows, count, columns, first);
+    memory_.will_read_rows(rows, count, columns);
     gather(memory_.row_array(), rows, count, columns, first);
   }
   // Must come before anything that read() wrote is changed or freed.

@@ -15,6 +15,15 @@ StoredBlob stored_blob_of(Memory& memory, u32 row) {
           dictionary ? Dictionaries::bytes_of(arena, dictionary) : std::string_view{}};
 }
 
+void will_read_blobs(Memory& memory, const u32* rows, size_t count) {
+  const auto blob_at = [&](size_t i) { return blob_of(memory, rows[i]); };
+  const auto dictionary_at = [&](size_t i) {
+    return blob_at(i) ? Arena::tag(memory.arena_data().data(), blob_at(i)) : 0;
+  };
+  memory.will_read_blocks(count, blob_at);
+  if (memory.config.compresses()) memory.will_read_blocks(count, dictionary_at);
+}
+
 Blobs::Blobs(Memory& memory, UndoLog& log)
     : arena(memory.header.arena, memory.arena_data().data(), log),
       memory_(memory),

@@ -11,6 +11,8 @@ inline u64 blob_of(const Memory& memory, u32 row) {
 }
 // For a table that compresses. A stored blob's tag is its dictionary's block, or 0.
 StoredBlob stored_blob_of(Memory& memory, u32 row);
+// Comes before a read of the blobs of pinned rows: see DiskReads.
+void will_read_blobs(Memory& memory, const u32* rows, size_t count);
 
 // Which row has which blob of the arena. Changes need the table's lock, and open transactions of
 // their own.

@@ -59,9 +59,9 @@ class Memory : private std::array<Segment, 3>, public Arrays {
   void will_read_rows(const u32* rows, size_t count, Columns columns) {
     if (row_data().is_on_disk()) request_rows(rows, count, columns);
   }
-  // blob_at(i) gives the offset of each blob.
+  // blob_at(i) gives the offset of each blob or dictionary.
   template <class BlobAt>
-  void will_read_blobs(const Arena& arena, size_t count, BlobAt blob_at) {
+  void will_read_blocks(size_t count, BlobAt blob_at) {
     if (!arena_data().is_on_disk()) return;
     // A blob's header, which has its length, lies in the page of the byte before it.
     const auto header_at = [&](size_t i) {
@@ -72,7 +72,7 @@ class Memory : private std::array<Segment, 3>, public Arrays {
     arena_reads_.request(count, header_at);
     arena_reads_.request(count, [&](size_t i) {
       const u64 blob = blob_at(i);
-      return FilePiece{blob, blob ? blob + arena.length(blob) : 0};
+      return FilePiece{blob, blob ? blob + Arena::length(arena_data().data(), blob) : 0};
     });
   }
 
