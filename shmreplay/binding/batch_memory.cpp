@@ -146,4 +146,14 @@ nb::object new_large_array(nb::handle dtype, const npy_intp* shape, size_t rank)
   return owned;
 }
 
+void bind_batch_memory(nb::module_& module) {
+  module.def(
+      "empty_batch",
+      [](const std::vector<npy_intp>& shape, nb::handle dtype) {
+        if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
+        return make_array(dtype, shape.data(), shape.size(), nullptr, {}, true);
+      },
+      "shape"_a, "dtype"_a);
+}
+
 }  // namespace shmreplay
