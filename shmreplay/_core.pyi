@@ -75,6 +75,9 @@ def checked_priorities(priorities: _Array, exponents: Sequence[float] = ()) -> _
 def try_lock_byte(fd: int, byte: int) -> bool: ...
 def byte_is_locked(fd: int, byte: int) -> bool: ...
 def importance_weights(chances: _Array, beta: float, normalize: bool) -> _Array: ...
+def empty_batch(shape: Sequence[int], dtype: Any) -> _Array:
+    """As `numpy.empty`, but a large array reuses the memory of a batch that was dropped."""
+
 def batch_size(value: Any) -> int:
     """The value, checked."""
 

@@ -70,6 +70,7 @@ NB_MODULE(_core, module) {
   bind_enums(module);
   bind_checks(module);
   bind_structures(module);
+  bind_batch_memory(module);
   bind_blobs(module);
   bind_row_packer(module);
   nb::class_<Engine> engine = bind_engine(module);

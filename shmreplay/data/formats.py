@@ -277,7 +277,8 @@ def _stacked_leaves(schema: Schema, observed: list[int], items: ItemsConfig) -> 
 
 def _concatenate(parts: tuple[Any, ...]) -> Any:
     if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        return np.concatenate(parts, out=_core.empty_batch(shape, parts[0].dtype))
     joined = list(itertools.chain.from_iterable(parts))
     return Ragged(joined, parts[0].spec) if isinstance(parts[0], Ragged) else joined
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.common.arguments import LARGEST_COUNT, whole_number
 from shmreplay.data.spec import Spec, is_boxed, least_shape
 from shmreplay.data.values import Array, coerce
@@ -84,7 +85,8 @@ class Ragged(Sequence[Any]):
         if is_boxed(self.spec.dtype):
             array = np.full(shape, fill, object)
         else:
-            array = np.full(shape, coerce(fill, Spec((), self.spec.dtype), "fill"))
+            array = _core.empty_batch(shape, self.spec.dtype)
+            array[...] = coerce(fill, Spec((), self.spec.dtype), "fill")
         mask = np.zeros(shape[: varying[-1] + 1], bool)
         _place(self, array, mask, side == "left")
         return array, mask

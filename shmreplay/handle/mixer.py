@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.common.arguments import Deadline
 from shmreplay.common.threads import call_locked
 from shmreplay.data.formats import DescribedFormat, Format
@@ -138,7 +139,7 @@ class Mixer:
         if outputs:
             leaves = outputs.arrays
         else:
-            leaves = [np.empty((size, *spec.shape), spec.dtype) for spec in output.specs]  # type: ignore[arg-type]
+            leaves = [_core.empty_batch((size, *spec.shape), spec.dtype) for spec in output.specs]  # type: ignore[arg-type]
         drawn: list[tuple[int, SampleInfo, list[Array]]] = []
         begin = 0
         for place in places:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import make_table, run_python
 
-from shmreplay import Episodes, Server, Spec, Transitions
+from shmreplay import Episodes, Server, Spec, Transitions, mix
 
 MIB = 1 << 20
 FRAME = Spec((MIB // 4,), "uint8")
@@ -51,13 +51,20 @@ def page_faults():
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
-@pytest.mark.parametrize("name", ["plain", "undeclared", "episodes", "transitions"])
+@pytest.mark.parametrize(
+    "name", ["plain", "undeclared", "episodes", "transitions", "mix", "padded"]
+)
 def test_batches_in_a_loop_stop_faulting(server, name):
-    replay = server.attach(name, seed=0)
+    table = {"mix": "plain", "padded": "episodes"}.get(name, name)
+    replay = server.attach(table, seed=0)
+    source = mix({replay: 1}) if name == "mix" else replay
     faults = []
-    for _ in range(9):
+    for _ in range(7):
         before = page_faults()
-        replay.sample(160)  # 40 MiB or more, which the C library would never keep
+        data = source.sample(160).data  # 40 MiB or more, which the C library would never keep
+        if name == "padded":
+            data.padded()
+        del data
         faults.append(page_faults() - before)
     assert np.median(faults[2:]) < 15  # new memory takes 20 even in huge pages
 
