@@ -129,12 +129,15 @@ def peek(
         typer.Option("--key", "-k", min=0, max=2**63 - 1, help="This item. Can be repeated."),
     ] = None,
     table: SavedTable = None,
+    png: Annotated[
+        Path | None, typer.Option("--png", metavar="FILE", help="Draw their images into this file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print items, without sampling them."""
+    """Print items, or draw their images, without sampling them."""
     from shmreplay.cli import peek
 
-    peek.run(target, table, count, highest, keys or [], as_json)
+    peek.run(target, table, count, highest, keys or [], png, as_json)
 
 
 @app.command(rich_help_panel=_LOOK)

@@ -147,6 +147,8 @@ class _Reader:
             if not isinstance(value, str) or not value:
                 raise _fault(place, f"must be a path in quotes, not {value!r}")
             return str(self._folder / os.path.expanduser(value))
+        if key == "compress":
+            return _compress(value, place)
         if isinstance(parameter.default, bool) and not isinstance(value, bool):
             raise _fault(place, f"must be true or false, without quotes, not {value!r}")
         return value.lower() if key == "frame_padding" and isinstance(value, str) else _whole(value)
@@ -165,6 +167,15 @@ class _Reader:
                 raise _fault(place, f"has a second name, {table['name']!r}; remove one")
             tables.append(self._choose(_TABLES, {"type": "table", "name": name} | table, place))
         return tables
+
+
+def _compress(given: Any, place: Place) -> Any:
+    is_quoted_flag = isinstance(given, str) and given.lower() in ("true", "false")
+    if is_quoted_flag or not isinstance(given, bool | str | list):
+        raise _fault(
+            place, f"must be true or false, without quotes, or a list of fields, not {given!r}"
+        )
+    return given
 
 
 def _nest(given: Any, place: Place) -> Nest:

@@ -23,7 +23,8 @@ _WIDE = 110
 _NUMBERS = " {:>6} {:>8} {:>8} {:>6} {:>8}"
 _NUMBERS_WIDTH = 59  # all of a row but its name and its state
 _LEAST_STATE_WIDTH = 20
-_TITLE_WIDTH = 10
+_TITLE_WIDTH = 11
+_EDGE_WIDTH = 9
 _VALUE_WIDTH = 16
 _STATE_LINES = 2
 _LEAST_BINS, _MOST_BINS = 3, 20
@@ -44,7 +45,7 @@ def screen(watches: list[Watch], chosen: int, width: int, height: int) -> Group:
     rule = Rule(title + Text(place, "not bold dim"), align="left", style="dim")
     parts += ["", Constrain(rule, width)]
     # Left for the two graphs and the histograms' bins, after all lines of fixed height.
-    room = height - shown - 7 - _STATE_LINES
+    room = height - shown - 7 - _STATE_LINES - len(status.additions(watch.facts))
     graph_height = min(_TALLEST_GRAPH, max(1, room // 5))
     parts.append(_activity(watch, width, graph_height))
     bins = min(_MOST_BINS, room - 2 * graph_height)
@@ -121,6 +122,8 @@ def _activity(watch: Watch, width: int, graph_height: int) -> Table:
     if limited:
         ratios.append(f"target {limiter.samples_per_insert:g}")
     rows.add_row("Ratio", ", ".join(ratios))
+    for title, line in status.additions(facts).items():
+        rows.add_row(title, label(line))
     states = [*(status.hindrances(facts) or ["ready; nobody waits"]), ""][:_STATE_LINES]
     rows.add_row("State", Text("\n".join(states), status.colour_of(facts)))
     return rows
@@ -141,9 +144,11 @@ def _histograms(histograms: dict[str, Facts], width: int) -> Table:
             share = (
                 f"{count / sum(counts):.0%}" if 200 * count > sum(counts) else "<1%" * bool(count)
             )
-            length = bar(count / max(counts), max(1, half - _TITLE_WIDTH - 5))
+            length = bar(count / max(counts), max(1, half - _EDGE_WIDTH - 6))
             lines.append(
-                Text.assemble(f"{write(edge):>9} ", (length, colour), (f" {share}", "dim"))
+                Text.assemble(
+                    f"{write(edge):>{_EDGE_WIDTH}} ", (length, colour), (f" {share}", "dim")
+                )
             )
         sides.append(Group(*lines))
     grid = Table.grid(Column(width=half + 2, no_wrap=True), Column(width=half, no_wrap=True))

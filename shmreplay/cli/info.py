@@ -16,6 +16,7 @@ from shmreplay.coordinator.registry import Record
 from shmreplay.data.attachment import Attachment
 
 _LONGEST_COMMAND = 56
+_SHOWN_ONLY_IF_SET = ("tails", "keep_rewards")
 
 
 def run(target: str, saved_table: str | None, as_json: bool) -> None:
@@ -67,7 +68,8 @@ def _describe(facts: Facts) -> Table:
         rows.add_row("Saved", label(f"{facts['saved_at']}; {text.size(facts['bytes'])}{ended}"))
     share = status.percent_full(facts)
     rows.add_row("Items", f"{facts['size']:,} of {facts['max_size']:,} ({share}%)")
-    rows.add_row("Counters", ", ".join(f"{facts[name]:,} {name}" for name in status.COUNTERS))
+    counters = [*status.COUNTERS, *["expired"] * bool(facts["expired"])]
+    rows.add_row("Counters", ", ".join(f"{facts[name]:,} {name}" for name in counters))
     limit = facts["max_times_sampled"]
     uses = f"; an item goes after {text.counted(limit, 'sample')}" if limit else ""
     rows.add_row("Sampler", _choice(facts["sampler"]) + uses)
@@ -76,15 +78,19 @@ def _describe(facts: Facts) -> Table:
     if facts["items"]:
         rows.add_row("Sequences", _choice(facts["items"]))
     rows.add_row("Step" if facts["items"] else "Signature", _signature(facts["signature"]))
+    for title, line in status.additions(facts).items():
+        rows.add_row(title, label(line))
     if live:
-        rows.add_row("Memory", _memory(facts["bytes"], facts["memory"]))
+        rows.add_row("Memory", _memory(facts))
         rows.add_row("Processes", _processes(facts))
     return rows
 
 
 def _choice(choice: Facts) -> Text:
     arguments = ", ".join(
-        f"{name} {value}" for name, value in choice.items() if name != "type" and value is not None
+        f"{name} {value}"
+        for name, value in choice.items()
+        if name != "type" and value is not None and (value or name not in _SHOWN_ONLY_IF_SET)
     )
     return label(f"{choice['type']} ({arguments})" if arguments else choice["type"])
 
@@ -116,13 +122,15 @@ def _signature(leaves: list[Facts] | str | None) -> Table | str:
     return rows
 
 
-def _memory(total: int, memory: Facts) -> Group:
+def _memory(facts: Facts) -> Group:
+    total, memory = facts["bytes"], facts["memory"]
     parts = [f"index {text.size(memory['index_bytes'])}"]
     if memory["bytes_per_row"]:
         each = text.size(memory["bytes_per_row"])
         parts.append(f"rows {text.size(memory['rows_bytes'])} ({each} each)")
     if memory["arena_bytes"]:
-        parts.append(f"variable-size data {text.size(memory['arena_bytes'])}")
+        kind = "compressed and variable-size" if facts["compress"] else "variable-size"
+        parts.append(f"{kind} data {text.size(memory['arena_bytes'])}")
     place = f"files in {memory['directory']}" if memory["directory"] else "shared memory"
     return Group(
         f"{text.size(total)}: {', '.join(parts)}",

@@ -52,6 +52,7 @@ class LiveItems:
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
         self._core = attachment.core
+        self.config = attachment.config
 
     def keys(self, newest: int | None = None) -> Array:
         """Lists all keys, or only so many of the newest, oldest first."""
@@ -90,6 +91,7 @@ class SavedItems:
 
     def __init__(self, table: SavedTable) -> None:
         self.table = table
+        self.config = table.config
         self._fields = table.fields
 
     def keys(self, newest: int | None = None) -> Array:

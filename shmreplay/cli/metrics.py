@@ -10,6 +10,7 @@ from shmreplay.cli import status, targets, text
 from shmreplay.cli.status import Facts
 
 # The name, the table's fact that it reports, and its help. Those that end in _total are counters.
+# A table whose fact is None has no such series.
 _METRICS = (
     ("items", "size", "Items in the table."),
     ("max_items", "max_size", "The table's max_size."),
@@ -18,6 +19,11 @@ _METRICS = (
     ("consumed_total", "consumed", "Items removed on reaching max_times_sampled."),
     ("evicted_total", "evicted", "Items removed to make room."),
     ("deleted_total", "deleted", "Items deleted by key."),
+    ("expired_total", "expired", "Items removed, or never stored, for being below min_version."),
+    ("min_version", "min_version", "The floor that expire() has set."),
+    ("claimed_items", "claimed", "Items that are claimed now."),
+    ("abandoned_total", "abandoned", "Claimed items that were put back."),
+    ("compression_ratio", "compression_ratio", "Compressed leaves' size over what they take."),
     ("memory_bytes", "bytes", "Bytes allocated to the table."),
     ("processes", "processes", "Processes that use the table."),
     ("waiting_inserts", "waiting_inserts", "Inserts that wait for the rate limiter."),
@@ -44,8 +50,16 @@ def run(target: str | None, as_json: bool) -> None:
         facts["waiting_samples"] = calls.count("sample")
         facts["processes"] = len(status.of_clients(server, attachment))
         facts["lock_holder_stopped"] = facts["stopped_lock_holder"] is not None
-        values = {f"shmreplay_{name}": int(facts[fact]) for name, fact, _ in _METRICS}
-        tables.append({"server": server.name, "table": facts["table"], "metrics": values})
+        values = {
+            f"shmreplay_{name}": int(facts[fact]) if isinstance(facts[fact], bool) else facts[fact]
+            for name, fact, _ in _METRICS
+            if facts[fact] is not None
+        }
+        tables.append(
+            {"server": server.name, "table": facts["table"], "metrics": values}
+            | status.of_leaf_options(attachment.config)
+            | {"claim_holders": facts["claim_holders"]}
+        )
     if as_json:
         text.print_json({"tables": tables})
     else:
@@ -56,11 +70,37 @@ def run(target: str | None, as_json: bool) -> None:
 def _lines(tables: list[Facts]) -> Iterator[str]:
     for short_name, _, meaning in _METRICS:
         name = f"shmreplay_{short_name}"
-        yield f"# HELP {name} {meaning}"
-        yield f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"
+        yield from _heading(name, meaning)
         for table in tables:
-            labels = f'server="{_escaped(table["server"])}",table="{_escaped(table["table"])}"'
-            yield f"{name}{{{labels}}} {table['metrics'][name]}"
+            if name in table["metrics"]:
+                yield _series(name, table, table["metrics"][name])
+
+    name = "shmreplay_process_claimed_items"
+    yield from _heading(name, "Items that a process has claimed.")
+    for table in tables:
+        for holder in table["claim_holders"]:
+            yield _series(
+                name, table, holder["claimed"], pid=str(holder["pid"]), process=holder["name"]
+            )
+
+    name = "shmreplay_fields_info"
+    yield from _heading(name, "1, with the table's compress, mutable and version as labels.")
+    for table in tables:
+        compress = "true" if table["compress"] is True else ",".join(table["compress"] or [])
+        mutable, version = ",".join(table["mutable"]), table["version"]
+        if compress or mutable or version is not None:
+            yield _series(name, table, 1, compress=compress, mutable=mutable, version=version or "")
+
+
+def _heading(name: str, meaning: str) -> Iterator[str]:
+    yield f"# HELP {name} {meaning}"
+    yield f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"
+
+
+def _series(name: str, table: Facts, value: float, **more_labels: str) -> str:
+    labels = {"server": table["server"], "table": table["table"]} | more_labels
+    pairs = ",".join(f'{label}="{_escaped(words)}"' for label, words in labels.items())
+    return f"{name}{{{pairs}}} {value}"
 
 
 def _escaped(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,13 @@ class Leaf(NamedTuple):
 
 
 def run(
-    target: str, saved_table: str | None, count: int, highest: bool, keys: list[int], as_json: bool
+    target: str,
+    saved_table: str | None,
+    count: int,
+    highest: bool,
+    keys: list[int],
+    png: Path | None,
+    as_json: bool,
 ) -> None:
     if keys and highest:
         raise ValueError("--key and --highest each choose the items; give one of them")
@@ -45,9 +52,17 @@ def run(
             display.show(*[part for item in items for part in _describe(item)])
         elif not keys:
             text.say("The items left before they could be read." if wanted else "It is empty.")
+        if png and items:
+            from shmreplay.cli import pictures  # which loads Pillow
+
+            drawn = pictures.write_png(items, source.config.items, png)
+            if not as_json:
+                text.say(f"Drew {text.counted(drawn, 'frame')} in {png}")
         missing = [str(key) for key in keys if key not in found]
         if missing:
             raise ValueError(f"no item of {target!r} has the key {', '.join(missing)}")
+        if png and not items:
+            raise ValueError(f"there is no item to draw, so {png} was not written")
 
     read_items(target, saved_table, show)
 

@@ -6,6 +6,7 @@ Nothing here takes a table's lock or enrols this process as its client.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import psutil
 
 from shmreplay.cli.targets import ready_servers
-from shmreplay.cli.text import counted
+from shmreplay.cli.text import counted, plain
 from shmreplay.common.arguments import LARGEST_COUNT
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.registry import Record
@@ -24,10 +25,13 @@ from shmreplay.data.spec import dtype_name
 from shmreplay.engine.config import LimiterConfig, SelectorConfig, TableConfig
 from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.errors import ServerStoppedError
+from shmreplay.handle.info import compression_ratio
 
 Facts = dict[str, Any]
 
 COUNTERS = ("inserted", "sampled", "consumed", "evicted", "deleted")
+OPTIONAL_COUNTERS = ("expired", "abandoned")
+"""Those that only expiry and claims move, and that a checkpoint may lack."""
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
@@ -70,20 +74,25 @@ def of_contents(config: TableConfig, counters: Mapping[str, int], finished: bool
         "max_size": config.max_size,
         "finished": finished,
         **{name: counters[name] for name in COUNTERS},
+        **{name: counters.get(name, 0) for name in OPTIONAL_COUNTERS},
+        "min_version": counters.get("min_version"),
     }
 
 
 def of_table(server: Record, attachment: Attachment) -> Facts:
     """Gives the facts that change as a table is used, and are cheap to read."""
     core = attachment.core
-    usage = core.usage()
+    usage, counters = core.usage(), core.counters()
     open_to_inserts = not core.finished() and core.can_insert(1)
     can_sample = core.can_sample(1)
     holder = core.lock_holder()
     return {
         "server": server.name,
-        **of_contents(attachment.config, core.counters(), core.finished()),
+        **of_contents(attachment.config, counters, core.finished()),
         "bytes": usage["index_bytes"] + usage["rows_bytes"] + usage["arena_bytes"],
+        "compression_ratio": compression_ratio(usage) if attachment.config.compress else None,
+        "claimed": counters["claimed"],
+        "claim_holders": _claim_holders(attachment) if counters["claimed"] else [],
         "can_insert": open_to_inserts,
         "can_sample": can_sample,
         "missing_for_sample": None if can_sample else core.missing_for_sample(1),
@@ -101,6 +110,31 @@ def of_table(server: Record, attachment: Attachment) -> Facts:
     }
 
 
+def _claim_holders(attachment: Attachment) -> list[Facts]:
+    holders = [
+        of_process(pid) | {"claimed": pins["claiming"]}
+        for pid, _, pins in attachment.core.clients()
+        if "claiming" in pins
+    ]
+    return [holder | {"name": _short_name(holder["command"])} for holder in holders]
+
+
+def _short_name(command: list[str] | None) -> str:
+    """Names a process by its script or module. Its arguments may be long, or secret."""
+    if not command:
+        return "unknown"
+    program = os.path.basename(command[0])
+    words = iter(command[1:] if program.startswith("python") else [])
+    for word in words:
+        if word in ("-c", "-"):
+            break
+        if word in ("-W", "-X"):
+            next(words, None)  # the option's value
+        elif not word.startswith("-"):
+            return os.path.basename(word)
+    return program
+
+
 def of_definition(config: TableConfig, schema: Schema | None) -> Facts:
     leaves = schema and [
         {"name": leaf_name(path), "shape": list(spec.shape), "dtype": dtype_name(spec.dtype)}
@@ -113,7 +147,12 @@ def of_definition(config: TableConfig, schema: Schema | None) -> Facts:
         "max_times_sampled": config.max_times_sampled,
         "items": config.items and _of_items(config.items),
         "signature": leaves or config.signature,
+        **of_leaf_options(config),
     }
+
+
+def of_leaf_options(config: TableConfig) -> Facts:
+    return {"compress": config.compress, "mutable": config.mutable or [], "version": config.version}
 
 
 def of_limiter(limiter: LimiterConfig) -> Facts:
@@ -167,7 +206,12 @@ def _of_selector(selector: SelectorConfig) -> Facts:
 
 def _of_items(items: ItemsConfig) -> Facts:
     arguments: dict[str, Facts] = {
-        "windows": {"length": items.length, "stride": items.stride, "pad": items.pad},
+        "windows": {
+            "length": items.length,
+            "stride": items.stride,
+            "pad": items.pad,
+            "tails": items.tails,
+        },
         "episodes": {"max_length": None if items.length == LARGEST_COUNT else items.length},
         "transitions": {
             "n_step": items.length,
@@ -175,6 +219,9 @@ def _of_items(items: ItemsConfig) -> Facts:
             "frame_stack": items.frame_stack,
             "stacked": items.stacked,
             "frame_padding": "zero" if items.zero_padding else "first",
+            "stack_axis": items.stack_axis,
+            "future": items.future,
+            "keep_rewards": items.keep_rewards,
         },
     }
     return {"type": items.kind} | arguments[items.kind]
@@ -196,6 +243,9 @@ def hindrances(table: Facts) -> list[str]:
             who = counted(len(waiters), f"{role} waits", f"{role}s wait")
             oldest_blocked = next((waiter for waiter in waiters if waiter["missing"]), waiters[0])
             found.append(f"{who}: {reason_of(oldest_blocked)}")
+    is_held_up = table["waiting"] or not (table["can_sample"] and table["can_insert"])
+    if table["claimed"] and is_held_up:
+        found.append(describe_claims(table))
     if table["finished"]:
         return [*found, "finished"]
     if not table["can_sample"] and not waiting["sample"]:
@@ -203,6 +253,37 @@ def hindrances(table: Facts) -> list[str]:
     if not table["can_insert"] and not waiting["insert"]:
         found.append("cannot insert until more is sampled")
     return found
+
+
+def describe_claims(table: Facts) -> str:
+    holders = ", ".join(
+        f"{holder['claimed']:,} by {plain(holder['name'])} "
+        f"(process {holder['pid']}{', stopped' * holder['stopped']})"
+        for holder in table["claim_holders"]
+    )
+    return f"{counted(table['claimed'], 'item')} claimed" + f": {holders}" * bool(holders)
+
+
+def additions(table: Facts) -> dict[str, str]:
+    """Describes, by title, each of compression, mutable leaves, versions and claims that is in use.
+
+    `table` has the leaf options too. That of a checkpoint has no ratio and no claims.
+    """
+    lines = {}
+    if table["compress"]:
+        fields = "large leaves" if table["compress"] is True else ", ".join(table["compress"])
+        ratio = table.get("compression_ratio")
+        lines["Compressed"] = f"{ratio:,.1f} to 1: {fields}" if ratio else fields
+    if table["mutable"]:
+        lines["Mutable"] = ", ".join(table["mutable"])
+    if table["version"] is not None:
+        floor = table["min_version"]
+        least = "no floor" if floor is None else f"from {floor} on"
+        lines["Version"] = f"{table['version']}, {least}; {table['expired']:,} expired"
+    if table.get("claimed") or table["abandoned"]:
+        held = f"{describe_claims(table)}; " if table.get("claimed") else ""
+        lines["Claims"] = f"{held}{table['abandoned']:,} abandoned"
+    return lines
 
 
 def reason_of(waiter: Facts) -> str:

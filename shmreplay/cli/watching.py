@@ -26,12 +26,16 @@ class Watch:
         self.attachment = attachment
         self.insert_rates: collections.deque[float] = collections.deque(maxlen=_HISTORY)
         self.sample_rates: collections.deque[float] = collections.deque(maxlen=_HISTORY)
-        self.facts = status.of_table(server, attachment)
+        self.facts = self._read_facts()
         self._read_at = time.monotonic()
         self._survey: tuple[Array, Array, Array] | None = None
 
+    def _read_facts(self) -> Facts:
+        options = status.of_leaf_options(self.attachment.config)
+        return status.of_table(self._server, self.attachment) | options
+
     def update(self) -> None:
-        before, self.facts = self.facts, status.of_table(self._server, self.attachment)
+        before, self.facts = self.facts, self._read_facts()
         began, self._read_at = self._read_at, time.monotonic()
         for counter, rates in (("inserted", self.insert_rates), ("sampled", self.sample_rates)):
             change = max(0, self.facts[counter] - before[counter])  # a reset turns counters back

@@ -1,0 +1,104 @@
+"""Compression, mutable leaves, versions and claims, under info, top and metrics."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cli_support import HOSTILE, HOSTILE_SHOWN, is_plain, run, run_json, running
+from support import make_table, wait_until
+
+from shmreplay import Server, Spec, Table
+from shmreplay.cli import status
+
+STEP = {"pixels": Spec((64, 64), "uint8"), HOSTILE: Spec((), "int8"), "policy": Spec((), "int64")}
+
+
+@pytest.fixture(scope="module")
+def server():
+    tables = [
+        make_table("steps", STEP, compress=["pixels"], mutable=[HOSTILE], version="policy"),
+        Table.queue("jobs", 3, signature=Spec((), "int64")),
+        make_table("plain"),
+    ]
+    with Server(tables) as started:
+        steps = started.attach("steps")
+        pixels = np.zeros((10, 64, 64), np.uint8)
+        steps.extend({"pixels": pixels, HOSTILE: np.zeros(10, np.int8), "policy": np.arange(-5, 5)})
+        steps.expire(-2)
+        yield started
+
+
+def views(table):
+    return [run("info", table), run("top", table, "-i", 0.05)]
+
+
+def json_views(table):
+    return [run_json("info", table), *run_json("top", table, "-i", 0.05)["tables"]]
+
+
+def series(table):
+    lines = [line for line in run("metrics", table).splitlines() if not line.startswith("#")]
+    return dict(re.sub(r'server="[^"]*",table="\w*",?', "", line).rsplit(" ", 1) for line in lines)
+
+
+def test_the_views_show_the_fields_the_ratio_and_the_floor(server):
+    ratio = server.attach("steps").info.compression_ratio
+    assert ratio > 2
+    for output in views("steps"):
+        assert is_plain(output) and re.search(f"Mutable +{re.escape(HOSTILE_SHOWN)}", output)
+        assert re.search(f"Compressed +{ratio:.1f} to 1: pixels", output)
+        assert re.search("Version +policy, from -2 on; 3 expired", output)
+    expected = {"compress": ["pixels"], "mutable": [HOSTILE], "version": "policy"}
+    expected |= {"compression_ratio": ratio, "min_version": -2, "expired": 3, "size": 7}
+    for facts in json_views("steps"):
+        assert {name: facts[name] for name in expected} == expected
+    found = series("steps")
+    assert float(found["shmreplay_compression_ratio{}"]) == ratio
+    assert (found["shmreplay_min_version{}"], found["shmreplay_expired_total{}"]) == ("-2", "3")
+    [fields] = [name for name in found if "fields_info" in name]
+    assert fields.isprintable()
+    assert re.search(r'{compress="pixels",mutable="\[bold.*",version="policy"}', fields)
+
+
+def test_a_table_without_them_shows_none(server):
+    for output in views("plain"):
+        assert not re.search("Compressed|Mutable|Version|Claims|expired", output)
+    facts = run_json("info", "plain")
+    assert facts["compression_ratio"] is facts["min_version"] is facts["version"] is None
+    assert not re.search("ratio|version|fields_info|process_claimed", " ".join(series("plain")))
+
+
+def test_the_holder_of_a_claim_is_named_until_it_dies(server, tmp_path):
+    jobs = server.attach("jobs")
+    jobs.extend(np.arange(3))
+    script = tmp_path / "grader\x1b.py"
+    script.write_text("import shmreplay, sys\nc = shmreplay.attach(sys.argv[1]).claim(2)\ninput()")
+    command = [sys.executable, "-u", script, f"{server.name}/jobs", "--token=secret"]
+    with running(command, stdin=subprocess.PIPE) as holder:
+        wait_until(lambda: jobs.info.current_claimed == 2)
+        for output in [*views("jobs"), run("ls")]:
+            assert f"2 items claimed: 2 by grader\\x1b.py (process {holder.pid})" in output
+        for facts in json_views("jobs"):
+            [found] = facts["claim_holders"]
+            assert (facts["claimed"], found["pid"], found["claimed"]) == (2, holder.pid, 2)
+        name = f'shmreplay_process_claimed_items{{pid="{holder.pid}",process="grader\\\\x1b.py"}}'
+        assert series("jobs")[name] == series("jobs")["shmreplay_claimed_items{}"] == "2"
+        assert "secret" not in run("metrics")
+    wait_until(lambda: jobs.info.num_abandoned == 2)
+    assert all(re.search("Claims +2 abandoned", output) for output in views("jobs"))
+    assert series("jobs")["shmreplay_abandoned_total{}"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("/usr/bin/python3.11 -X dev -m agents.grader --fast", "agents.grader"),
+        ("python -c code argument", "python"),
+        ("ray::Grader --port 1", "ray::Grader"),
+        ("", "unknown"),
+    ],
+)
+def test_a_process_has_a_short_name(command, name):
+    assert status._short_name(command.split()) == name
