@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 
 from shmreplay.common.arguments import LARGEST_COUNT, real_number, whole_number
+from shmreplay.data.fields import field_names
+from shmreplay.data.spec import MOST_AXES
 from shmreplay.engine.items_config import ItemsConfig
 
 _LONGEST_WINDOW = 1 << 20
@@ -35,9 +37,12 @@ class Windows(Items):
         stride: The steps from the start of one window to the start of the next.
         pad: Whether a last window, filled up with zeros, covers the steps that no full one does.
             A batch's data is then `Padded(steps, mask)`.
+        tails: Whether every `stride`-th step starts a window, up to the episode's last step, as
+            action chunks need. It needs `pad`.
 
     Raises:
-        ValueError: `length` or `stride` is below 1, or `length` is above 2**20.
+        ValueError: `length` or `stride` is below 1, `length` is above 2**20, or `tails` comes
+            without `pad`.
 
     Example:
         >>> from shmreplay import Server, Spec, Table, Windows
@@ -52,11 +57,15 @@ class Windows(Items):
     length: int
     stride: int = 1
     pad: bool = False
+    _: KW_ONLY
+    tails: bool = False
 
     def _config(self) -> ItemsConfig:
         length = whole_number("length", self.length, 1, _LONGEST_WINDOW)
         stride = whole_number("stride", self.stride, 1)
-        return ItemsConfig("windows", length, stride, bool(self.pad))
+        if self.tails and not self.pad:
+            raise ValueError("tails makes windows that reach past an episode's end; pass pad=True")
+        return ItemsConfig("windows", length, stride, bool(self.pad), tails=bool(self.tails))
 
 
 @dataclass(frozen=True)
@@ -92,7 +101,8 @@ class Transitions(Items):
     """Makes each item an n-step transition, and stores each observation once.
 
     The signature is a dict of "observation", "action" and, optionally, "extras". A batch has those,
-    and "reward", "bootstrap_discount" and "next_observation".
+    and "reward", "bootstrap_discount" and "next_observation". For rewards that are vectors, add
+    `"reward": Spec((n,), "float32")` to the signature.
 
     Args:
         n_step: How many steps' rewards are added up. Fewer are at an episode's end.
@@ -101,9 +111,18 @@ class Transitions(Items):
         stacked: The names of the parts of a dict observation to stack. By default, all.
         frame_padding: What stands for the frames before an episode's start: "first" repeats the
             first frame, and "zero" gives zeros.
+        stack_axis: For an environment that stacks frames itself. The signature, the writes and the
+            samples then all have the stacked shape, in which this axis holds the `frame_stack`
+            frames end to end, oldest first. Each frame is still stored once.
+        future: For hindsight, fields of the observation; "" is all of it. A batch gains
+            "future_observation", which has them at a later step of the same episode, and
+            "future_offset", the steps up to that one. Items go in when their episode ends.
+        keep_rewards: Whether to store each step's own reward beside the sums, which
+            `handle.episodes()` needs when `n_step` is above 1.
 
     Raises:
-        ValueError: An argument is out of range, or `stacked` comes without `frame_stack`.
+        ValueError: An argument is out of range, `stacked` or `stack_axis` comes without
+            `frame_stack`, or `future` with an `n_step` above 1.
 
     Example:
         >>> from shmreplay import Server, Spec, Table, Transitions
@@ -125,6 +144,9 @@ class Transitions(Items):
     _: KW_ONLY
     stacked: Collection[str | int] | str | None = None
     frame_padding: str = "first"
+    stack_axis: int | None = None
+    future: Collection[str | int] | str | None = None
+    keep_rewards: bool = False
 
     def _config(self) -> ItemsConfig:
         if not 0 <= real_number("discount", self.discount) <= 1:
@@ -139,11 +161,34 @@ class Transitions(Items):
         stacked = [self.stacked] if isinstance(self.stacked, str) else self.stacked
         if stacked is not None and not (isinstance(stacked, Collection) and len(stacked)):
             raise ValueError(f"stacked must list one or more names, or be None, not {stacked!r}")
+        n_step = whole_number("n_step", self.n_step, 1, _LONGEST_TRANSITION)
         return ItemsConfig(
             "transitions",
-            whole_number("n_step", self.n_step, 1, _LONGEST_TRANSITION),
+            n_step,
             discount=float(self.discount),
             frame_stack=frames,
             stacked=None if stacked is None else [str(name) for name in sorted(stacked, key=str)],
             zero_padding=self.frame_padding == "zero",
+            stack_axis=self._checked_stack_axis(),
+            future=self._checked_future(n_step),
+            keep_rewards=bool(self.keep_rewards),
         )
+
+    def _checked_stack_axis(self) -> int | None:
+        if self.stack_axis is None:
+            return None
+        if self.frame_stack is None:
+            raise ValueError("stack_axis needs a frame_stack, which says how many frames it holds")
+        return whole_number("stack_axis", self.stack_axis, -MOST_AXES, MOST_AXES - 1)
+
+    def _checked_future(self, n_step: int) -> list[str] | None:
+        if self.future is None:
+            return None
+        fields = field_names("future", self.future)
+        if not fields:
+            raise ValueError("future must list one or more fields of the observation, or be None")
+        if n_step != 1:
+            raise ValueError(
+                f"future needs n_step=1, not {n_step}: a sum of rewards cannot be relabelled"
+            )
+        return fields

@@ -28,9 +28,12 @@ void bind_enums(nb::module_& module) {
       .value("observation_stack", Source::observation_stack)
       .value("next_observation", Source::next_observation)
       .value("next_observation_stack", Source::next_observation_stack)
+      .value("future_observation", Source::future_observation)
+      .value("future_observation_stack", Source::future_observation_stack)
       .value("action", Source::action)
       .value("reward", Source::reward)
-      .value("bootstrap_discount", Source::bootstrap_discount);
+      .value("bootstrap_discount", Source::bootstrap_discount)
+      .value("future_offset", Source::future_offset);
   nb::enum_<Form>(module, "Form", nb::is_arithmetic())
       .value("fitting", Form::fitting)
       .value("one_step", Form::one_step)

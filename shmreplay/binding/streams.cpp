@@ -1,104 +1,35 @@
 // From what an environment returns to the events of a stream.
-#include <cmath>
-#include <deque>
-
-#include "binding/row_packer.hpp"
+#include "binding/stream_arguments.hpp"
+#include "binding/successions.hpp"
 #include "engine/stream.hpp"
 
 namespace shmreplay {
 namespace {
 
-// The elements of an array of exactly that type and those leading axes, or null.
-template <class Element>
-const Element* plain_elements(nb::handle object, int type_number, const Lead& lead) {
-  if (!PyArray_CheckExact(object.ptr())) return nullptr;
-  PyArrayObject* const array = as_array(object);
-  const bool is_plain = PyArray_TYPE(array) == type_number && PyArray_ISCARRAY_RO(array) &&
-                        PyArray_NDIM(array) == lead.rank &&
-                        static_cast<size_t>(PyArray_SIZE(array)) == lead.count();
-  return is_plain ? elements<Element>(object) : nullptr;
+// Gives each step its event, and `end` too where a flag is set. False unless the flags are plain.
+bool read_endings(nb::handle terminated, nb::handle truncated, const Lead& lead, u8 step, u8 end,
+                  u8* __restrict events) {
+  const u8* const is_terminated = plain_flags(terminated, lead);
+  const u8* const is_truncated = plain_flags(truncated, lead);
+  if (!is_terminated || !is_truncated) return false;
+  for (size_t i = 0, count = lead.count(); i < count; ++i) {
+    const u8 terminal = static_cast<u8>((is_terminated[i] != 0) * kTerminal);
+    const u8 ends = static_cast<u8>(((is_terminated[i] | is_truncated[i]) != 0) * end);
+    events[i] = step | ends | terminal;
+  }
+  return true;
 }
 
-// A bool for each environment, or null unless they are plainly that.
-const u8* plain_flags(nb::handle flags, const Lead& lead) {
-  static constexpr u8 kFalse = 0, kTrue = 1;
-  if (lead.rank == 0 && (PyBool_Check(flags.ptr()) || PyArray_IsScalar(flags.ptr(), Bool)))
-    return PyObject_IsTrue(flags.ptr()) ? &kTrue : &kFalse;
-  return plain_elements<u8>(flags, NPY_BOOL, lead);
+// Clears the events that a mask, if there is one, leaves out.
+void keep_events(const u8* mask, std::vector<u8>& events) {
+  for (size_t i = 0; mask && i < events.size(); ++i) events[i] = mask[i] ? events[i] : 0;
 }
 
-// False unless the rewards are plainly floats, each of which fits the float32 that samples have.
-bool read_rewards(nb::handle given, const Lead& lead, double* rewards) {
-  const float* const singles = plain_elements<float>(given, NPY_FLOAT32, lead);
-  if (singles) {
-    std::copy_n(singles, lead.count(), rewards);
-    return true;
-  }
-  PyObject* const object = given.ptr();
-  const double* const doubles = plain_elements<double>(given, NPY_FLOAT64, lead);
-  if (doubles) {
-    std::copy_n(doubles, lead.count(), rewards);
-  } else if (lead.rank == 0 &&
-             (PyFloat_Check(object) || PyLong_CheckExact(object) ||
-              PyArray_IsScalar(object, Float) || PyArray_IsScalar(object, Long))) {
-    rewards[0] = PyFloat_AsDouble(object);
-    if (PyErr_Occurred()) {  // too large an integer
-      PyErr_Clear();
-      return false;
-    }
-  } else {
-    return false;
-  }
-  return std::none_of(rewards, rewards + lead.count(), [](double reward) {
-    return std::isinf(static_cast<float>(reward)) && !std::isinf(reward);
-  });
+bool has_restart(const std::vector<u8>& events) {
+  u8 all = 0;
+  for (const u8 event : events) all |= event;
+  return all & kRestart;
 }
-
-// The final observations of a step, and the arrays that they point into.
-class ParsedFinals {
- public:
-  ParsedFinals(Engine& engine, const std::vector<u8>& events) : engine_(engine) {
-    for (size_t number = 0; number < events.size(); ++number) {
-      if (events[number] & kRestart) ended_.push_back(number);
-    }
-  }
-
-  // From a Payload that has a whole row for each ended environment.
-  void take_rows(nb::handle rows) {
-    const ParsedPayload& parsed = parsed_.emplace_back(engine_, nb::cast<const RowPacker&>(rows[0]),
-                                                       rows[1], Lead::parse(rows[2]), rows[3]);
-    if (parsed.get().count != ended_.size()) fail(Fault::value, "wrong number of final rows");
-    for (size_t i = 0; i < ended_.size(); ++i) finals_.push_back({parsed.get(), i});
-  }
-
-  // From what the user gave: an observation for each environment, or a batch. False if one lacks.
-  bool take_observations(const RowPacker& packer, nb::handle given, const Lead& lead) {
-    const bool is_objects =
-        PyArray_Check(given.ptr()) && PyArray_TYPE(as_array(given)) == NPY_OBJECT;
-    if (given.is_none()) return false;
-    if (lead.rank == 0 || !(is_objects || PyList_Check(given.ptr()))) {
-      const ParsedPayload& batch = parsed_.emplace_back(engine_, packer, given, lead, Py_None);
-      for (const size_t number : ended_) finals_.push_back({batch.get(), number});
-      return true;
-    }
-    if (is_objects && PyArray_NDIM(as_array(given)) != 1) return false;
-    if (nb::len(given) != lead.count()) return false;
-    for (const size_t number : ended_) {
-      const nb::object own = given[number];
-      if (own.is_none()) return false;
-      finals_.push_back({parsed_.emplace_back(engine_, packer, own, Lead{}, Py_None).get(), 0});
-    }
-    return true;
-  }
-
-  const FinalObservation* get() const { return finals_.data(); }
-
- private:
-  Engine& engine_;
-  std::vector<size_t> ended_;
-  std::deque<ParsedPayload> parsed_;  // which must not move
-  std::vector<FinalObservation> finals_;
-};
 
 class BoundStream {
  public:
@@ -116,90 +47,141 @@ class BoundStream {
     final_packer_ = final_packer;
   }
 
-  nb::object append(const RowPacker& packer, nb::handle values, nb::handle lead, nb::handle blobs,
-                    nb::handle where, nb::handle priority, nb::handle timeout) {
+  void set_sums_rewards(bool sums) { sums_rewards_ = sums; }
+
+  void expect_stacks(const RowPacker& row_packer, const std::vector<u64>& stretches) {
+    row_packer.check_fits_rows(engine_->header.rows);
+    Values no_rows(row_packer, Lead::of(0));
+    no_rows.allocate();
+    stream_.expect_stacks({no_rows.columns().begin(), no_rows.columns().end()}, stretches);
+    takes_stacks_ = true;
+  }
+
+  nb::object append(const RowPacker& packer, nb::handle values, nb::handle blobs, nb::handle where,
+                    nb::handle priority, nb::handle timeout) {
     require_transitions(false);
-    const ParsedPayload payload(*engine_, packer, values, Lead::parse(lead), blobs);
+    const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
+    return write(events_where(where, kStep), {payload.get()}, priority, timeout);
+  }
+
+  nb::object extend_steps(nb::handle steps, nb::handle ends, nb::handle priority,
+                          nb::handle timeout) {
+    require_transitions(false);
+    const ParsedSteps payload(row_shape(), steps);
     const size_t count = payload.get().count;
-    if (count % lead_.count()) fail(Fault::value, "steps must cover every environment");
-    return write(events_where(where, kStep, count), payload.get(), priority, timeout);
+    const u8* const is_end = optional_flags(ends, grid_of(count));
+    std::vector<u8> events(count, kStep);
+    for (size_t i = 0; is_end && i < count; ++i) events[i] = is_end[i] ? kStep | kEnd : kStep;
+    return write(events, {payload.get()}, priority, timeout);
+  }
+
+  nb::object extend_transitions(nb::handle steps, nb::handle firsts, nb::handle rewards,
+                                nb::handle begins, nb::handle terminated, nb::handle truncated,
+                                nb::handle where, nb::handle priority, nb::handle timeout) {
+    require_transitions(true);
+    const ParsedSteps payload(row_shape(), steps), first_payload(row_shape(), firsts);
+    const size_t count = payload.get().count;
+    const Lead grid = grid_of(count);
+    StreamWrite rows{payload.get()};
+    rows.firsts = first_payload.get();
+    if (sums_rewards_) rows.rewards = plain_elements<float>(rewards, NPY_FLOAT32, grid);
+    const u8* const is_begin = optional_flags(begins, grid);
+    std::vector<u8> events(count);
+    const bool fits = (rows.rewards || !sums_rewards_) && is_begin && steps[0].is(firsts[0]) &&
+                      rows.firsts.count == count && !rows.firsts.blobs == !rows.steps.blobs &&
+                      read_endings(terminated, truncated, grid, kStep, kEnd, events.data());
+    if (!fits) fail(Fault::value, "the arrays are not those of one write");
+    for (size_t i = 0; i < count; ++i) events[i] |= is_begin[i] ? kBegin : 0;
+    keep_events(optional_flags(where, grid), events);
+    return write(events, rows, priority, timeout);
   }
 
   nb::object end(nb::handle where, nb::handle priority, nb::handle timeout) {
-    return write(events_where(where, kEnd, lead_.count()), {}, priority, timeout);
+    return write(events_where(where, kEnd), {}, priority, timeout);
   }
 
   nb::object start(const RowPacker& packer, nb::handle values, nb::handle blobs, nb::handle where,
                    nb::handle timeout) {
     require_transitions(true);
-    const ParsedPayload payload(*engine_, packer, values, lead_, blobs);
-    return write(events_where(where, kStart, lead_.count()), payload.get(), Py_None, timeout);
+    const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
+    return write(events_where(where, kStart), {payload.get()}, Py_None, timeout);
   }
 
   // None, having stored nothing, if an argument needs Python's conversion or its explanation.
   nb::object step(const RowPacker& packer, nb::handle values, nb::handle blobs, nb::handle reward,
                   nb::handle terminated, nb::handle truncated, nb::handle final_observation,
-                  nb::handle final_rows, nb::handle priority, nb::handle timeout) {
+                  nb::handle final_rows, nb::handle where, nb::handle priority,
+                  nb::handle timeout) {
     require_transitions(true);
-    const ParsedPayload payload(*engine_, packer, values, lead_, blobs);
-    const std::unique_ptr<double[]> rewards(new double[lead_.count()]);
+    const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
+    const std::unique_ptr<float[]> rewards(sums_rewards_ ? new float[lead_.count()] : nullptr);
+    if (rewards && !read_rewards(reward, lead_, rewards.get())) return nb::none();
     std::vector<u8> events(lead_.count());
-    u8 all_events;
-    if (!read_rewards(reward, lead_, rewards.get())) return nb::none();
-    if (!read_endings(terminated, truncated, events.data(), all_events)) return nb::none();
-    if (!(all_events & kRestart))
-      return write(events, payload.get(), priority, timeout, rewards.get());
+    if (!read_endings(terminated, truncated, lead_, step_event_, end_event_, events.data()))
+      return nb::none();
+    keep_events(optional_flags(where, lead_), events);
+    StreamWrite steps{payload.get()};
+    steps.rewards = rewards.get();
+    if (!(end_event_ & kRestart) || !has_restart(events))
+      return write(events, steps, priority, timeout);
 
-    ParsedFinals finals(*engine_, events);
+    ParsedFinals finals(row_shape(), events);
     if (!final_rows.is_none()) {
       finals.take_rows(final_rows);
     } else if (!final_packer_ ||
                !finals.take_observations(*final_packer_, final_observation, lead_)) {
       return nb::none();
     }
-    return write(events, payload.get(), priority, timeout, rewards.get(), finals.get());
+    steps.finals = finals.get();
+    return write(events, steps, priority, timeout);
   }
 
+  nb::object latest_rows() {
+    require_transitions(true);
+    nb::object rows = new_array<u32>(lead_.count(), engine_->memory.config.items.frame_stack);
+    engine_->enter();
+    stream_.list_latest_rows(elements<u32>(rows));
+    return rows;
+  }
+
+  nb::object keys_by_environment() { return to_array(stream_.keys_by_environment()); }
+  bool limiter_can_wait() const { return !engine_->index.limiter.never_holds_up_inserts(); }
+  u64 stack_breaks() const { return stream_.stack_breaks(); }
   void close() { stream_.close(); }
 
  private:
+  // What a write's leaves must fit. Stacks are larger than a row, and the stream checks those.
+  const RowShape* row_shape() const { return takes_stacks_ ? nullptr : &engine_->header.rows; }
+
   void require_transitions(bool wanted) const {
     if ((engine_->memory.config.items.kind == ItemKind::transitions) != wanted)
       fail(Fault::value, "the stream has items of another kind");
   }
 
-  std::vector<u8> events_where(nb::handle where, u8 event, size_t count) const {
-    std::vector<u8> events(count, event);
-    if (where.is_none()) return events;
-    const u8* const meant = plain_flags(where, lead_);
-    if (!meant || count != lead_.count()) fail(Fault::value, "`where` must be a mask");
-    for (size_t i = 0; i < count; ++i) events[i] = meant[i] ? event : 0;
+  // The leading axes of that many steps: time, and then the stream's own.
+  Lead grid_of(size_t steps) const {
+    if (steps % lead_.count()) fail(Fault::value, "steps must cover every environment");
+    return {lead_.rank + 1, {static_cast<npy_intp>(steps / lead_.count()), lead_.sizes[0]}};
+  }
+
+  std::vector<u8> events_where(nb::handle where, u8 event) const {
+    std::vector<u8> events(lead_.count(), event);
+    keep_events(optional_flags(where, lead_), events);
     return events;
   }
 
-  bool read_endings(nb::handle terminated, nb::handle truncated, u8* __restrict events,
-                    u8& all_events) const {
-    const u8* const is_terminated = plain_flags(terminated, lead_);
-    const u8* const is_truncated = plain_flags(truncated, lead_);
-    if (!is_terminated || !is_truncated) return false;
-    const u8 step = step_event_, end = end_event_;
-    u8 all = 0;
-    for (size_t i = 0, count = lead_.count(); i < count; ++i) {
-      const u8 terminal = static_cast<u8>((is_terminated[i] != 0) * kTerminal);
-      const u8 ends = static_cast<u8>(((is_terminated[i] | is_truncated[i]) != 0) * end);
-      events[i] = step | ends | terminal;
-      all |= ends;
-    }
-    all_events = all;
-    return true;
-  }
-
-  nb::object write(const std::vector<u8>& events, const Payload& payload, nb::handle priority,
-                   nb::handle timeout, const double* rewards = nullptr,
-                   const FinalObservation* finals = nullptr) {
+  // Completes the write with its events and priorities, and carries it out.
+  nb::object write(const std::vector<u8>& events, StreamWrite steps, nb::handle priority,
+                   nb::handle timeout) {
     const ParsedPriorities priorities(priority, lead_.count());
-    const StreamWrite steps{
-        events.data(), events.size() / lead_.count(), payload, priorities.get(), rewards, finals};
+    steps.events = events.data();
+    steps.moments = events.size() / lead_.count();
+    steps.priorities = priorities.get();
+    std::unique_ptr<CompressingBlobs> compressing;  // which needs the GIL to begin and to end
+    if (engine_->memory.config.compresses()) {
+      compressing.reset(new CompressingBlobs(*engine_, engine_->header.rows, {}, {}));
+      steps.compressing = compressing.get();
+    }
     Random& numbers = random_.get();
     std::vector<i64> keys;
     const auto write_steps = [&](Caller& caller) {
@@ -215,6 +197,8 @@ class BoundStream {
   Stream stream_;
   u8 step_event_ = kStep, end_event_ = kEnd;
   const RowPacker* final_packer_ = nullptr;
+  bool sums_rewards_ = true;
+  bool takes_stacks_ = false;
 };
 
 void make_stream(BoundStream* self, SharedEngine engine, HandleRandom& random, nb::handle lead) {
@@ -233,15 +217,28 @@ void bind_streams(nb::module_& module) {
       .def("__init__", make_stream, "engine"_a, "random"_a, "lead"_a, nb::keep_alive<1, 3>())
       .def("set_autoreset", &BoundStream::set_autoreset, "next_step"_a, "same_step"_a,
            "final_packer"_a.none(), nb::keep_alive<1, 4>())
-      .def("append", &BoundStream::append, "packer"_a, "values"_a.none(), "lead"_a,
-           "blobs"_a.none(), "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
+      .def("set_sums_rewards", &BoundStream::set_sums_rewards, "sums"_a)
+      .def("expect_stacks", &BoundStream::expect_stacks, "row_packer"_a, "stretches"_a)
+      .def("append", &BoundStream::append, "packer"_a, "values"_a.none(), "blobs"_a.none(),
+           "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
+      .def("extend_steps", &BoundStream::extend_steps, "steps"_a, "ends"_a.none(),
+           "priority"_a.none(), "timeout"_a.none())
+      .def("extend_transitions", &BoundStream::extend_transitions, "steps"_a, "firsts"_a,
+           "rewards"_a, "begins"_a, "terminated"_a, "truncated"_a, "where"_a.none(),
+           "priority"_a.none(), "timeout"_a.none())
       .def("end", &BoundStream::end, "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
       .def("start", &BoundStream::start, "packer"_a, "values"_a, "blobs"_a.none(), "where"_a.none(),
            "timeout"_a.none())
       .def("step", &BoundStream::step, "packer"_a, "values"_a, "blobs"_a.none(), "reward"_a.none(),
            "terminated"_a.none(), "truncated"_a.none(), "final_observation"_a.none(),
-           "final_rows"_a.none(), "priority"_a.none(), "timeout"_a.none())
+           "final_rows"_a.none(), "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
+      .def("latest_rows", &BoundStream::latest_rows)
+      .def("keys_by_environment", &BoundStream::keys_by_environment)
+      .def("limiter_can_wait", &BoundStream::limiter_can_wait)
+      .def("stack_breaks", &BoundStream::stack_breaks)
       .def("close", &BoundStream::close);
+  module.def("find_begins", find_begins, "leaves"_a, "ends"_a, "where"_a.none(), "under_way"_a,
+             "begins"_a);
 }
 
 }  // namespace shmreplay

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import abc
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmreplay import _core
 from shmreplay.data import described
-from shmreplay.data.fields import select_leaves
-from shmreplay.data.nests import Nest
+from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.row_format import NO_LEAVES, Payload, RowFormat, place_of, split_rows
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
+from shmreplay.data.transition_layout import TransitionLayout
+from shmreplay.data.transition_steps import LaterSteps, read_observations
 from shmreplay.data.values import Array, Lead
 from shmreplay.engine.config import PLAIN_LEAVES, LeafOptions
 from shmreplay.engine.items_config import ItemsConfig
@@ -24,9 +25,23 @@ from shmreplay.replay_sample import Padded, ReplaySample, SampleInfo
 Source = _core.Source
 
 
-class Format(abc.ABC):
-    """`row` is what one row holds, and `output` what one sampled item looks like."""
+class Origin(NamedTuple):
+    """Where a leaf of a batch comes from."""
 
+    source: Source
+    leaf: int | None = None
+    """Of the row, if it comes from rows."""
+    stretches: int = 1
+    """In how many stretches of memory each frame lies, if it is a stack."""
+
+
+class Format(abc.ABC):
+    """`schema` is what was declared, `row` what one row holds, and `output` a sampled item.
+
+    Only in a `Transitions` table can the schema of a row differ from the declared one.
+    """
+
+    schema: Schema
     row: RowFormat
     output: Schema
     direct: _core.RowPacker | None = None
@@ -58,14 +73,14 @@ class Format(abc.ABC):
             for row, info in enumerate(infos)
         ]
 
-    def _read_batches_natively(self, origins: list[tuple[Source, int | None]]) -> None:
-        """Sets `batch_packer`, given each output leaf's source and the row's leaf that it is."""
+    def _read_batches_natively(self, origins: list[Origin]) -> None:
+        """Sets `batch_packer`, given the origin of each leaf of `output`."""
         if self.row.variable:
             return
         output = self.output
         places = [
-            place_of(spec, 0 if leaf is None else self.row.offsets[leaf], source)
-            for spec, (source, leaf) in zip(output.specs, origins, strict=True)
+            (*place_of(spec, 0 if leaf is None else self.row.offsets[leaf], source), stretches)
+            for spec, (source, leaf, stretches) in zip(output.specs, origins, strict=True)
         ]
         self.batch_packer = _core.RowPacker(output.numbers, places, output.flatten, output.coerce)
 
@@ -79,7 +94,7 @@ class PlainFormat(Format):
 
     def __init__(self, schema: Schema, options: LeafOptions) -> None:
         self.row = RowFormat(schema, options)
-        self.output = schema
+        self.schema = self.output = schema
         if self.row.fixed and not self.row.variable:
             self.batch_packer = self.row.packer
             self.direct = None if self.row.packed else self.row.packer
@@ -121,6 +136,7 @@ class DescribedFormat(Format):
     """With no signature, an item is a blob that describes itself, and a batch is a list."""
 
     row = NO_LEAVES
+    schema = NO_LEAVES.schema
     output = Schema(Spec((), object))
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
@@ -145,13 +161,12 @@ class DescribedFormat(Format):
 class WindowFormat(Format):
     def __init__(self, schema: Schema, items: ItemsConfig, options: LeafOptions) -> None:
         self.row = RowFormat(schema, options)
+        self.schema = schema
         self._items = items
         steps = _with_axis(schema, items.length)
         self.output = Schema(Padded(steps, Spec((items.length,), bool)) if items.pad else steps)
-        origins: list[tuple[Source, int | None]] = [
-            (Source.window, leaf) for leaf in self.row.leaves
-        ]
-        self._read_batches_natively([*origins, (Source.mask, None)] if items.pad else origins)
+        origins = [Origin(Source.window, leaf) for leaf in self.row.leaves]
+        self._read_batches_natively([*origins, Origin(Source.mask)] if items.pad else origins)
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
@@ -167,6 +182,7 @@ class WindowFormat(Format):
 class EpisodeFormat(Format):
     def __init__(self, schema: Schema, options: LeafOptions) -> None:
         self.row = RowFormat(schema, options)
+        self.schema = schema
         self.output = Schema(_with_axis(schema, None))
 
     def gather(
@@ -182,73 +198,96 @@ class EpisodeFormat(Format):
 
 
 class TransitionFormat(Format):
-    """A row holds an observation, with the action and the extras of the step that led to it."""
+    """An item is a run of rows, which `transition_layout` describes."""
 
     def __init__(self, schema: Schema, items: ItemsConfig, options: LeafOptions) -> None:
-        step = schema.signature
-        if not isinstance(step, dict) or set(step) - {"extras"} != {"observation", "action"}:
-            raise ValueError(
-                "the signature of a Transitions table is a dict of 'observation', 'action' and, "
-                "optionally, 'extras'"
+        self.schema = schema
+        self.layout = layout = TransitionLayout(schema, items, options)
+        self.row = layout.row
+        self.output = Schema(self._sampled_item())
+        self._places = {path: place for place, path in enumerate(self.output.paths)}
+        paths = layout.written.schema.paths
+        self._sums_rows = items.length > 1 and not layout.runs_have_rewards
+        reads_reward = items.length == 1 and not layout.runs_have_rewards
+        acted = ("action", "extras", "reward") if reads_reward else ("action", "extras")
+        # The leaves of the action's row are read together, so that an update is seen whole.
+        self._acted = tuple(leaf for leaf, path in enumerate(paths) if path[0] in acted)
+        self._acted_places = [self._places[paths[leaf]] for leaf in self._acted]
+        self._observed = {
+            name: (leaves, [self._places[(name, *paths[leaf][1:])] for leaf in leaves])
+            for name, leaves in (
+                ("observation", layout.observed),
+                ("next_observation", layout.observed),
+                ("future_observation", layout.future),
             )
-        self.row = RowFormat(schema, options)
-        observed = [leaf for leaf in self.row.leaves if schema.paths[leaf][0] == "observation"]
-        stacked = _stacked_leaves(schema, observed, items)
-        single = [leaf for leaf in observed if leaf not in stacked]
-        acted = [leaf for leaf in self.row.leaves if schema.paths[leaf][0] != "observation"]
-        specs = [
-            Spec((items.frame_stack, *spec.shape), spec.dtype) if leaf in stacked else spec
-            for leaf, spec in enumerate(schema.specs)
-        ]
-        step = schema.unflatten(specs)
-        scalar = Spec((), "float32")
-        self.output = Schema(
-            {"observation": step["observation"], "action": step["action"]}
-            | {"reward": scalar, "bootstrap_discount": scalar}
-            | {"next_observation": step["observation"]}
-            | step
-        )
-        places = {path: place for place, path in enumerate(self.output.paths)}
-        self._scalar_places = (places["reward",], places["bootstrap_discount",])
-
-        def part(leaves: list[int], field: str | None) -> tuple[tuple[int, ...], list[int]]:
-            paths = [schema.paths[leaf] for leaf in leaves]
-            return tuple(leaves), [places[(field or path[0], *path[1:])] for path in paths]
-
-        # For each list of rows in gather(): the leaves to copy, and their places in the output.
-        self._parts = {
-            Source.observation_stack: part(sorted(stacked), "observation"),
-            Source.observation: part(single, "observation"),
-            Source.next_observation_stack: part(sorted(stacked), "next_observation"),
-            Source.next_observation: part(single, "next_observation"),
-            Source.action: part(acted, None),
         }
-        origins: dict[int, tuple[Source, int | None]] = {
-            places["reward",]: (Source.reward, None),
-            places["bootstrap_discount",]: (Source.bootstrap_discount, None),
+        # The core reads no value of a row to find other rows, or to add it up.
+        if not self._sums_rows and not (items.future is not None and items.stack_axis is not None):
+            self._read_batches_natively(self._origins())
+
+    def _sampled_item(self) -> Nest:
+        layout, written = self.layout, self.layout.written
+        specs = [layout.sampled_spec(leaf) for leaf in written.leaves]
+        step = written.schema.unflatten(specs)
+        item = {"observation": step["observation"], "action": step["action"]}
+        item |= {"reward": layout.reward, "bootstrap_discount": Spec((), "float32")}
+        item |= {"next_observation": step["observation"]} | step
+        if layout.items.future is not None:
+            future = set(layout.future)
+            chosen = [spec if leaf in future else None for leaf, spec in enumerate(specs)]
+            goal = _only_specs(written.schema.unflatten(chosen)["observation"])
+            item |= {"future_observation": goal, "future_offset": Spec((), "int32")}
+        return item
+
+    def _origins(self) -> list[Origin]:
+        origins = {
+            self._places[name,]: Origin(Source[name])
+            for name in ("reward", "bootstrap_discount", "future_offset")
+            if (name,) in self._places
         }
-        for source, (leaves, own_places) in self._parts.items():
-            for leaf, place in zip(leaves, own_places, strict=True):
-                origins[place] = (source, leaf)
-        self._read_batches_natively([origins[place] for place in range(len(origins))])
+        for leaf, place in zip(self._acted, self._acted_places, strict=True):
+            origins[place] = Origin(Source.action, leaf)
+        for name, (leaves, places) in self._observed.items():
+            for leaf, place in zip(leaves, places, strict=True):
+                source = Source[f"{name}_stack" if leaf in self.layout.stacked else name]
+                origins[place] = Origin(source, leaf, self.layout.stretches(leaf))
+        return [origins[place] for place in range(len(origins))]
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
-        now, later, actions, *scalars = pinned.transition_rows()
-        result: list[Any] = [None] * len(self.output.specs)
-        row_lists = (now, now[:, -1], later, later[:, -1], actions)
-        for rows, (leaves, places) in zip(row_lists, self._parts.values(), strict=True):
-            if leaves:
-                targets = out and [out[place] for place in places]
-                found = self.row.gather(table, rows, leaves, targets, unpickle=unpickle)
-                for place, values in zip(places, found, strict=True):
-                    result[place] = values
-        for place, values in zip(self._scalar_places, scalars, strict=True):
-            result[place] = values
+        layout = self.layout
+        now, later, actions, rewards, discounts = pinned.transition_rows()
+        stacks = {"observation": now, "next_observation": later}
+        computed = {"bootstrap_discount": np.abs(discounts)}  # a run may keep -0.0
+        if layout.runs_have_rewards:
+            computed["reward"] = rewards
+        if self._sums_rows:
+            computed["reward"] = LaterSteps(layout, self.row, table, pinned).sum_rewards()
+        if layout.items.future is not None:
+            steps = LaterSteps(layout, self.row, table, pinned)
+            offsets = steps.draw_offsets()
+            stacks["next_observation"] = steps.stack_rows(np.ones_like(offsets))
+            stacks["future_observation"] = steps.stack_rows(offsets)
+            computed["future_offset"] = offsets.astype(np.int32)
+
+        found: dict[int, Any] = {}
+        for name, rows in stacks.items():
+            leaves, places = self._observed[name]
+            targets = out and [out[place] for place in places]
+            values = read_observations(
+                layout, self.row, table, rows, leaves, targets, unpickle=unpickle
+            )
+            found.update(zip(places, values, strict=True))
+        targets = out and [out[place] for place in self._acted_places]
+        values = self.row.gather(table, actions, self._acted, targets, unpickle=unpickle)
+        found.update(zip(self._acted_places, values, strict=True))
+        for name, array in computed.items():
+            place = self._places[name,]
+            found[place] = array
             if out:
-                out[place][...] = values
-        return result
+                out[place][...] = array
+        return [found[place] for place in range(len(found))]
 
 
 def make_format(
@@ -269,10 +308,17 @@ def _with_axis(schema: Schema, size: int | None) -> Nest:
     return schema.unflatten([Spec((size, *spec.shape), spec.dtype) for spec in schema.specs])
 
 
-def _stacked_leaves(schema: Schema, observed: list[int], items: ItemsConfig) -> set[int]:
-    if items.frame_stack is None or items.stacked is None:
-        return set(observed) if items.frame_stack else set()
-    return set(select_leaves(schema, items.stacked, "stacked", root=("observation",)))
+def _only_specs(nest: Nest) -> Nest:
+    """Leaves out the parts of a nest that hold no spec. In a tuple or a list they become None."""
+    if isinstance(nest, dict):
+        children = {key: _only_specs(child) for key, child in nest.items()}
+        return {key: child for key, child in children.items() if child is not None} or None
+    if not isinstance(nest, tuple | list):
+        return nest
+    parts = [_only_specs(child) for child in nest]
+    if all(part is None for part in parts):
+        return None
+    return tuple.__new__(type(nest), parts) if is_namedtuple(nest) else type(nest)(parts)
 
 
 def _concatenate(parts: tuple[Any, ...]) -> Any:

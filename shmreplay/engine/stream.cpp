@@ -1,5 +1,9 @@
-// How a stream takes room, copies its steps and publishes their items.
+// How a stream takes room, and publishes the items of its steps.
 #include "engine/stream.hpp"
+
+#include <numeric>
+
+#include "engine/batch_rows.hpp"
 
 namespace shmreplay {
 namespace {
@@ -7,6 +11,8 @@ namespace {
 // With smaller chunks, room that is taken ahead would be a large part of them.
 constexpr u32 kLeastChunkBitsForRoomAhead = 3;
 constexpr size_t kTakenAtOnce = 8 * kGroup;
+// In one hold of the lock. The end of a long episode can complete many more.
+constexpr size_t kPublishedAtOnce = 64 * kGroup;
 
 // Keeps a second thread, or a signal handler, out of a stream that is in use.
 class InUse {
@@ -21,13 +27,17 @@ class InUse {
   std::atomic<bool>& flag_;
 };
 
-// Puts the keys of a write that went in pieces in the order of their environments.
+// A limiter can time out a later piece, after which the write could not be repeated.
+bool must_go_whole(const Engine& engine, const Caller& caller) {
+  return !caller.waits_forever() && !engine.index.limiter.never_holds_up_inserts();
+}
+
+// Puts the keys of a write that went in pieces in the order of their environments, which have that
+// many each.
 void sort_by_environment(std::vector<i64>& keys, const std::vector<u32>& environment_of_key,
-                         size_t environments) {
-  std::vector<size_t> next_place(environments + 1);
-  for (size_t i = 0; i < keys.size(); ++i) ++next_place[environment_of_key[i] + 1];
-  for (size_t number = 1; number < environments; ++number)
-    next_place[number] += next_place[number - 1];
+                         const std::vector<u64>& counts) {
+  std::vector<u64> next_place(counts.size());
+  std::exclusive_scan(counts.begin(), counts.end(), next_place.begin(), u64{0});
   std::vector<i64> sorted(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) sorted[next_place[environment_of_key[i]]++] = keys[i];
   keys.swap(sorted);
@@ -41,6 +51,7 @@ Stream::Stream(Engine& engine, Caller& caller, size_t environments)
       environments_(environments),
       episodes_(environments),
       rewards_(shape_.kind == ItemKind::transitions ? environments * shape_.length : 0),
+      steady_(Cutter::steady(shape_)),
       steady_bootstrap_discount_(rewards_.empty() ? 1
                                                   : discount_after(shape_.length, shape_.discount)),
       tails_(engine, environments),
@@ -102,40 +113,6 @@ void Stream::take_chunks(Caller& caller, const Piece& piece) {
     return need;
   });
   if (missing) engine_.in_pieces(caller, take_some);
-}
-
-void Stream::allocate_blobs(Caller& caller, const StreamWrite& write, const Piece& piece) {
-  const size_t first_event = piece.first * environments();
-  write.payload.prepare(caller, first_event, rows_.size(), rows_.data());
-  size_t done = 0;
-  engine_.in_pieces(caller, [&] {
-    const size_t end = std::min(rows_.size(), done + kGroup);
-    for (; done < end; ++done) {
-      if (rows_[done]) write.payload.allocate_blob(engine_, rows_[done], first_event + done);
-    }
-    return done < rows_.size();
-  });
-  if (final_rows_.empty()) return;
-  // Final observations with blobs are whole rows of one payload.
-  write.finals[0].payload.prepare(caller, 0, write.finals[0].payload.count);
-  size_t finals_done = 0;
-  engine_.with_lock(caller, [&] {
-    for (; finals_done < final_rows_.size(); ++finals_done) {
-      const FinalObservation& final = write.finals[finals_done];
-      final.payload.allocate_blob(engine_, final_rows_[finals_done], final.value);
-    }
-  });
-}
-
-void Stream::copy_steps(const StreamWrite& write, const Piece& piece) {
-  if (write.payload.count == 0) return;
-  write.payload.write(engine_, rows_.data(), piece.first * environments(), rows_.size());
-  for (size_t i = 0; i < final_rows_.size(); ++i) {
-    // The step's own action and extras, and then its own observation.
-    const Span row{final_rows_[i], 1};
-    scatter(engine_.memory.row_array(), row, write.payload.columns, final_environments_[i]);
-    write.finals[i].payload.write(engine_, row, write.finals[i].value);
-  }
 }
 
 // Each of these two is under the lock, and is a short loop so that its cache misses overlap.
@@ -215,7 +192,7 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
                     std::vector<i64>& keys) {
   Index& index = engine_.index;
   size_t published = 0;
-  bool stored = false;
+  const size_t most = must_go_whole(engine_, caller) ? item_count_ : kPublishedAtOnce;
   if (keys.size() + item_count_ > keys.capacity()) keys.reserve(2 * keys.size() + item_count_);
   if (engine_.is_shared()) {
     const u32 count = static_cast<u32>(std::min<size_t>(item_count_, SlotSpans::kMostSlots));
@@ -225,13 +202,14 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
     size_t count;
     const Need need = wait_for_items(caller, item_count_ - published, claims_ahead, count);
     if (need.count) return need;
+    count = std::min(count, most);
     index.key_map.require_new_keys(count);
     index.episodes.require(count);
     if (count) index.require_slots(count);
-    if (!stored) {  // nothing can refuse the write now, so its steps become the stream's
+    if (!is_stored_) {  // nothing can refuse the write now, so its steps become the stream's
       environments_.swap(advanced_);
       has_room_ = false;
-      stored = true;
+      is_stored_ = true;
     }
     keys.resize(keys.size() + count);
     publish(published, count, write, random, keys.data() + keys.size() - count);
@@ -239,9 +217,12 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
     if (published == item_count_) move_tails();
     return Need{};
   };
-  do {
+  engine_.when_admitted(caller, kInserting, publish_admitted);
+  while (published < item_count_) {
+    caller.wait_forever();
+    engine_.between_pieces(caller);
     engine_.when_admitted(caller, kInserting, publish_admitted);
-  } while (published < item_count_);
+  }
 }
 
 // After a write that failed: gives back the room that it took, if that needs no wait.
@@ -259,43 +240,89 @@ void Stream::forget_unwritten() {
 void Stream::write_piece(Caller& caller, Random& random, const StreamWrite& write,
                          const Piece& piece, std::vector<i64>& keys) {
   const bool takes_memory = piece.rows != 0;
+  // One moment replaces only a reward that every item has summed, but several may replace more.
+  std::vector<float> rewards_before;
+  if (piece.moments > 1) rewards_before = rewards_;
+  is_stored_ = false;
   try {
     if (takes_memory) take_chunks(caller, piece);
     cut(write, piece);
-    if (write.payload.blobs) allocate_blobs(caller, write, piece);
-    if (write.payload.is_long(engine_)) caller.let_threads_run();
-    copy_steps(write, piece);
+    copy_steps(caller, write, piece);
     commit(caller, random, write, keys);
   } catch (...) {
+    if (is_stored_ && stacks_) stacks_->keep_piece();
+    if (!is_stored_ && piece.moments > 1) rewards_.swap(rewards_before);
     if (takes_memory) forget_unwritten();
     throw;
   }
+  if (stacks_) stacks_->keep_piece();
+}
+
+void Stream::check_process() const {
+  if (generation_ != fork_generation)
+    fail(Fault::order, "a stream belongs to the process that made it; open a new one here");
+}
+
+void Stream::check_open() const {
+  if (closed_) fail(Fault::order, "the stream is closed");
 }
 
 void Stream::write(Caller& caller, Random& random, const StreamWrite& write,
                    std::vector<i64>& keys) {
-  if (generation_ != fork_generation)
-    fail(Fault::order, "a stream belongs to the process that made it; open a new one here");
+  check_process();
   const InUse in_use(writing_);
-  if (closed_) fail(Fault::order, "the stream is closed");
+  check_open();
   engine_.index.check(write.priorities, environments());
-  if (has_room_ && write.moments == 1 && !write.payload.blobs)
+  key_counts_.clear();
+  if (stacks_) {
+    stacks_->check(write.steps);
+  } else if (has_room_ && write.moments == 1 && !brings_blobs(write.steps)) {
     return write_piece(caller, random, write, {0, 1}, keys);
+  }
 
-  // A limiter can time out a later piece, after which the write could not be repeated.
-  const bool whole = !caller.waits_forever() && !engine_.index.limiter.never_holds_up_inserts();
-  Piece piece = measure_piece(write, 0, whole);
+  if (write.steps.is_long()) caller.let_threads_run();
+  Piece piece = measure_piece(write, 0, must_go_whole(engine_, caller));
   if (piece.moments == write.moments) return write_piece(caller, random, write, piece, keys);
+  const bool is_vector = environments() > 1;
+  const size_t expected_keys =
+      std::min(write.steps.count, piece.items * (write.moments / piece.moments + 1));
   std::vector<u32> environment_of_key;
+  keys.reserve(expected_keys);
+  if (is_vector) environment_of_key.reserve(expected_keys);
   while (piece.moments) {
     write_piece(caller, random, write, piece, keys);
-    for (size_t i = 0; environments() > 1 && i < item_count_; ++i)
+    for (size_t i = 0; is_vector && i < item_count_; ++i)
       environment_of_key.push_back(items_[i].environment);
     caller.wait_forever();
     piece = measure_piece(write, piece.first + piece.moments, false);
     if (piece.moments) engine_.between_pieces(caller);
   }
-  if (environments() > 1) sort_by_environment(keys, environment_of_key, environments());
+  key_counts_.assign(environments(), is_vector ? 0 : keys.size());
+  for (const u32 number : environment_of_key) ++key_counts_[number];
+  if (is_vector) sort_by_environment(keys, environment_of_key, key_counts_);
+}
+
+std::vector<u64> Stream::keys_by_environment() {
+  const InUse in_use(writing_);
+  if (!key_counts_.empty()) return key_counts_;
+  std::vector<u64> counts(environments());
+  for (size_t i = 0; i < item_count_; ++i) ++counts[items_[i].environment];
+  return counts;
+}
+
+void Stream::list_latest_rows(u32* rows) {
+  check_process();
+  const InUse in_use(writing_);
+  check_open();
+  const StepWalker walker(engine_.memory);
+  for (const Environment& environment : environments_) {
+    if (environment.cutter.is_under_way()) {
+      list_stack(walker, shape_, environment.first_row, environment.cutter.tail() - 1, rows);
+    } else {
+      std::fill_n(rows, shape_.frame_stack, 0);
+    }
+    rows += shape_.frame_stack;
+  }
 }
 
 void Stream::close() {

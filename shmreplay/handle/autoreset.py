@@ -44,7 +44,7 @@ class FinalSteps:
 
     def packer(self) -> _core.RowPacker | None:
         """Makes the packer with which the core reads a final observation, if it can."""
-        if self._row.has_blobs or self._is_list:
+        if self._row.variable or self._is_list:
             return None
         final = self._final
         places = [

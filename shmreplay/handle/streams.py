@@ -2,117 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
-import os
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmreplay import _core
-from shmreplay.common.arguments import whole_number
+from shmreplay.common.log import logger
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.blobs import blank
+from shmreplay.data.formats import TransitionFormat
 from shmreplay.data.nests import Nest
 from shmreplay.data.row_format import RowFormat
+from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
-from shmreplay.data.values import Array, Lead, as_array, as_priorities, coerce
-from shmreplay.errors import ReplayError, ServerStoppedError, TableFinishedError
+from shmreplay.data.values import Lead, as_priorities, coerce
 from shmreplay.handle.autoreset import FinalSteps, mode_name
-
-Keys = NDArray[np.int64]
-AnyStream = TypeVar("AnyStream", bound="Stream")
-
-MOST_ENVIRONMENTS = 65_536
+from shmreplay.handle.pieces import (
+    Piece,
+    Pieces,
+    flags_of,
+    must_go_whole,
+    without_unit_axis,
+    write_pieces,
+)
+from shmreplay.handle.recorded import Flags, RecordedRows
+from shmreplay.handle.stream_base import Keys, Stream
 
 _FLAG = Spec((), bool)
-_REWARD = Spec((), "float64")
-_SAMPLED_REWARD = Spec((), "float32")
-
-
-class Stream:
-    """Writes the steps of one environment, or of several side by side, into a sequence table.
-
-    `handle.stream()` returns a `TransitionStream` for `Transitions`, and otherwise a `StepStream`.
-    A stream belongs to the process that made it, and serves one thread at a time. Leaving a `with`
-    block closes it.
-
-    Each write returns the keys of the items that it completed, by environment and then oldest
-    first. With a timeout it waits until all of them can go in, so a write that times out has stored
-    nothing, and can be repeated.
-    """
-
-    def __init__(self, attachment: Attachment, random: _core.Random, num_envs: int | None) -> None:
-        if num_envs is not None:
-            num_envs = whole_number("num_envs", num_envs, 1, MOST_ENVIRONMENTS)
-        self._attachment = attachment
-        self._lead: tuple[int, ...] = () if num_envs is None else (num_envs,)
-        self._pid = os.getpid()
-        self._closed = False
-        self._core = _core.Stream(attachment.core, random, self._lead)
-
-    def _mask(self, where: Any) -> Array | None:
-        if where is None:
-            return None
-        given = as_array(where)
-        if given.dtype.kind in "iu":  # [0, 1] could as well be meant as indices
-            raise TypeError(
-                "where must be a mask of booleans, with one for each environment; integers could "
-                "be indices, so pass where.astype(bool)"
-            )
-        return coerce(given, _FLAG, "where", self._lead)
-
-    def end_episode(
-        self, priority: Any = None, *, where: Any = None, timeout: float | None = None
-    ) -> Keys:
-        """Ends the open episodes, as truncated.
-
-        Args:
-            priority: Of the items that this completes: one number, one for each environment, or
-                None for the highest in the table.
-            where: A mask of the environments meant. The default is all.
-            timeout: Seconds to wait for the rate limiter. None waits for ever.
-
-        Returns:
-            The keys of the completed items.
-
-        Raises:
-            DeadlineExceededError: The timeout ran out. The episodes are still open.
-        """
-        return self._core.end(self._mask(where), as_priorities(priority), timeout)
-
-    def close(self, *, timeout: float | None = None) -> None:
-        """Ends the open episodes as truncated, and frees the steps that no item covers.
-
-        Args:
-            timeout: Seconds to wait for the rate limiter. None waits for ever.
-
-        Raises:
-            DeadlineExceededError: The timeout ran out. The stream is still open.
-        """
-        if self._closed or os.getpid() != self._pid:
-            return
-        with contextlib.suppress(TableFinishedError, ServerStoppedError):
-            self.end_episode(timeout=timeout)
-        self._core.close()
-        self._closed = True
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a stream cannot be pickled; pass the handle, and call stream() there")
-
-    def __enter__(self: AnyStream) -> AnyStream:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self.close()
-            return
-        # Ctrl-C must not lead to a new wait. The last steps go in if they can at once.
-        with contextlib.suppress(ReplayError, ValueError):
-            self.close(timeout=0)
-        self._core.close()
-        self._closed = True
+_REWARD = Spec((), "float32")
 
 
 class StepStream(Stream):
@@ -157,14 +76,25 @@ class StepStream(Stream):
             SignatureError: The step does not fit.
             DeadlineExceededError: The timeout ran out.
         """
-        return self._write(step, self._lead, self._mask(where), priority, timeout)
+        mask = None if where is None else self._mask(where)
+        if priority is not None:
+            priority = as_priorities(priority)
+        row = self._row or self._find_row(step, self._lead, priority, timeout)
+        packer, blobs = row.packer, None
+        if row.variable:
+            packer, step, _, blobs = row.payload(step, self._lead)
+        return self._core.append(packer, step, blobs, mask, priority, timeout)
 
-    def extend(self, steps: Nest, priority: Any = None, *, timeout: float | None = None) -> Keys:
+    def extend(
+        self, steps: Nest, priority: Any = None, *, ends: Any = None, timeout: float | None = None
+    ) -> Keys:
         """Adds several steps to each environment's episode.
 
         Args:
             steps: A nest with a leading time axis, in front of any environment axis.
             priority: As for `append`.
+            ends: Flags of shape [time] or [time, num_envs], true at an episode's last step. By
+                default no episode ends.
             timeout: Seconds to wait for the rate limiter. None waits for ever.
 
         Returns:
@@ -175,18 +105,27 @@ class StepStream(Stream):
             DeadlineExceededError: The timeout ran out.
             ValueError: With a timeout, the rate limiter could never admit all the items at once.
         """
-        return self._write(steps, (None, *self._lead), None, priority, timeout)
+        priority = as_priorities(priority)
+        lead = (None, *self._lead)
+        if self._row is None and self._attachment.format is None and ends is not None:
+            # A write that will be refused must not fix a signature.
+            inferred = Schema.infer(steps, len(lead))
+            for leaf in inferred.flatten(steps)[:1]:
+                flags_of(ends, "ends", (len(leaf), *self._lead))
+        row = self._row or self._find_row(steps, lead, priority, timeout)
+        pieces = Pieces(row.schema, steps, self._lead, whole=must_go_whole(self._core, timeout))
+        if ends is not None:
+            ends = flags_of(ends, "ends", (pieces.length, *self._lead))
+        if not pieces.is_one:
+            for piece in pieces:
+                row.payload(piece.values, lead)  # so that no piece is refused after another went in
 
-    def _write(
-        self, values: Nest, lead: Lead, where: Array | None, priority: Any, timeout: float | None
-    ) -> Keys:
-        if priority is not None:
-            priority = as_priorities(priority)
-        row = self._row or self._find_row(values, lead, priority, timeout)
-        packer, blobs = row.packer, None
-        if row.variable:
-            packer, values, lead, blobs = row.payload(values, lead)
-        return self._core.append(packer, values, lead, blobs, where, priority, timeout)
+        def write(piece: Piece, timeout: float | None) -> Keys:
+            own_ends = None if ends is None else ends[piece.times]
+            payload = row.payload(piece.values, lead)
+            return self._core.extend_steps(payload, own_ends, priority, timeout)
+
+        return write_pieces(self._core, pieces, write, timeout)
 
     def _find_row(self, nest: Nest, lead: Lead, priority: Any, timeout: float | None) -> RowFormat:
         attachment = self._attachment
@@ -225,11 +164,20 @@ class TransitionStream(Stream):
     ) -> None:
         mode = mode_name(autoreset, num_envs)
         super().__init__(attachment, random, num_envs)
-        assert attachment.format
-        self._row = attachment.format.row
+        assert isinstance(attachment.format, TransitionFormat)
+        self._layout = layout = attachment.format.layout
+        self._row = layout.written
         schema = self._row.schema
         self._blank = schema.unflatten([blank(spec, self._lead) for spec in schema.specs])
         self._has_extras = "extras" in self._blank
+        self._has_reward = layout.reward_leaf is not None
+        self._core.set_sums_rewards(layout.runs_have_rewards)
+        self._watches_stacks = layout.items.stack_axis is not None
+        if self._watches_stacks:
+            stretches = [
+                layout.stretches(leaf) if leaf in layout.stacked else 0 for leaf in self._row.fixed
+            ]
+            self._core.expect_stacks(layout.row.list_packer(layout.row.fixed), stretches)
         self._final_steps = FinalSteps(self._row, self._lead) if mode == "same_step" else None
         self._core.set_autoreset(
             next_step=mode == "next_step",
@@ -268,6 +216,7 @@ class TransitionStream(Stream):
         *,
         extras: Nest = None,
         final_observation: Any = None,
+        where: Any = None,
         timeout: float | None = None,
     ) -> Keys:
         """Records an action, and what `env.step(action)` returned.
@@ -280,6 +229,7 @@ class TransitionStream(Stream):
             extras: What the signature declares under "extras".
             final_observation: With `autoreset="same_step"`, the last observation of the episodes
                 that ended: Gymnasium's `info["final_obs"]`, or a batch like the observations.
+            where: A mask of the environments that moved. The default is all.
             timeout: Seconds to wait for the rate limiter. None waits for ever.
 
         Returns:
@@ -294,6 +244,10 @@ class TransitionStream(Stream):
         step = {"observation": next_observation, "action": action}
         if extras is not None or self._has_extras:
             step["extras"] = extras
+        if self._has_reward:
+            step["reward"] = reward
+        if where is not None:
+            where = self._mask(where)
         if priority is not None:
             priority = as_priorities(priority)
         packer, values, blobs = self._row.packer, step, None
@@ -310,16 +264,118 @@ class TransitionStream(Stream):
                 truncated,
                 final_observation,
                 final_rows,
+                where,
                 priority,
                 timeout,
             )
             if keys is not None:
+                if self._watches_stacks:
+                    self._warn_of_first_break()
                 return keys
             # The core takes plain arguments only, which these will be the second time.
-            reward = coerce(reward, _REWARD, "reward", self._lead).copy()
-            coerce(reward, _SAMPLED_REWARD, "reward", self._lead)  # refuses what would overflow
+            if self._layout.runs_have_rewards:
+                reward = coerce(reward, _REWARD, "reward", self._lead).copy()
             terminated = coerce(terminated, _FLAG, "terminated", self._lead).copy()
             truncated = coerce(truncated, _FLAG, "truncated", self._lead).copy()
-            if self._final_steps and (terminated.any() or truncated.any()):
-                ended = np.flatnonzero(terminated | truncated).tolist()
+            ends = (terminated | truncated) & (True if where is None else where)
+            if self._final_steps and ends.any():
+                ended = np.flatnonzero(ends).tolist()
                 final_rows = self._final_steps.rows(step, ended, final_observation)
+
+    def extend(
+        self,
+        observations: Nest,
+        actions: Nest,
+        rewards: Any,
+        next_observations: Nest,
+        terminated: Any,
+        truncated: Any,
+        priority: Any = None,
+        *,
+        extras: Nest = None,
+        where: Any = None,
+        breaks: str = "error",
+        timeout: float | None = None,
+    ) -> Keys:
+        """Adds recorded steps: whole rows, as data sets and compiled rollouts hold them.
+
+        Every array has a leading time axis, in front of any environment axis. It needs no `start`,
+        and `autoreset` plays no part. The first rows continue any episodes that are open.
+
+        Args:
+            observations, actions, rewards, next_observations: Of each row.
+            terminated, truncated: Flags. A row that has either ends its episode.
+            priority: Of the items that this completes: one number, one for each environment, or
+                None for the highest in the table.
+            extras: What the signature declares under "extras".
+            where: A mask of the rows to store. The others, such as those that only reset an
+                environment, are skipped. The default is all.
+            breaks: What to do about a row that does not end its episode, and whose next
+                observation is not, bit for bit, the observation of the row after it. "error"
+                refuses the write, and "truncate" ends the episode there.
+            timeout: Seconds to wait for the rate limiter. None waits for ever.
+
+        Returns:
+            The keys of the completed items.
+
+        Raises:
+            SignatureError: A value does not fit.
+            ValueError: The rows have a break. Or, with a timeout, the rate limiter could never
+                admit all the items at once.
+            DeadlineExceededError: The timeout ran out.
+
+        Example:
+            >>> from shmreplay import Server, Spec, Table, Transitions
+            >>> signature = {"observation": Spec((), "float32"), "action": Spec((), "int64")}
+            >>> table = Table.queue("moves", 10, signature=signature, items=Transitions(2, 1.0))
+            >>> with Server([table]) as own, own.attach("moves") as moves:
+            ...     with moves.stream() as stream:
+            ...         keys = stream.extend(
+            ...             observations=[0, 1, 7],
+            ...             actions=[0, 0, 1],
+            ...             rewards=[1, 2, 4],
+            ...             next_observations=[1, 2, 8],
+            ...             terminated=[False, True, False],
+            ...             truncated=[False, False, True],
+            ...         )
+            ...     moves.sample(3).data["reward"].tolist()
+            [3.0, 2.0, 4.0]
+        """
+        if not isinstance(breaks, str) or breaks not in ("error", "truncate"):
+            raise ValueError(f"breaks must be 'error' or 'truncate', not {breaks!r}")
+        if self._layout.reward.shape == ():
+            rewards = without_unit_axis(rewards, 1 + len(self._lead))
+        rows = {"observations": observations, "next_observations": next_observations}
+        rows |= {"actions": actions, "rewards": rewards}
+        if extras is not None or self._has_extras:
+            rows["extras"] = extras
+        whole = must_go_whole(self._core, timeout)
+        pieces = Pieces(self._recorded.schema, rows, self._lead, whole=whole)
+        shape = (pieces.length, *self._lead)
+        flags = Flags(
+            flags_of(terminated, "terminated", shape),
+            flags_of(truncated, "truncated", shape),
+            self._mask(where, (pieces.length,)),
+        )
+        priority = as_priorities(priority)
+        keys = self._recorded.write(pieces, flags, breaks == "error", priority, timeout)
+        if self._watches_stacks:
+            self._warn_of_first_break()
+        return keys
+
+    @functools.cached_property
+    def _recorded(self) -> RecordedRows:
+        return RecordedRows(self._layout, self._attachment.core, self._core, self._lead)
+
+    def _warn_of_first_break(self) -> None:
+        if not self._core.stack_breaks():
+            return
+        self._watches_stacks = False
+        items = self._layout.items
+        logger().warning(
+            "in table %r, an observation in mid-episode does not continue the stack before it, so "
+            "it is kept whole, which takes %d times the memory. If that happens at every step, "
+            "check that axis %d holds the frames, oldest first, and that no wrapper changes them "
+            "after they are stacked. This stream does not warn again",
+            *(self._attachment.config.name, items.frame_stack, items.stack_axis),
+        )

@@ -15,15 +15,19 @@ struct ItemShape {
   bool pad;
   u32 frame_stack;
   bool zero_padding;
+  bool tails;   // windows start all the way to an episode's last step
+  bool future;  // a transition's run goes on to the end of its episode
   double discount;
 };
 
 // The steps of an item in a sequenced table: row `first`, and those after it in its stream.
 struct Run {
   u32 first, length;
-  // Transitions only. The run ends with the next observation.
-  u32 anchor;  // the observation's place in the run
-  float reward, bootstrap_discount;
+  // Transitions only. The run ends with the next observation or, with `future`, its episode's last.
+  u32 anchor;    // the observation's place in the run
+  float reward;  // 0 where samples read rewards from the rows
+  // 0.0 if the transition's last step terminated. One that is zero for another reason is -0.0.
+  float bootstrap_discount;
 };
 
 }  // namespace shmreplay

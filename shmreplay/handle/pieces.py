@@ -1,0 +1,144 @@
+"""Converting and writing a long run of steps piece by piece, so that it takes little memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmreplay import _core
+from shmreplay.data.nests import Nest
+from shmreplay.data.row_format import split_rows
+from shmreplay.data.schema import Schema
+from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
+from shmreplay.data.values import Array, as_array, coerce, rows_of
+from shmreplay.errors import SignatureError
+
+_BYTES_AT_ONCE = 2 << 20
+_ENCODED_STEPS_AT_ONCE = 1024
+
+_FLAG = Spec((), bool)
+
+
+class Piece(NamedTuple):
+    times: slice
+    values: Nest
+    """Fixed leaves are converted, and the others are as they were given."""
+
+
+class Pieces:
+    """Steps with a leading time axis, which can be gone through more than once.
+
+    Arrays that need no conversion make one piece, since the core takes them as they are.
+    """
+
+    def __init__(self, schema: Schema, steps: Nest, lead: tuple[int, ...], *, whole: bool) -> None:
+        self._schema, self._lead = schema, lead
+        self._leaves = [self._with_time(*pair) for pair in enumerate(schema.flatten(steps))]
+        self.length = len(self._leaves[0])
+        """The size of the time axis."""
+        for name, leaf in zip(schema.names, self._leaves, strict=True):
+            if len(leaf) != self.length:
+                raise SignatureError(
+                    f"{name} must have shape ({self.length}, ...), as {schema.names[0]} has, not "
+                    f"({len(leaf)}, ...)"
+                )
+        self._piece_length = max(1, self.length if whole else self._choose_piece_length())
+        self.is_one = self.length <= self._piece_length
+        self._only = self._convert(slice(None)) if self.is_one else None
+
+    def _with_time(self, leaf: int, value: Any) -> Any:
+        """Returns the value in a form that can be sliced by time."""
+        if type(value) is np.ndarray and value.ndim:
+            return value
+        steps = rows_of(value)
+        if steps is None:
+            # The first says best what is wrong with numbers, and the second refuses anything.
+            if is_fixed(self._schema.specs[leaf]):
+                self._schema.coerce(leaf, value, (None, *self._lead))
+            split_rows(value, (None,), self._schema.names[leaf])
+        if isinstance(steps, Sequence) and not isinstance(steps, list | tuple):
+            return list(steps)  # a deque, for one, has no slices
+        return steps
+
+    def _choose_piece_length(self) -> int:
+        step_bytes, steps = 0, self.length * math.prod(self._lead)
+        for spec, leaf in zip(self._schema.specs, self._leaves, strict=True):
+            if not is_fixed(spec):
+                steps = min(steps, _ENCODED_STEPS_AT_ONCE)
+            elif not _is_ready(leaf, spec):
+                step_bytes += fixed_bytes(spec)
+        if step_bytes:
+            steps = min(steps, _BYTES_AT_ONCE // step_bytes)
+        return steps // math.prod(self._lead)
+
+    def _convert(self, times: slice) -> Piece:
+        schema, lead = self._schema, (None, *self._lead)
+        values = [
+            schema.coerce(number, leaf[times], lead) if is_fixed(spec) else leaf[times]
+            for number, (spec, leaf) in enumerate(zip(schema.specs, self._leaves, strict=True))
+        ]
+        return Piece(times, schema.unflatten(values))
+
+    def __iter__(self) -> Iterator[Piece]:
+        if self._only:
+            yield self._only
+            return
+        for begin in range(0, self.length, self._piece_length):
+            yield self._convert(slice(begin, begin + self._piece_length))
+
+
+def _is_ready(leaf: Any, spec: Spec) -> bool:
+    return type(leaf) is np.ndarray and leaf.dtype == spec.dtype and leaf.flags.c_contiguous
+
+
+def must_go_whole(core: _core.Stream, timeout: float | None) -> bool:
+    """Says whether a later piece could time out, after which the write could not be repeated."""
+    return timeout is not None and timeout != math.inf and core.limiter_can_wait()
+
+
+def without_unit_axis(values: Any, axes: int) -> Any:
+    """Drops a last axis of size 1 that follows that many, as files have for rewards and flags."""
+    try:
+        array = as_array(values)
+    except (ValueError, TypeError, RuntimeError):
+        return values  # whose conversion says what is wrong, and names it
+    return array[..., 0] if array.shape[axes:] == (1,) else array
+
+
+def flags_of(values: Any, name: str, shape: tuple[int, ...]) -> Array:
+    """Converts a flag for each step to booleans."""
+    return coerce(without_unit_axis(values, len(shape)), _FLAG, name, shape)
+
+
+def write_pieces(
+    core: _core.Stream,
+    pieces: Pieces,
+    write: Callable[[Piece, float | None], Array],
+    timeout: float | None,
+) -> Array:
+    """Calls `write(piece, timeout)` for each, and returns all the keys, by environment.
+
+    If a piece raises, the keys that went in are the exception's `keys`.
+    """
+    if pieces.is_one:
+        return write(next(iter(pieces)), timeout)
+    keys: list[Array] = [np.empty(0, np.int64)]
+    environments: list[Array] = []
+    try:
+        for piece in pieces:
+            keys.append(write(piece, timeout))
+            timeout = None  # the write can no longer be refused
+            counts = core.keys_by_environment().astype(np.int64)
+            if len(counts) > 1:
+                environments.append(np.repeat(np.arange(len(counts), dtype=np.uint16), counts))
+    except BaseException as error:
+        last = getattr(error, "keys", keys[0])
+        error.keys = np.concatenate([*keys, last])  # type: ignore[attr-defined]
+        raise
+    joined = np.concatenate(keys)
+    if not environments:
+        return joined
+    return joined[np.argsort(np.concatenate(environments), kind="stable")]
