@@ -62,9 +62,12 @@ class Source(enum.Enum):
     observation_stack = ...
     next_observation = ...
     next_observation_stack = ...
+    future_observation = ...
+    future_observation_stack = ...
     action = ...
     reward = ...
     bootstrap_discount = ...
+    future_offset = ...
 
 def checked_keys(keys: _Array) -> _Array:
     """A flat int64 copy. Raises TypeError or ValueError for what cannot be keys."""
@@ -89,6 +92,19 @@ def decode_stored(
     dictionaries: dict[int, bytes],
     leaf_bytes: list[int],
 ) -> tuple[list[_Array], list[_Array | None]]: ...
+def find_begins(
+    leaves: list[tuple[_Array, _Array, _Array]],
+    ends: _Array,
+    where: _Array | None,
+    under_way: _Array,
+    begins: _Array,
+) -> int:
+    """Marks in `begins` the recorded rows that start an episode, in a grid of [time, environments].
+
+    Each leaf is (observations, next observations, each environment's latest observation). The last
+    of these, and `under_way`, are brought up to date. Returns the first row that breaks off an
+    episode, or -1.
+    """
 
 class LifeLine:
     """A descriptor to hold file locks through, which a forked child does not share."""
@@ -111,7 +127,10 @@ class RowPacker:
         flatten: Callable[[Any], list[Any]],
         coerce: Callable[[int, Any, _Lead], _Array],
     ) -> None:
-        """Each leaf is (dtype, shape, offset in a row, Source). The functions take rare cases."""
+        """Each leaf is (dtype, shape, offset in a row, Source). The functions take rare cases.
+
+        A stack may add the number of stretches in which each frame lies.
+        """
 
 class BlobPacker:
     def __init__(self, leaves: list[Any], prefix: bytes, most_bytes: int) -> None:
@@ -331,6 +350,12 @@ class Pinned:
     def episode_rows(self) -> tuple[_Array, _Array]: ...
     def transition_rows(self) -> tuple[_Array, _Array, _Array, _Array, _Array]:
         """The rows of observations, next observations and actions; rewards; discounts."""
+    def runs(self) -> tuple[_Array, _Array]:
+        """The anchors and the lengths of transitions."""
+    def rows_at(self, places: _Array) -> _Array:
+        """The rows at [batch, n] places of the runs: a stack's padding before a run, 0 after it."""
+    def seed(self) -> int:
+        """For the draw of future observations."""
     def borrow(self, packer: RowPacker, with_blobs: bool) -> list[ReplaySample]: ...
 
 class Claim(Pinned):
@@ -357,15 +382,20 @@ class Stream:
     def set_autoreset(
         self, next_step: bool, same_step: bool, final_packer: RowPacker | None
     ) -> None: ...
+    def set_sums_rewards(self, sums: bool) -> None: ...
+    def expect_stacks(self, row_packer: RowPacker, stretches: list[int]) -> None:
+        """For each fixed leaf of a write: the stretches of a frame, or 0 if it is not a stack."""
     def append(
         self,
         packer: RowPacker,
         values: Any,
-        lead: _Lead,
         blobs: _Blobs,
         where: _Array | None,
         priority: Any,
         timeout: _Timeout,
+    ) -> _Array: ...
+    def extend_steps(
+        self, steps: Any, ends: _Array | None, priority: Any, timeout: _Timeout
     ) -> _Array: ...
     def end(self, where: _Array | None, priority: Any, timeout: _Timeout) -> _Array: ...
     def start(
@@ -381,6 +411,7 @@ class Stream:
         truncated: Any,
         final_observation: Any,
         final_rows: Any,
+        where: _Array | None,
         priority: Any,
         timeout: _Timeout,
     ) -> _Array | None:
@@ -388,6 +419,25 @@ class Stream:
 
         `final_rows`, a payload with a row for each ended environment, stands for the latter.
         """
+    def extend_transitions(
+        self,
+        steps: Any,
+        firsts: Any,
+        rewards: _Array,
+        begins: _Array,
+        terminated: _Array,
+        truncated: _Array,
+        where: _Array | None,
+        priority: Any,
+        timeout: _Timeout,
+    ) -> _Array:
+        """Takes payloads of the next observations, and of those that the rows start from."""
+    def latest_rows(self) -> _Array:
+        """The rows of each environment's latest stack; 0 unless its open episode has a step."""
+    def keys_by_environment(self) -> _Array:
+        """How many of the latest write's keys each environment has."""
+    def limiter_can_wait(self) -> bool: ...
+    def stack_breaks(self) -> int: ...
     def close(self) -> None: ...
 
 class Snapshot:

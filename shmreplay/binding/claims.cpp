@@ -23,7 +23,7 @@ struct BoundClaim : Pinned {
     nb::object data = values.allocate();
     PythonCaller caller;
     let_threads_run_if_long(caller, count(), values.columns());
-    copy_batch(engine->memory, slots(), count(), values.columns(), packer.sources.data());
+    copy_batch(engine->memory, slots(), count(), values.columns(), packer.origins.data(), *seed);
     caller.take_gil();
     return data;
   }
@@ -39,6 +39,7 @@ nb::object claim_batch(SharedEngine engine, HandleRandom& random, const RowPacke
   const nb::object bound = nb::inst_alloc(nb::type<BoundClaim>());
   BoundClaim& claim = *new (nb::inst_ptr<BoundClaim>(bound)) BoundClaim(engine, count);
   nb::inst_mark_ready(bound);
+  claim.seed = random.batch_seed();
   Random& numbers = random.get();
   {
     PythonCaller caller(timeout, while_waiting);

@@ -71,6 +71,7 @@ struct Pinned {
   const SharedEngine engine;
   Pins pins;
   InfoArrays info;
+  std::optional<u64> seed;  // for the draw of future observations
 };
 
 }  // namespace shmreplay

@@ -162,15 +162,20 @@ class PythonCaller final : public Caller {
 // A handle's random numbers. A forked child draws its own.
 class HandleRandom {
  public:
-  explicit HandleRandom(u64 seed) : random_(seed) {}
+  explicit HandleRandom(u64 seed) : random_(seed), batch_seeds_(~seed) {}
 
   Random& get() {
     if (generation_ != fork_generation) *this = HandleRandom(system_random_bits());
     return random_;
   }
+  // For what a batch draws without the table's lock. The GIL guards these.
+  u64 batch_seed() {
+    get();
+    return batch_seeds_.bits();
+  }
 
  private:
-  Random random_;
+  Random random_, batch_seeds_;
   u32 generation_ = fork_generation;
 };
 

@@ -62,8 +62,9 @@ RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatte
     } else {
       end_ = std::max(end_, leaf.offset + leaf.bytes);
     }
-    sources.push_back(nb::cast<Source>(entry[3]));
-    has_sources_ |= sources.back() != Source::row;
+    origins.push_back(
+        {nb::cast<Source>(entry[3]), nb::len(entry) > 4 ? nb::cast<u64>(entry[4]) : 1});
+    has_sources_ |= origins.back().source != Source::row;
     leaves.push_back(std::move(leaf));
   }
   if (leaf_count() != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
@@ -75,15 +76,15 @@ void RowPacker::check_fits_batches(const Engine& engine) const {
   if (packed_end_ > engine.header.rows.packed_leaves) refuse();
   for (size_t number = 0; number < leaves.size(); ++number) {
     const Leaf& leaf = leaves[number];
-    const Source source = sources[number];
-    const bool is_stack =
-        source == Source::observation_stack || source == Source::next_observation_stack;
-    const u64 rows = source == Source::window ? shape.length : is_stack ? shape.frame_stack : 1;
+    const Source source = origins[number].source;
+    const u64 rows = source == Source::window ? shape.length
+                     : is_stack(source)       ? shape.frame_stack
+                                              : 1;
     bool fits =
         leaf.offset >= kPacked || leaf.offset + leaf.bytes / rows <= engine.header.rows.bytes;
     if (source == Source::mask) fits = leaf.bytes == shape.length;
     if (source >= Source::reward) fits = leaf.bytes == sizeof(float);
-    if (!fits || source == Source::row) refuse();
+    if (!fits || source == Source::row || origins[number].stretches == 0) refuse();
   }
 }
 
@@ -236,13 +237,13 @@ ParsedPayload::ParsedPayload(Engine& engine, const RowShape& shape, const RowPac
     fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
   if (blobs.is_none() && !packer.has_packed_leaves()) return;
   if (engine.memory.config.compresses()) {
-    compress(engine, shape, parse_blobs(blobs));
+    compress(engine, shape, parse_blobs(blobs, values_.lead.count(), pieces_));
   } else {
-    blobs_ = std::make_unique<PlainBlobs>(parse_blobs(blobs));
+    blobs_ = std::make_unique<PlainBlobs>(parse_blobs(blobs, values_.lead.count(), pieces_));
   }
 }
 
-std::vector<Blob> ParsedPayload::parse_blobs(nb::handle blobs) {
+std::vector<Blob> parse_blobs(nb::handle blobs, size_t count, std::vector<nb::object>& kept) {
   std::vector<Blob> parsed;
   if (blobs.is_none()) return parsed;
   for (const nb::handle pieces : blobs) {
@@ -257,10 +258,10 @@ std::vector<Blob> ParsedPayload::parse_blobs(nb::handle blobs) {
       } else {
         throw nb::type_error("a blob is made of bytes and C-contiguous arrays");
       }
-      pieces_.push_back(nb::borrow(piece));
+      kept.push_back(nb::borrow(piece));
     }
   }
-  if (parsed.size() != values_.lead.count()) fail(Fault::value, "there must be one blob to a row");
+  if (parsed.size() != count) fail(Fault::value, "there must be one blob to a row");
   return parsed;
 }
 

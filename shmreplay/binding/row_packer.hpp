@@ -55,7 +55,7 @@ class RowPacker : public Structure {
   bool has_packed_leaves() const { return packed_end_ != 0; }
 
   std::vector<Leaf> leaves;
-  std::vector<Source> sources;
+  std::vector<Origin> origins;
   const nb::object flatten, coerce;
 
  private:
@@ -108,6 +108,9 @@ class Values {
   Given* given_ = inline_given_;
 };
 
+// Reads None, or that many lists of bytes and arrays, which `kept` then keeps alive.
+std::vector<Blob> parse_blobs(nb::handle blobs, size_t count, std::vector<nb::object>& kept);
+
 // A caller's values together with their blobs: None, or for each row a list of bytes and arrays.
 class ParsedPayload {
  public:
@@ -122,7 +125,6 @@ class ParsedPayload {
   const Lead& lead() const { return values_.lead; }
 
  private:
-  std::vector<Blob> parse_blobs(nb::handle blobs);
   void compress(Engine& engine, const RowShape& shape, std::vector<Blob> plain);
 
   Values values_;

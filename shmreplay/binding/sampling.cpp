@@ -10,7 +10,7 @@ namespace {
 // leaves the hold empty.
 template <class DrawInto>
 nb::object read_fixed(Engine& engine, const RowPacker& packer, size_t count, nb::handle out,
-                      nb::handle timeout, nb::handle while_waiting, DrawInto draw_into) {
+                      nb::handle timeout, nb::handle while_waiting, u64 seed, DrawInto draw_into) {
   packer.check_fits_batches(engine);
   Values values(packer, Lead::of(static_cast<npy_intp>(count)));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
@@ -26,7 +26,8 @@ nb::object read_fixed(Engine& engine, const RowPacker& packer, size_t count, nb:
     draw_into(caller, info.infos, pins);
     drawn = pins.slots().size();
     let_threads_run_if_long(caller, drawn, values.columns());
-    copy_batch(engine.memory, pins.slots().data(), drawn, values.columns(), packer.sources.data());
+    copy_batch(engine.memory, pins.slots().data(), drawn, values.columns(), packer.origins.data(),
+               seed);
   }
   if (!drawn) return nb::none();
   return result;
@@ -36,7 +37,7 @@ nb::object sample_fixed(Engine& engine, HandleRandom& random, const RowPacker& p
                         nb::handle batch_size, nb::handle out, nb::handle timeout,
                         nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
-  return read_fixed(engine, packer, count, out, timeout, while_waiting,
+  return read_fixed(engine, packer, count, out, timeout, while_waiting, random.batch_seed(),
                     [&](Caller& caller, const Infos& infos, Pins& pins) {
                       sample(engine, caller, random.get(), {count, false, true}, infos, pins);
                     });
@@ -47,7 +48,7 @@ nb::object sample_fixed_if_ready(Engine& engine, HandleRandom& random, const Row
                                  nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
   if (count > engine.index.limiter.largest_batch()) return nb::none();
-  return read_fixed(engine, packer, count, Py_None, timeout, while_waiting,
+  return read_fixed(engine, packer, count, Py_None, timeout, while_waiting, random.batch_seed(),
                     [&](Caller& caller, const Infos& infos, Pins& pins) {
                       sample_if_ready(engine, caller, random.get(), count, infos, pins);
                     });
@@ -60,6 +61,7 @@ std::unique_ptr<Pinned> draw(SharedEngine engine, HandleRandom& random, nb::hand
   engine->enter();
   auto pinned =
       std::make_unique<Pinned>(engine, borrowing ? Purpose::borrowing : Purpose::reading, count);
+  pinned->seed = random.batch_seed();
   Random& numbers = random.get();
   PythonCaller caller(timeout, while_waiting);
   if (count >= kLongCallItems) caller.let_threads_run();
@@ -160,6 +162,26 @@ nb::object transition_rows(const Pinned& self) {
   return nb::make_tuple(observation, next, action, reward, discount);
 }
 
+nb::object anchors_and_lengths(const Pinned& self) {
+  const Memory& memory = self.memory_of(ItemKind::transitions);
+  std::vector<u32> anchors, lengths;
+  for (const u32 slot : self.pins.slots()) {
+    anchors.push_back(memory.runs[slot].anchor);
+    lengths.push_back(memory.runs[slot].length);
+  }
+  return nb::make_tuple(to_array(anchors), to_array(lengths));
+}
+
+nb::object rows_at(const Pinned& self, nb::handle place_array) {
+  const Memory& memory = self.memory_of(ItemKind::transitions);
+  const std::vector<i64> places = to_vector<i64>(place_array);
+  const auto width = nb::cast<size_t>(place_array.attr("shape")[1]);
+  if (places.size() != self.count() * width) fail(Fault::value, "each item needs a row of places");
+  nb::object rows = new_array<u32>(self.count(), width);
+  list_places(memory, self.slots(), self.count(), places.data(), width, elements<u32>(rows));
+  return rows;
+}
+
 nb::object importance_weights(nb::handle chance_array, double beta, bool normalize) {
   std::vector<double> chances = to_vector<double>(chance_array), weights(chances.size());
   if (normalize && !chances.empty()) {
@@ -210,6 +232,9 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
       .def("window_rows", window_rows)
       .def("episode_rows", episode_rows)
       .def("transition_rows", transition_rows)
+      .def("runs", anchors_and_lengths)
+      .def("rows_at", rows_at, "places"_a)
+      .def("seed", [](const Pinned& self) { return self.seed ? *self.seed : system_random_bits(); })
       .def("borrow", borrow, "packer"_a, "with_blobs"_a);
 }
 

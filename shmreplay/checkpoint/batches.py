@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,21 @@ from shmreplay.data.row_format import stack
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import is_fixed
 from shmreplay.data.values import Array
+from shmreplay.engine.config import TableConfig
 from shmreplay.engine.items_config import ItemsConfig
 
 
 def read_batch(
     schema: Schema,
-    items: ItemsConfig | None,
+    config: TableConfig,
     columns: list[Column],
     fields: dict[str, Array],
     places: Array,
 ) -> Nest:
     """Reads the saved items at these places, in the form that a sample has."""
-    item_format: Any = make_format(schema, items)
+    item_format: Any = make_format(schema, config.items, config.leaf_options)
     item_format.row = _SavedRows(columns)
-    return item_format.read(None, _SavedItems(items, fields, places), unpickle=False)
+    return item_format.read(None, _SavedItems(config.items, fields, places), unpickle=False)
 
 
 class _SavedRows:
@@ -83,13 +85,21 @@ class _SavedItems:
 
     def transition_rows(self) -> tuple[Array, ...]:
         assert self._items
-        frame_stack, zero_padding = self._items.frame_stack or 1, self._items.zero_padding
-        first, anchor = self._field("start") + 1, self._field("anchor")
-
-        def frames(newest: Array) -> Array:
-            steps = newest + np.arange(1 - frame_stack, 1)
-            return np.where(steps >= 0, first + steps, 0 if zero_padding else first)
-
+        stack = np.arange(1 - (self._items.frame_stack or 1), 1)
+        anchor = self._field("anchor")
+        later = self._field("length") - 1 if self._items.future is None else anchor + 1
+        rows = self.rows_at(anchor + stack), self.rows_at(later + stack), self.rows_at(anchor + 1)
         scalars = (self._fields[name][self._places] for name in ("reward", "bootstrap_discount"))
-        later = frames(self._field("length") - 1)
-        return frames(anchor), later, (first + anchor + 1)[:, 0], *scalars
+        return rows[0], rows[1], rows[2][:, 0], *scalars
+
+    def runs(self) -> tuple[Array, Array]:
+        return self._field("anchor")[:, 0], self._field("length")[:, 0]
+
+    def rows_at(self, places: Array) -> Array:
+        assert self._items
+        first = self._field("start") + 1
+        rows = np.where(places < self._field("length"), first + places, 0)
+        return np.where(places >= 0, rows, 0 if self._items.zero_padding else first)
+
+    def seed(self) -> int:
+        return secrets.randbits(64)

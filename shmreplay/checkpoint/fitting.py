@@ -59,7 +59,7 @@ def _items_difference(saved: ItemsConfig | None, wanted: ItemsConfig | None) -> 
         kinds = [items.kind if items else "single items" for items in (saved, wanted)]
         return None if saved == wanted else f"it holds {kinds[0]}, not {kinds[1]}"
     # These only say where a stream makes the next item.
-    free = ("stride", "length") if saved.kind == "episodes" else ("stride",)
+    free = ("stride", "length") if saved.kind == "episodes" else ("stride", "tails")
     for name, old, new in zip(saved._fields, saved, wanted, strict=True):
         if name not in free and old != new:
             shown = "n_step" if (saved.kind, name) == ("transitions", "length") else name

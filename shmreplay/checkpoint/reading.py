@@ -152,14 +152,15 @@ class SavedTable:
         has_schema = config.signature not in (None, "infer")
         self.schema = Schema.from_json(config.signature) if has_schema else None
         """None if the table had none, or had not inferred one yet."""
-        make_format(self.schema, config.items)  # for its checks
+        self.format = make_format(self.schema, config.items, config.leaf_options)
+        """Its rows have the saved leaves, which in a Transitions table may not be the schema's."""
         self.counters = _checked_counters(entry["counters"])
         self.finished = bool(entry["finished"])
         self.rows = whole_number("rows", entry["rows"], 0)
         if self.rows != len(self) and not (config.items and self.schema and len(self)):
             raise ValueError(f"{len(self)} items cannot have {self.rows} rows")
         self._field_files = self._open_fields(entry["fields"])
-        specs = self.schema.specs if self.schema else []
+        specs = self.format.row.schema.specs
         if len(entry["leaves"]) != len(specs):
             raise ValueError(f"a signature of {len(specs)} leaves has {len(entry['leaves'])}")
         wanted = {leaf_name(leaf): (spec, self.rows) for leaf, spec in enumerate(specs)}
@@ -227,7 +228,10 @@ class SavedTable:
         transitions = shape.kind == "transitions"
         shortest = 2 if transitions else 1 if shape.pad else shape.length
         longest = shape.length + (shape.frame_stack or 1) * transitions
-        if shape.kind == "episodes":  # an earlier load may have lowered max_length
+        if shape.stack_axis is not None:  # each step may bring a whole stack
+            longest = (shape.length + 1) * (shape.frame_stack or 1)
+        # An earlier load may have lowered max_length, and a future reaches to its episode's end.
+        if shape.kind == "episodes" or shape.future is not None:
             longest = self.rows
         yield "length", (shortest <= length) & (length <= longest), "an item's length is wrong"
         yield "anchor", anchor + transitions < length, "an anchor lies outside its item"
@@ -287,7 +291,7 @@ class SavedTable:
         described = mixed.describes_itself(self.schema, self.fields["form"][places])
         places = places % max(1, len(self))
         if self.schema and not described.any():
-            return read_batch(self.schema, self.config.items, self.leaves, self.fields, places)
+            return read_batch(self.schema, self.config, self.leaves, self.fields, places)
         return [self._read_item(place) for place in places.tolist()]
 
     def read_described(self, place: int) -> mixed.DescribedItem:
@@ -320,6 +324,8 @@ def _checked_config(fields: dict[str, Any]) -> TableConfig:
             raise ValueError(f"there are no items {items.kind!r} with this signature")
         whole_number("length", items.length, 1)
         whole_number("frame_stack", items.frame_stack or 1, 1)
+        if items.stack_axis is not None:
+            whole_number("frame_stack", items.frame_stack, 1)
     return config
 
 

@@ -13,7 +13,7 @@ from shmreplay.checkpoint import SavedTable, read_checkpoint
 from shmreplay.cli import targets
 from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
-from shmreplay.data.formats import Format, make_format
+from shmreplay.data.formats import Format
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
 from shmreplay.data.values import Array
@@ -102,7 +102,7 @@ class SavedItems:
 
     def batches(self, keys: Array) -> Iterator[Batch]:
         table, fields = self.table, self._fields
-        item_format = make_format(table.schema, table.config.items)
+        item_format = table.format
         places = np.flatnonzero(np.isin(self.keys(), keys))
         for part in _split(places, item_format, table.nbytes // max(1, len(table))):
             described = mixed.describes_itself(table.schema, fields["form"][part])

@@ -177,7 +177,7 @@ def create_tables(record: Record) -> list[Attachment]:
         if _deserves_head_start(table.config, row):
             table.core.give_head_start(not table.config.signature or bool(row and row.has_blobs))
         if table.config.signature != "infer":
-            table.fix_signature(row.schema if row else None)
+            table.fix_signature(Schema.from_json(table.config.signature) if row else None)
             if table.config.preallocate:
                 table.core.preallocate()
                 while table.core.manage_memory():

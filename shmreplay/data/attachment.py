@@ -57,7 +57,7 @@ class Attachment:
     def schema(self) -> Schema | None:
         """Of an item or, in a sequence table, a step. None if there is none, or none yet."""
         item_format = None if self.config.signature is None else self.format
-        return item_format.row.schema if item_format else None
+        return item_format.schema if item_format else None
 
     @property
     def signature(self) -> Nest:

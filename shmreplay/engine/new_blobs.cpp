@@ -38,13 +38,8 @@ CompressingBlobs::CompressingBlobs(Engine& engine, const RowShape& shape,
     : StoredBlobs({}),
       engine_(engine),
       listed_pieces_(shape.listed_pieces),
-      packed_(std::move(packed)),
-      plain_(std::move(plain)) {
-  std::sort(packed_.begin(), packed_.end(),
-            [](const Column& one, const Column& other) { return one.offset < other.offset; });
-  for (const Column& column : packed_) packed_bytes_ += column.bytes;
-  if (!packed_.empty() && packed_.size() != shape.packed_leaves)
-    fail(Fault::value, "a write must bring all the packed leaves of its rows");
+      packed_leaves_(shape.packed_leaves) {
+  replace_values(std::move(packed), std::move(plain));
   std::vector<std::unique_ptr<Compressor>>& idle = engine.idle_compressors;
   if (idle.empty()) idle.push_back(std::make_unique<Compressor>());
   compressor_ = std::move(idle.back());
@@ -53,6 +48,18 @@ CompressingBlobs::CompressingBlobs(Engine& engine, const RowShape& shape,
 
 CompressingBlobs::~CompressingBlobs() {
   engine_.idle_compressors.push_back(std::move(compressor_));
+}
+
+void CompressingBlobs::replace_values(std::vector<Column> packed, std::vector<Blob> plain) {
+  if (!packed.empty() && packed.size() != packed_leaves_)
+    fail(Fault::value, "a write must bring all the packed leaves of its rows");
+  packed_ = std::move(packed);
+  plain_ = std::move(plain);
+  std::sort(packed_.begin(), packed_.end(),
+            [](const Column& one, const Column& other) { return one.offset < other.offset; });
+  packed_bytes_ = 0;
+  for (const Column& column : packed_) packed_bytes_ += column.bytes;
+  rows_.clear();
 }
 
 u64 CompressingBlobs::bytes(size_t value) const {

@@ -58,6 +58,9 @@ class CompressingBlobs final : public StoredBlobs {
                    std::vector<Blob> plain);
   ~CompressingBlobs() override;
 
+  // Goes on with other values, as for the constructor. This needs no GIL.
+  void replace_values(std::vector<Column> packed, std::vector<Blob> plain);
+
   u64 bytes(size_t value) const override;
   size_t prepare(Caller& caller, size_t first, size_t count, const u32* rows) override;
 
@@ -67,8 +70,9 @@ class CompressingBlobs final : public StoredBlobs {
 
   Engine& engine_;
   const u64 listed_pieces_;
+  const u32 packed_leaves_;
   std::vector<Column> packed_;
-  const std::vector<Blob> plain_;
+  std::vector<Blob> plain_;
   u64 packed_bytes_ = 0;
   std::unique_ptr<Compressor> compressor_;
 };
