@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 MOST_TABLES = 200  # each takes four descriptors, and the usual limit is 1,024
 
+_started: dict[str, Server] = {}
+"""The servers that have not been stopped, by name. A forked child's are its parent's."""
+
 
 class Server:
     """Starts a coordinator process that holds the tables.
@@ -40,6 +43,8 @@ class Server:
         name: What other processes call the server, as in `attach("NAME/TABLE")`. By default it
             is $SHMREPLAY_SERVER, or else a random one.
         resume: Whether to take over the tables of a killed server of this name, if there is one.
+        replace: Whether to stop the server of this name first, if this same process started it.
+            A notebook's cell can then be run again. Another process's server is never stopped.
 
     Raises:
         ValueError: The name or the port is in use, or a killed server's tables cannot be resumed.
@@ -65,15 +70,17 @@ class Server:
         *,
         name: str | None = None,
         resume: bool = False,
+        replace: bool = False,
     ) -> None:
-        self._tables = _checked_tables(tables)
+        tables = _checked_tables(tables)
         if name is None:
             name = os.environ.get(finding.SERVER_VARIABLE) or None
         if name is not None and "/" in checked_name("a server", name):
             raise ValueError(f"the name of a server cannot contain '/', as {name!r} does")
-        if resume and name is None:
+        if (resume or replace) and name is None:
             raise ValueError(
-                f"resume=True needs a name: pass name= or set ${finding.SERVER_VARIABLE}"
+                f"{'resume' if resume else 'replace'}=True needs a name: pass name= or set "
+                f"${finding.SERVER_VARIABLE}"
             )
         checkpointer = default_checkpointer() if checkpointer is None else checkpointer
         if not isinstance(checkpointer, CheckpointerBase):
@@ -81,20 +88,29 @@ class Server:
                 "checkpointer must be an object such as checkpointers.DefaultCheckpointer(path), "
                 f"not {checkpointer!r}"
             )
-        self._name = name or f"unnamed-{os.urandom(6).hex()}"
+        request = {
+            "name": name or f"unnamed-{os.urandom(6).hex()}",
+            "named": name is not None,
+            "port": None if port is None else whole_number("port", port, 0, 65_535),
+            "resume": bool(resume),
+            "checkpoints": checkpointer._policy()._asdict(),
+        }
+        # Only now, so that a mistake in the arguments does not cost the earlier server its items.
+        earlier = _started.get(name) if name and replace else None
+        if earlier:
+            earlier.stop()
+        self._start(tables, request)
+
+    def _start(self, tables: list[Table], request: dict[str, Any]) -> None:
+        """Starts the coordinator, with this request and the tables, and attaches to them."""
+        self._tables = tables
+        self._name: str = request["name"]
         self._owner_pid = os.getpid()
         self._stopping = threading.RLock()
         self._attachments: dict[str, Attachment] = {}
-        self._coordinator = CoordinatorProcess(
-            {
-                "name": self._name,
-                "named": name is not None,
-                "port": None if port is None else whole_number("port", port, 0, 65_535),
-                "resume": bool(resume),
-                "checkpoints": checkpointer._policy()._asdict(),
-                "tables": [table._config.to_json() for table in self._tables],
-            }
-        )
+        configs = [table._config.to_json() for table in tables]
+        self._coordinator = CoordinatorProcess(request | {"tables": configs})
+        _started[self._name] = self
         atexit.register(self.stop)
         try:
             self._attach_tables()
@@ -220,6 +236,8 @@ class Server:
                 if table.name in attachments:
                     table._unbind(attachments[table.name])
             atexit.unregister(self.stop)
+            if _started.get(self._name) is self:
+                del _started[self._name]
         raise_if_error(last_answer)
 
     def wait(self) -> None:

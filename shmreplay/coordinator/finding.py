@@ -106,6 +106,7 @@ def _nearest_server(table: str) -> Record | None:
         if table in server.table_names()
         and server.state in ("starting", "ready")
         and server.is_local()
+        and not server.private
     ]
     if not servers:
         return None
@@ -127,10 +128,16 @@ def only_server(servers: list[Record], table: str) -> Record:
     """Returns the one server that has the table, or raises an error that lists them."""
     if len(servers) > 1:
         choices = ", ".join(repr(f"{server.name}/{table}") for server in servers)
-        raise TableNotFoundError(
+        message = (
             f"several servers have a table {table!r}; name one of {choices}, or set "
             f"${SERVER_VARIABLE}"
         )
+        if all(server.is_owned_by(os.getpid()) for server in servers):
+            message += (
+                ". This process started them all; if a notebook's cell is run again, give its "
+                "Server a name and replace=True"
+            )
+        raise TableNotFoundError(message)
     return servers[0]
 
 

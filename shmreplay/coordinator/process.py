@@ -38,7 +38,7 @@ class Coordinator:
         """Set once the segments that it names are this process's to remove."""
         self._tables: list[Attachment] = []
         registry.sweep()
-        self._name_lock = startup.take_name(request["name"])
+        self._name_lock = startup.take_name(request["name"], request["owner_pid"])
 
     def _abandon_start(self, *_: object) -> None:
         self._defer_stop_signals()
@@ -75,7 +75,11 @@ class Coordinator:
         startup.write_first_record(self._name_lock, record)
         self._name_lock.mark_live()
         startup.check_port(record)
-        self._tables = startup.adopt_tables(record) if survivor else startup.create_tables(record)
+        if survivor:
+            self._tables = startup.adopt_tables(record)
+        else:
+            must_fit = self._request.get("must_fit", True)
+            self._tables = startup.create_tables(record, must_fit=must_fit)
         self._saver = saver.Saver(policy, record, self._tables)
         return record, "memory" if survivor else saver.restore(policy, self._tables)
 

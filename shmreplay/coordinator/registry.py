@@ -71,6 +71,8 @@ class Record:
     """The one in which `pid` and `owner_pid` hold."""
     segment_numbers: list[int] | None = None
     """For each table, if a resume has changed their order."""
+    private: bool = False
+    """Whether only its full name finds it, as with the server inside an integration's buffer."""
 
     @property
     def stem(self) -> str:

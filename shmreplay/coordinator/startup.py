@@ -29,7 +29,7 @@ _WAIT_TO_SEE_ENDING = 0.2
 _WAIT_FOR_LOCK = 10.0
 
 
-def take_name(name: str) -> NameLock:
+def take_name(name: str, owner_pid: int) -> NameLock:
     """Locks the name, waiting for a sweep to finish or for an earlier server that is ending."""
     identity = registry.server_id(name)
     brief, patient = Deadline(_WAIT_TO_SEE_ENDING), Deadline(_WAIT_FOR_ENDING_SERVER)
@@ -40,6 +40,12 @@ def take_name(name: str) -> NameLock:
         holder = registry.read(identity) if registry.is_live(identity) else None
         if holder and brief.passed() and not holder.is_ending():
             holder.check_layout()
+            if holder.is_owned_by(owner_pid):
+                raise ValueError(
+                    f"a server named {name!r} is running, started by process {owner_pid}, which is "
+                    "this one; pass replace=True to stop it and drop its items, or choose another "
+                    "name"
+                )
             raise ValueError(
                 f"a server named {name!r} is running, started by {holder.describe_owner()}; "
                 "choose another name, or end it with `shmreplay stop`"
@@ -105,6 +111,7 @@ def plan(request: dict[str, Any], survivor: Record | None) -> Record:
         segment_numbers=numbers,
         pid_namespace=registry.pid_namespace(),
         checkpoint_folder=os.path.realpath(request["checkpoints"]["folder"]),
+        private=request.get("private", False),
     )
 
 
@@ -151,8 +158,11 @@ def write_first_record(lock: NameLock, record: Record) -> None:
         ) from error
 
 
-def create_tables(record: Record) -> list[Attachment]:
-    """Makes the record's tables, empty, and becomes their coordinator."""
+def create_tables(record: Record, *, must_fit: bool) -> list[Attachment]:
+    """Makes the record's tables, empty, and becomes their coordinator.
+
+    With `must_fit`, tables that could not all be full at once are refused.
+    """
     rows = {
         config.name: _row_format(config)
         for config in record.configs
@@ -168,7 +178,8 @@ def create_tables(record: Record) -> list[Attachment]:
             ) from None
         orphans.sweep(directory, record.name)
     sized = [config for config in record.configs if config.name in rows and rows[config.name].fixed]
-    check_room([(config, rows[config.name].row_bytes) for config in sized])
+    if must_fit:
+        check_room([(config, rows[config.name].row_bytes) for config in sized])
     for config, stem in record.table_stems():
         create_table(config, stem, rows[config.name].row_bytes if config.name in rows else 0)
     tables = _serve_tables(record)

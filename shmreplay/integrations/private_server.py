@@ -1,0 +1,40 @@
+"""The server inside a buffer that stands in for another library's own."""
+
+from __future__ import annotations
+
+import os
+import weakref
+
+from shmreplay.checkpointers import default_checkpointer
+from shmreplay.server import Server
+from shmreplay.table import Table
+
+
+class PrivateServer(Server):
+    """A server of one table, which ends when its owner is collected.
+
+    It ignores $SHMREPLAY_SERVER, and `attach` finds its table only as "SERVER/TABLE". As with any
+    server, `stop()` or the end of this process ends it too, and nothing in a forked child does.
+
+    Args:
+        owner: The object that it lasts as long as. It is held weakly.
+        table: The table. Its name begins the server's, by which `shmreplay ls` shows whose it is.
+        must_fit: Whether to refuse, at the start, a table that could not be full. Otherwise a write
+            raises `OutOfSpaceError` once there is no room. Declare the table's signature, since
+            inferring one checks for room again.
+    """
+
+    def __init__(self, owner: object, table: Table, *, must_fit: bool = True) -> None:
+        request = {
+            "name": f"{table.name}-{os.urandom(6).hex()}",
+            "named": False,
+            "private": True,
+            "must_fit": must_fit,
+            "port": None,
+            "resume": False,
+            "checkpoints": default_checkpointer()._policy()._asdict(),
+        }
+        self._start([table], request)
+        finalizer = weakref.finalize(owner, self.stop)
+        # The server's own exit handler stops it, after those that were registered later.
+        finalizer.atexit = False

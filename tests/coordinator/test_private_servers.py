@@ -1,0 +1,73 @@
+"""The server that an integration's buffer owns."""
+
+import os
+
+import numpy as np
+import psutil
+import pytest
+from support import make_table, run_python
+
+from shmreplay import Spec, attach
+from shmreplay.coordinator import finding
+from shmreplay.errors import OutOfSpaceError, ServerStoppedError, TableNotFoundError
+from shmreplay.integrations.private_server import PrivateServer
+
+
+class Owner:
+    pass
+
+
+def test_only_its_full_name_finds_it_and_it_ends_with_its_owner(serve, server_name, monkeypatch):
+    monkeypatch.setenv("SHMREPLAY_SERVER", server_name)
+    owner = Owner()
+    server = PrivateServer(owner, make_table(server_name))
+    assert finding.live_server(server_name) is None
+    monkeypatch.delenv("SHMREPLAY_SERVER")
+    with pytest.raises(TableNotFoundError):
+        attach(server_name, timeout=0)
+    serve(make_table(server_name)).attach(server_name).insert(1)
+    assert len(attach(server_name)) == 1
+    handle = attach(f"{server.name}/{server_name}")
+    assert len(handle) == 0
+
+    del owner
+    assert not psutil.pid_exists(server.pid)
+    with pytest.raises(ServerStoppedError):
+        handle.insert(1)
+
+
+def test_it_outlasts_a_forked_owner_and_later_exit_handlers():
+    code = """
+        import atexit, os, sys, weakref
+        from shmreplay import Table
+        from shmreplay.integrations.private_server import PrivateServer
+
+        class Owner:
+            pass
+
+        owner = Owner()
+        server = PrivateServer(owner, Table.queue("jobs", 10))
+        if os.fork() == 0:
+            del owner
+            sys.exit()
+        os.wait()
+        jobs = server.attach("jobs")
+        jobs.insert(1)
+        atexit.register(lambda: print(server.pid, len(jobs)))
+    """
+    result = run_python(code)
+    pid, size = map(int, result.stdout.split())
+    assert (size, psutil.pid_exists(pid), result.stderr) == (1, False, "")
+
+
+def test_the_check_for_room_can_be_skipped():
+    room = os.statvfs("/dev/shm")
+    too_many = 2 * room.f_blocks * room.f_frsize // 50_000
+    table = make_table(signature=Spec((50_000,), "uint8"), max_size=too_many)
+    owner = Owner()
+    with pytest.raises(OutOfSpaceError, match="when full"):
+        PrivateServer(owner, table)
+    with PrivateServer(owner, table, must_fit=False) as server:
+        replay = server.attach("replay")
+        replay.insert(np.full(50_000, 7, "uint8"))
+        assert (replay.sample(1).data == 7).all()

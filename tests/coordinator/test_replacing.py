@@ -1,0 +1,97 @@
+"""Starting a server of the same name again, as a notebook's cell does."""
+
+import os
+
+import psutil
+import pytest
+from support import make_table, run_python
+
+from shmreplay import Server, attach
+from shmreplay.checkpointers import DefaultCheckpointer
+from shmreplay.errors import ServerStoppedError, TableNotFoundError
+
+
+def test_replacing_needs_a_name():
+    with pytest.raises(ValueError, match="replace=True needs a name"):
+        Server([make_table()], replace=True)
+
+
+def test_the_earlier_server_stops_once_the_arguments_are_sound(server_name, serve, monkeypatch):
+    table = make_table()
+    first = serve(table, name=server_name, replace=True)
+    old = first.attach("replay")
+    old.insert(1)
+    with pytest.raises(ValueError, match="port"):
+        Server([table], -1, name=server_name, replace=True)
+    assert len(old) == 1
+
+    monkeypatch.setenv("SHMREPLAY_SERVER", server_name)
+    second = serve(table, port=first.port, replace=True)
+    with pytest.raises(ServerStoppedError):
+        old.insert(2)
+    first.stop()
+    attach("replay").extend([3, 4])
+    assert (table.info.current_size, second.port) == (2, first.port)
+
+
+def test_the_new_server_starts_from_the_last_checkpoint_of_the_old(server_name, serve, tmp_path):
+    options = {"name": server_name, "checkpointer": DefaultCheckpointer(tmp_path, every=3600)}
+    serve(make_table(), **options).attach("replay").insert(7)
+    assert serve(make_table(), replace=True, **options).attach("replay").sample(1).data == [7]
+
+
+def test_the_server_of_another_process_is_left_alone():
+    code = """
+        import os
+        from shmreplay import Server, Table
+
+        tables = [Table.queue("jobs", 10)]
+        with Server(tables, name=f"test-{os.urandom(6).hex()}") as server:
+            if os.fork() == 0:
+                try:
+                    Server(tables, name=server.name, replace=True)
+                except ValueError as error:
+                    print(error, flush=True)
+                os._exit(0)
+            os.wait()
+            server.attach("jobs").insert(1)
+    """
+    error = run_python(code).stdout
+    assert "is running" in error
+    assert "replace" not in error
+
+
+def test_a_name_that_several_servers_of_this_process_share_suggests_it(server_name, serve):
+    for _ in range(2):
+        serve(make_table(server_name))
+    with pytest.raises(TableNotFoundError, match="a name and replace=True"):
+        attach(server_name)
+
+
+def test_a_notebook_cell_runs_again_and_leaves_one_server(server_name, tmp_path):
+    pytest.importorskip("ipykernel")
+    from jupyter_client import KernelManager
+
+    connection = {"transport": "ipc", "ip": str(tmp_path / "k")}
+    manager = KernelManager(connection_file=str(tmp_path / "kernel.json"), **connection)
+    manager.start_kernel(cwd=tmp_path, env=os.environ | {"IPYTHONDIR": str(tmp_path)})
+    client = manager.client()
+
+    def run_cell(replace):
+        cell = (
+            "from shmreplay import Server, Table, attach\n"
+            f"Server([Table.queue('jobs', 10)], name={server_name!r}, replace={replace})\n"
+            "attach('jobs').insert(1)"
+        )
+        return client.execute(cell, reply=True, timeout=60)["content"]
+
+    try:
+        client.start_channels(hb=False)
+        assert run_cell(False)["status"] == "ok"
+        assert "pass replace=True" in run_cell(False)["evalue"]
+        assert run_cell(True)["status"] == "ok"
+        assert len(attach(f"{server_name}/jobs")) == 1
+        assert len(psutil.Process(manager.provisioner.pid).children()) == 1
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
