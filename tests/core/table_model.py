@@ -21,6 +21,10 @@ SELECTORS = {
 }
 
 
+# Values are distinct, and lie a little above one of the multiples of this from -3 to 6.
+VERSION_STEP = 1_000_000
+
+
 @dataclass(frozen=True)
 class Limits:
     samples_per_insert: float
@@ -37,10 +41,15 @@ class Item:
     touched_at: int
     times_sampled: int = 0
     drawn_in_epoch: bool = False
+    claimed: bool = False
+    deliveries: int = 0
 
 
 class Model:
-    def __init__(self, sampler, remover, max_size, limits, max_times_sampled):
+    """An item's value is also its version. One thread holds all the claims."""
+
+    def __init__(self, sampler, remover, max_size, limits, max_times_sampled, versioned):
+        self.versioned = versioned
         self.sampler, self.remover, self.max_size = sampler, remover, max_size
         self.limits, self.max_times_sampled = limits, max_times_sampled
         self.clock = count()
@@ -51,10 +60,20 @@ class Model:
         self.items = {}  # by key, oldest first
         self.counts = Counter()
         self.finished = False
+        self.floor = None
+
+    def unclaimed(self):
+        return {key: item for key, item in self.items.items() if not item.claimed}
+
+    def claimed(self):
+        return sum(item.claimed for item in self.items.values())
+
+    def is_stale(self, value):
+        return self.floor is not None and value < self.floor
 
     def chances(self, kind, *, sampling):
         """The keys that the selector may choose, each with the probability that it reports."""
-        items = self.items
+        items = self.unclaimed()
         if kind in ("fifo", "lifo"):
             return {next(iter(items) if kind == "fifo" else reversed(items)): 1.0}
         if kind in ("min_heap", "max_heap"):
@@ -69,7 +88,8 @@ class Model:
 
     def balance(self, more_inserts=0):
         inserts = self.counts["inserted"] - self.counts["refunded"] + more_inserts
-        return inserts * self.limits.samples_per_insert - self.counts["sampled"]
+        samples = self.counts["sampled"] + self.counts["taken back"]
+        return inserts * self.limits.samples_per_insert - samples
 
     def can_insert(self, n):
         n += self.reserved
@@ -77,14 +97,15 @@ class Model:
         return below_minimum or self.balance(n) <= self.limits.max_diff
 
     def can_sample(self, n):
-        filled = len(self.items) >= self.limits.min_size
-        return filled and self.balance() - n >= self.limits.min_diff
+        filled = len(self.unclaimed()) >= self.limits.min_size
+        return filled and self.balance() - self.claimed() - n >= self.limits.min_diff
 
     def completes(self, n):
         """Whether n samples would go ahead, even if they used up the most worn items first."""
         if not (self.can_sample(n) and self.max_times_sampled):
             return self.can_sample(n)
-        left = sorted(self.max_times_sampled - item.times_sampled for item in self.items.values())
+        items = self.unclaimed().values()
+        left = sorted(self.max_times_sampled - item.times_sampled for item in items)
         return sum(left[: len(left) - self.limits.min_size + 1]) >= n
 
     def largest_batch(self):
@@ -95,10 +116,10 @@ class Model:
             return min(largest, (self.max_size - limits.min_size + 1) * self.max_times_sampled)
         return largest
 
-    def insert_error(self):
+    def insert_error(self, value=math.inf):
         if self.finished:
             return TableFinishedError
-        return None if self.can_insert(1) else DeadlineExceededError
+        return None if self.can_insert(1) or self.is_stale(value) else DeadlineExceededError
 
     def sample_error(self, n):
         if n > self.largest_batch():
@@ -107,11 +128,18 @@ class Model:
             return None
         if self.finished:
             return TableFinishedError
-        deadlocked = self.completes(1) and not self.can_insert(1) and not self.reserved
+        stalled = not self.can_insert(1) and not self.reserved
+        if self.claimed():
+            deadlocked = stalled or self.claimed() + n > self.largest_batch()
+        else:
+            deadlocked = stalled and self.completes(1)
         return ValueError if deadlocked else DeadlineExceededError
 
     def insert(self, key, value, priority, survivors):
         """`survivors` tells which way a random remover went."""
+        if self.is_stale(value):
+            self.counts.update(inserted=1, expired=1, refunded=1)
+            return
         if priority is None:
             priority = max((i.priority for i in self.items.values() if i.priority > 0), default=1.0)
         self.items[key] = Item(value, priority, next(self.clock))
@@ -125,7 +153,7 @@ class Model:
         """The info and the value of a draw that fell on this key."""
         chances = self.chances(self.sampler, sampling=True)
         assert key in chances, "the sampler made a choice that was not open to it"
-        item, size = self.items[key], len(self.items)
+        item, size = self.items[key], len(self.unclaimed())
         self.counts.update(sampled=1, unique=int(item.times_sampled == 0))
         item.times_sampled += 1
         item.drawn_in_epoch = self.sampler == "without_replacement"
@@ -133,6 +161,41 @@ class Model:
             self.remove(key, "consumed")
         self.end_epoch_if_done()
         return chances[key], (key, size, item.priority, item.times_sampled, item.value)
+
+    def claim(self, key):
+        """The same for a claim, with the item's deliveries."""
+        chances = self.chances(self.sampler, sampling=True)
+        assert key in chances, "the sampler made a choice that was not open to it"
+        item, size = self.items[key], len(self.unclaimed())
+        item.claimed = True
+        item.deliveries += 1
+        return chances[key], (key, size, item.priority, 1, item.value, item.deliveries)
+
+    def commit(self, key):
+        if live := key in self.items:
+            self.counts.update(sampled=1, unique=1)
+            self.remove(key, "consumed")
+        return live
+
+    def abandon(self, key):
+        if item := self.items.get(key):
+            item.claimed = False
+            self.counts["abandoned"] += 1
+            self.remove_stale()
+
+    def expire(self, below):
+        self.floor = below
+        return self.remove_stale()
+
+    def remove_stale(self):
+        stale = [key for key, item in self.unclaimed().items() if self.is_stale(item.value)]
+        for key in stale:
+            item = self.items.pop(key)
+            self.counts["expired"] += 1
+            if self.max_times_sampled:
+                self.counts["taken back"] += self.max_times_sampled - item.times_sampled
+        self.end_epoch_if_done()
+        return len(stale)
 
     def update(self, key, priority):
         if item := self.items.get(key):
@@ -163,10 +226,11 @@ class Pairing:
 
     def __init__(self, table, handle, model):
         self.table, self.handle, self.model = table, handle, model
-        self.values = count()
+        self.values = (VERSION_STEP * (7 * number % 10 - 3) + number for number in count())
         self.all_keys = []
         self.reservations = []
         self.borrowed = []
+        self.claims = []
         handle.reset()
 
     def pick(self, ages):
@@ -183,7 +247,7 @@ class Pairing:
 
     def insert(self, priority):
         value = next(self.values)
-        if error := self.model.insert_error():
+        if error := self.model.insert_error(value):
             with pytest.raises(error):
                 self.handle.insert(value, priority, timeout=0)
         else:
@@ -197,9 +261,11 @@ class Pairing:
         except (DeadlineExceededError, TableFinishedError) as error:
             keys, failure = error.keys.tolist(), type(error)
         assert (len(keys) == len(values)) == (failure is None)
-        assert not keys or (model.can_insert(len(keys)) and not model.finished)
+        fresh = sum(not model.is_stale(value) for value in values[: len(keys)])
+        assert not fresh or model.can_insert(fresh)
+        assert not (keys and model.finished)
         self.note_inserts(keys, values, priorities)
-        assert failure in (None, model.insert_error())
+        assert failure is None or failure == model.insert_error(values[len(keys)])
 
     def reserve(self, priority):
         reservation = self.handle.reserve(priority, timeout=0)
@@ -243,6 +309,48 @@ class Pairing:
             assert (key, *rest) == expected
             assert math.isclose(probability, chance, rel_tol=1e-9)
 
+    def claim(self, n):
+        model = self.model
+        error = model.sample_error(n) if model.max_times_sampled == 1 else ValueError
+        expected_size = n
+        if error is TableFinishedError and model.completes(1):
+            error, expected_size = None, max(filter(model.completes, range(1, n)))
+        if error:
+            with pytest.raises(error):
+                self.handle.claim(n, timeout=0)
+            return
+        claim = self.handle.claim(n, timeout=0)
+        self.claims.append(claim)
+        columns = (*claim.info, claim.data, claim.deliveries)
+        rows = list(zip(*(column.tolist() for column in columns), strict=True))
+        assert len(rows) == expected_size
+        for key, probability, *rest in rows:
+            chance, expected = model.claim(key)
+            assert (key, *rest) == expected
+            assert math.isclose(probability, chance, rel_tol=1e-9)
+
+    def end_claim(self, number, way):
+        if not self.claims:
+            return
+        claim = self.claims.pop(number % len(self.claims))
+        keys = claim.info.key.tolist()
+        if way == "commit":
+            assert claim.commit() == sum(map(self.model.commit, keys))
+            return
+        if way == "abandon":
+            claim.abandon()
+            assert claim.commit() == 0
+        for key in keys:
+            self.model.abandon(key)
+
+    def expire(self, steps):
+        if self.model.versioned:
+            below = steps * VERSION_STEP
+            assert self.handle.expire(below) == self.model.expire(below)
+        else:
+            with pytest.raises(ValueError, match="version="):
+                self.handle.expire(0)
+
     def update(self, ages, priorities):
         keys = self.pick(ages)
         live = sum(map(self.model.update, keys, priorities))
@@ -269,7 +377,15 @@ class Pairing:
         assert list(zip(*(column.tolist() for column in columns), strict=True)) == [
             (item.value, item.priority, item.times_sampled) for item in model.items.values()
         ]
-        for name in ("inserted", "sampled", "consumed", "evicted", "deleted"):
+        for name in (
+            "inserted",
+            "sampled",
+            "consumed",
+            "evicted",
+            "deleted",
+            "expired",
+            "abandoned",
+        ):
             assert getattr(info, f"num_{name}") == model.counts[name]
         assert (info.current_size, info.num_unique_samples, info.epoch, info.finished) == (
             len(model.items),
@@ -277,7 +393,8 @@ class Pairing:
             model.counts["epoch"],
             model.finished,
         )
-        gone = info.num_consumed + info.num_evicted + info.num_deleted
+        assert (info.current_claimed, info.min_version) == (model.claimed(), model.floor)
+        gone = info.num_consumed + info.num_evicted + info.num_deleted + info.num_expired
         assert info.num_inserted == len(self.handle) + gone
         assert self.table.can_insert(2) == model.can_insert(2)
         assert self.table.can_sample(2) == model.can_sample(2)
@@ -285,6 +402,7 @@ class Pairing:
         assert audit(self.handle) == []
 
     def close(self):
+        self.claims.clear()
         while self.reservations:
             self.end_reservation(commit=False)
         self.handle.close()  # Hypothesis keeps its machines, and each table takes descriptors

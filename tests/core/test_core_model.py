@@ -24,9 +24,10 @@ LIMITERS = {
 
 priorities = st.sampled_from([1.0, 0.0, 0.25, 4.0, 9.0])  # few, so that there are ties
 ages = st.integers(0, 7)
+CLAIM_ENDINGS = ["commit", "abandon", "drop"]
 
 
-def define(sampler, remover, max_size, limiter, limits, max_times_sampled, storage):
+def define(sampler, remover, max_size, limiter, limits, max_times_sampled, storage, versioned):
     table = Table(
         f"{sampler}-{remover}",
         SELECTORS[sampler],
@@ -36,8 +37,9 @@ def define(sampler, remover, max_size, limiter, limits, max_times_sampled, stora
         max_times_sampled,
         signature=NUMBER,
         storage=storage,
+        version="" if versioned else None,
     )
-    return table, (sampler, remover, max_size, limits, max_times_sampled)
+    return table, (sampler, remover, max_size, limits, max_times_sampled, versioned)
 
 
 def pair_up(server, definitions):
@@ -85,6 +87,18 @@ class Tables(RuleBasedStateMachine):
     def borrow(self, count):
         self.each(Pairing.sample, count, True)
 
+    @rule(count=st.integers(1, 3))
+    def claim(self, count):
+        self.each(Pairing.claim, count)
+
+    @rule(number=st.integers(0, 3), way=st.sampled_from(CLAIM_ENDINGS))
+    def end_claim(self, number, way):
+        self.each(Pairing.end_claim, number, way)
+
+    @rule(steps=st.integers(-4, 2))
+    def expire(self, steps):
+        self.each(Pairing.expire, steps)
+
     @rule(updates=st.lists(st.tuples(ages, priorities), min_size=1, max_size=4))
     def update(self, updates):
         self.each(Pairing.update, *zip(*updates, strict=True))
@@ -98,6 +112,7 @@ class Tables(RuleBasedStateMachine):
         """Goes on to a new run, so that few steps are spent on a finished table."""
         self.each(action)
         self.each(Pairing.sample, last_batch)
+        self.each(Pairing.claim, 3)
         self.each(Pairing.end_reservation, True)
         self.each(Pairing.insert, None)
         self.each(Pairing.compare)
@@ -117,10 +132,10 @@ def test_every_pair_of_selectors_follows_the_model(serve, tmp_path, limiter):
     # Over the limiters, each pair meets every max_times_sampled and both storages.
     shift = list(LIMITERS).index(limiter)
     storages = (SharedMemory(), Memmap(tmp_path))
-    definitions = [
-        define(*pair, 4, *LIMITERS[limiter], (0, 1, 3)[number % 3], storages[number % 2])
-        for number, pair in enumerate(itertools.product(SELECTORS, repeat=2), shift)
-    ]
+    definitions = []
+    for number, pair in enumerate(itertools.product(SELECTORS, repeat=2), shift):
+        times, storage, versioned = (0, 1, 3)[number % 3], storages[number % 2], number % 5 > 1
+        definitions.append(define(*pair, 4, *LIMITERS[limiter], times, storage, versioned))
     server = serve(*(table for table, _ in definitions))
     run_state_machine_as_test(
         lambda: Tables(pair_up(server, definitions)),
@@ -135,7 +150,7 @@ def test_calls_of_hundreds_of_items_follow_the_model(serve, max_times_sampled):
     """The core works 256 items at a time, and its trees have several levels at this size."""
     kinds = list(SELECTORS)
     definitions = [
-        define(sampler, remover, 300, *LIMITERS["min_size"], max_times_sampled, None)
+        define(sampler, remover, 300, *LIMITERS["min_size"], max_times_sampled, None, False)
         for sampler, remover in zip(kinds, kinds[3:] + kinds[:3], strict=True)
     ]
     server = serve(*(table for table, _ in definitions))
@@ -149,3 +164,36 @@ def test_calls_of_hundreds_of_items_follow_the_model(serve, max_times_sampled):
             pairing.delete(rng.choices(range(600), k=270))
             pairing.insert(None)
             pairing.compare()
+
+
+@pytest.mark.parametrize("max_size", [12, 330])
+def test_many_open_claims_and_a_moving_floor_follow_the_model(serve, max_size):
+    """Selectors pass over long runs of claimed items, and choose among few unclaimed ones."""
+    kinds = list(SELECTORS)
+    pairs = [*zip(kinds, kinds[3:] + kinds[:3], strict=True), ("fifo", "fifo"), ("lifo", "fifo")]
+    limiters = itertools.cycle(
+        [LIMITERS["min_size"], (rate_limiters.Queue(max_size), Limits(1, 1, 0, max_size, True))]
+    )
+    definitions = [define(*pair, max_size, *next(limiters), 1, None, True) for pair in pairs]
+    server = serve(*(table for table, _ in definitions))
+    rng = random.Random(max_size)
+    sizes = [1, 2, max_size // 12, max_size // 6, max_size * 5 // 6]
+    for pairing in pair_up(server, definitions):
+        claims = 0
+        for _ in range(600 // max_size + 5):
+            pairing.extend(rng.choices(range(5), k=rng.choice(sizes[2:])))
+            for _ in range(3):
+                pairing.claim(rng.choice(sizes))
+            claims += len(pairing.claims)
+            pairing.update(rng.choices(range(max_size), k=5), rng.choices(range(5), k=5))
+            pairing.delete(rng.choices(range(max_size), k=2))
+            pairing.expire(rng.choice([-4, -4, -2, 0]))
+            pairing.sample(rng.choice(sizes[:3]))
+            pairing.compare()
+            for _ in range(2):
+                pairing.end_claim(rng.randrange(9), rng.choice(CLAIM_ENDINGS))
+                pairing.claim(1)
+                pairing.end_claim(-1, "commit")
+            pairing.compare()
+        assert claims >= 5 and pairing.model.counts["expired"]
+        pairing.close()
