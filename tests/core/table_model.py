@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import pytest
+from model_layouts import VERSION_STEP, value_of
 from support import audit
 
 from shmreplay import DeadlineExceededError, TableFinishedError, selectors
@@ -19,10 +20,6 @@ SELECTORS = {
     "max_heap": selectors.MaxHeap(),
     "without_replacement": selectors.WithoutReplacement(),
 }
-
-
-# Values are distinct, and lie a little above one of the multiples of this from -3 to 6.
-VERSION_STEP = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,7 @@ class Item:
 class Model:
     """An item's value is also its version. One thread holds all the claims."""
 
-    def __init__(self, sampler, remover, max_size, limits, max_times_sampled, versioned):
-        self.versioned = versioned
+    def __init__(self, sampler, remover, max_size, limits, max_times_sampled):
         self.sampler, self.remover, self.max_size = sampler, remover, max_size
         self.limits, self.max_times_sampled = limits, max_times_sampled
         self.clock = count()
@@ -222,11 +218,11 @@ class Model:
 
 
 class Pairing:
-    """Makes each call on a table of int64 and on its model, and asserts that they agree."""
+    """Makes each call on a table and on its model, and asserts that they agree."""
 
-    def __init__(self, table, handle, model):
-        self.table, self.handle, self.model = table, handle, model
-        self.values = (VERSION_STEP * (7 * number % 10 - 3) + number for number in count())
+    def __init__(self, table, handle, model, layout):
+        self.table, self.handle, self.model, self.layout = table, handle, model, layout
+        self.values = map(value_of, count())
         self.all_keys = []
         self.reservations = []
         self.borrowed = []
@@ -247,17 +243,18 @@ class Pairing:
 
     def insert(self, priority):
         value = next(self.values)
+        item = self.layout.encode(value)
         if error := self.model.insert_error(value):
             with pytest.raises(error):
-                self.handle.insert(value, priority, timeout=0)
+                self.handle.insert(item, priority, timeout=0)
         else:
-            self.note_inserts([self.handle.insert(value, priority, timeout=0)], [value], [priority])
+            self.note_inserts([self.handle.insert(item, priority, timeout=0)], [value], [priority])
 
     def extend(self, priorities):
         values = [next(self.values) for _ in priorities]
         model, failure = self.model, None
         try:
-            keys = self.handle.extend(values, priorities, timeout=0).tolist()
+            keys = self.handle.extend(self.layout.encode(values), priorities, timeout=0).tolist()
         except (DeadlineExceededError, TableFinishedError) as error:
             keys, failure = error.keys.tolist(), type(error)
         assert (len(keys) == len(values)) == (failure is None)
@@ -273,7 +270,8 @@ class Pairing:
             with pytest.raises(error):
                 reservation.__enter__()
         else:
-            reservation.__enter__()[...] = value = next(self.values)
+            value = next(self.values)
+            self.layout.fill(reservation.__enter__(), value)
             self.reservations.append((reservation, value, priority))
             self.model.reserved += 1
 
@@ -299,10 +297,12 @@ class Pairing:
             return
         result = draw(n, timeout=0)
         if borrow:
-            rows = [(*info, int(view)) for info, view in result]
-            self.borrowed = [*self.borrowed[-3:], (result[0].data, int(result[0].data))]
+            rows = [(*info, int(self.layout.decode(data))) for info, data in result]
+            view = self.layout.decode(result[0].data)
+            self.borrowed = [*self.borrowed[-3:], (view, int(view))]
         else:
-            rows = list(zip(*(a.tolist() for a in (*result.info, result.data)), strict=True))
+            columns = (*result.info, self.layout.decode(result.data))
+            rows = list(zip(*(column.tolist() for column in columns), strict=True))
         assert len(rows) == n
         for key, probability, *rest in rows:
             chance, expected = self.model.sample(key)
@@ -321,7 +321,7 @@ class Pairing:
             return
         claim = self.handle.claim(n, timeout=0)
         self.claims.append(claim)
-        columns = (*claim.info, claim.data, claim.deliveries)
+        columns = (*claim.info, self.layout.decode(claim.data), claim.deliveries)
         rows = list(zip(*(column.tolist() for column in columns), strict=True))
         assert len(rows) == expected_size
         for key, probability, *rest in rows:
@@ -344,7 +344,7 @@ class Pairing:
             self.model.abandon(key)
 
     def expire(self, steps):
-        if self.model.versioned:
+        if self.layout.options["version"] is not None:
             below = steps * VERSION_STEP
             assert self.handle.expire(below) == self.model.expire(below)
         else:
@@ -355,6 +355,8 @@ class Pairing:
         keys = self.pick(ages)
         live = sum(map(self.model.update, keys, priorities))
         assert self.handle.update_priorities(keys, priorities[: len(keys)]) == live
+        items = [self.model.items.get(key) for key in keys]
+        self.layout.update(self.handle, keys, [item and item.value for item in items])
 
     def delete(self, ages):
         keys = self.pick(ages)
@@ -373,7 +375,7 @@ class Pairing:
         keys = self.handle.keys()
         assert keys.tolist() == list(model.items)
         found = self.handle.get(keys)
-        columns = (found.data, found.info.priority, found.info.times_sampled)
+        columns = (self.layout.decode(found.data), found.info.priority, found.info.times_sampled)
         assert list(zip(*(column.tolist() for column in columns), strict=True)) == [
             (item.value, item.priority, item.times_sampled) for item in model.items.values()
         ]

@@ -158,10 +158,11 @@ def test_a_draw_that_only_its_own_claims_block_is_refused(queue):
         with pytest.raises(ValueError, match="this thread has claimed 3 items"):
             draw(2)
     assert state(queue) == before
+    last, batches = queue.claim(1), queue.batches(2)
     with pytest.raises(ValueError, match="commit or abandon"):
-        next(batches := queue.batches(2))
+        next(batches)
     claim.abandon()
-    assert next(batches).data.tolist() == [4, 1]
+    assert (next(batches).data.tolist(), last.commit()) == ([1, 2], 1)
 
 
 def test_claims_that_leave_too_few_free_items_under_a_ratio_are_waited_for_unless_own(empty):

@@ -74,7 +74,7 @@ def write_random_episodes(handle, rng):
 def least_versions(handle):
     data = contents(handle)
     if isinstance(data, tuple):
-        return np.where(data.mask, data.data["v"], 99).min(axis=1).tolist()
+        return np.where(data.mask, data.steps["v"], 99).min(axis=1).tolist()
     return [int(versions.min()) for versions in data["v"]]
 
 

@@ -1,16 +1,19 @@
 """Every sampler, remover and rate limiter does what the model in table_model.py does."""
 
+import copy
 import itertools
 import random
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
-from support import NUMBER
+from model_layouts import Numbers, Records
+from support import usage
 from table_model import SELECTORS, Limits, Model, Pairing
 
-from shmreplay import Table, rate_limiters
+from shmreplay import Table, mix, rate_limiters
 from shmreplay.storage import Memmap, SharedMemory
 
 # Each limiter, beside the numbers that it must stand for.
@@ -27,7 +30,7 @@ ages = st.integers(0, 7)
 CLAIM_ENDINGS = ["commit", "abandon", "drop"]
 
 
-def define(sampler, remover, max_size, limiter, limits, max_times_sampled, storage, versioned):
+def define(sampler, remover, max_size, limiter, limits, max_times_sampled, storage, layout):
     table = Table(
         f"{sampler}-{remover}",
         SELECTORS[sampler],
@@ -35,17 +38,16 @@ def define(sampler, remover, max_size, limiter, limits, max_times_sampled, stora
         max_size,
         limiter,
         max_times_sampled,
-        signature=NUMBER,
         storage=storage,
-        version="" if versioned else None,
+        **layout.options,
     )
-    return table, (sampler, remover, max_size, limits, max_times_sampled, versioned)
+    return table, (sampler, remover, max_size, limits, max_times_sampled), layout
 
 
 def pair_up(server, definitions):
     return [
-        Pairing(table, server.attach(table.name, seed=0), Model(*arguments))
-        for table, arguments in definitions
+        Pairing(table, server.attach(table.name, seed=0), Model(*arguments), copy.deepcopy(layout))
+        for table, arguments, layout in definitions
     ]
 
 
@@ -134,9 +136,10 @@ def test_every_pair_of_selectors_follows_the_model(serve, tmp_path, limiter):
     storages = (SharedMemory(), Memmap(tmp_path))
     definitions = []
     for number, pair in enumerate(itertools.product(SELECTORS, repeat=2), shift):
-        times, storage, versioned = (0, 1, 3)[number % 3], storages[number % 2], number % 5 > 1
-        definitions.append(define(*pair, 4, *LIMITERS[limiter], times, storage, versioned))
-    server = serve(*(table for table, _ in definitions))
+        times, storage = (0, 1, 3)[number % 3], storages[number % 2]
+        layout = Records() if number % 11 == 0 else Numbers(versioned=number % 5 > 1)
+        definitions.append(define(*pair, 4, *LIMITERS[limiter], times, storage, layout))
+    server = serve(*(table for table, *_ in definitions))
     run_state_machine_as_test(
         lambda: Tables(pair_up(server, definitions)),
         settings=settings(
@@ -150,10 +153,10 @@ def test_calls_of_hundreds_of_items_follow_the_model(serve, max_times_sampled):
     """The core works 256 items at a time, and its trees have several levels at this size."""
     kinds = list(SELECTORS)
     definitions = [
-        define(sampler, remover, 300, *LIMITERS["min_size"], max_times_sampled, None, False)
+        define(sampler, remover, 300, *LIMITERS["min_size"], max_times_sampled, None, Numbers())
         for sampler, remover in zip(kinds, kinds[3:] + kinds[:3], strict=True)
     ]
-    server = serve(*(table for table, _ in definitions))
+    server = serve(*(table for table, *_ in definitions))
     rng = random.Random(max_times_sampled)
     for pairing in pair_up(server, definitions):
         for _ in range(2):
@@ -174,8 +177,10 @@ def test_many_open_claims_and_a_moving_floor_follow_the_model(serve, max_size):
     limiters = itertools.cycle(
         [LIMITERS["min_size"], (rate_limiters.Queue(max_size), Limits(1, 1, 0, max_size, True))]
     )
-    definitions = [define(*pair, max_size, *next(limiters), 1, None, True) for pair in pairs]
-    server = serve(*(table for table, _ in definitions))
+    definitions = [
+        define(*pair, max_size, *next(limiters), 1, None, Numbers(True)) for pair in pairs
+    ]
+    server = serve(*(table for table, *_ in definitions))
     rng = random.Random(max_size)
     sizes = [1, 2, max_size // 12, max_size // 6, max_size * 5 // 6]
     for pairing in pair_up(server, definitions):
@@ -197,3 +202,54 @@ def test_many_open_claims_and_a_moving_floor_follow_the_model(serve, max_size):
             pairing.compare()
         assert claims >= 5 and pairing.model.counts["expired"]
         pairing.close()
+
+
+def sample_a_mix(mixed, pairings, counts, priorities):
+    """Holds a batch of the mix, and an update by its keys, to the models of its tables."""
+    info, data = mixed.sample(sum(counts), timeout=0)
+    places = mixed.source(info.key)
+    assert places.tolist() == np.repeat(range(len(counts)), counts).tolist()
+    drawn = []
+    for row, place in enumerate(places):
+        model, layout = pairings[place].model, pairings[place].layout
+        value = layout.decode({leaf: values[row] for leaf, values in data.items()})
+        (key,) = [key for key, item in model.items.items() if item.value == value]
+        chance, (_, size, priority, times_sampled, _) = model.sample(key)
+        if model.sampler in ("fifo", "lifo", "min_heap", "max_heap"):
+            chance = 1 / size
+        assert [field[row] for field in info[1:]] == pytest.approx(
+            [chance, size, priority, times_sampled]
+        )
+        drawn.append((model, key))
+    updates = zip(drawn, priorities, strict=True)
+    live = sum(model.update(key, priority) for (model, key), priority in updates)
+    assert mixed.update_priorities(info.key, priorities) == live
+
+
+def test_a_mix_of_compressed_tables_that_change_follows_their_models(serve):
+    """The scenes change, so dictionaries are made, renewed and freed along the way."""
+    kinds = [("prioritized", "fifo", 0), ("fifo", "uniform", 1), ("max_heap", "min_heap", 2)]
+    definitions = [
+        define(sampler, remover, 30, *LIMITERS["min_size"], times, None, Records())
+        for sampler, remover, times in kinds
+    ]
+    pairings = pair_up(serve(*(table for table, *_ in definitions)), definitions)
+    mixed = mix({pairings[0].handle: 1, pairings[1].handle: 2, pairings[2].handle: 1}, seed=0)
+    rng = random.Random(0)
+    dictionary_bytes = set()
+    for _ in range(25):
+        for pairing in pairings:
+            pairing.expire(rng.choice([-4, -2]))
+            pairing.extend(rng.choices(range(1, 9), k=25))
+            pairing.update(rng.choices(range(40), k=6), rng.choices(range(1, 9), k=6))
+            pairing.claim(2)
+        sample_a_mix(mixed, pairings, [2, 4, 2], rng.choices(range(1, 9), k=8))
+        for pairing in pairings:
+            pairing.end_claim(0, rng.choice(CLAIM_ENDINGS))
+            pairing.compare()
+            dictionary_bytes.add(usage(pairing.handle)["dictionary_bytes"])
+    one = min(dictionary_bytes - {0})
+    assert {0, one, 2 * one} <= dictionary_bytes
+    for pairing in pairings:
+        pairing.delete(range(len(pairing.all_keys)))
+        assert usage(pairing.handle)["arena_live_bytes"] == 0

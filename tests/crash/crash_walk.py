@@ -152,7 +152,7 @@ def assert_nothing_leaked(core):
     assert core.audit(PATIENCE) == []
     assert core.clients() == [(os.getpid(), True, {})]
     assert core.waiters() == []
-    assert core.counters()["reserved"] == 0
+    assert core.counters()["reserved"] == core.counters()["claimed"] == 0
 
 
 def contents(attachment):

@@ -1,6 +1,6 @@
 """Kills and stops busy clients at random, and checks every promise of docs/crash-safety.md.
 
-Each round puts ten workers on the tables of one kind of item, sends them signals, and then checks
+Each round puts 13 workers on the tables of one kind of item, sends them signals, and then checks
 the tables at rest. Half of the kills are followed at once by process_mrelease, as earlyoom's are.
 The seed fixes the choices made, not the instructions at which signals land.
 """
@@ -38,7 +38,8 @@ def make_tables(kinds):
     selectors_of = dict(zip(KINDS, itertools.cycle(RING_SELECTORS)))
     for name in kinds:
         kind = KINDS[name]
-        shape = {"signature": kind.signature, "items": kind.items}
+        shape = {"signature": kind.signature, "items": kind.items, "version": kind.version}
+        shape |= {"compress": kind.compress, "mutable": kind.mutable}
         tables += [
             Table(
                 f"{name}-ring",
@@ -49,6 +50,7 @@ def make_tables(kinds):
             ),
             Table.queue(f"{name}-kept", kind.queue_size, **shape),
             Table.queue(f"{name}-queue", kind.queue_size, **shape),
+            Table.queue(f"{name}-work", kind.queue_size, **shape),
         ]
     return tables
 
@@ -89,7 +91,7 @@ class Round:
         self._figures.update(rounds=1, calls=int(self._book.calls.sum()))
 
     def _start(self, seat):
-        role, turn = SEATS[seat]
+        _, turn = SEATS[seat]
         own_random = random.Random(self._random.getrandbits(64))
         supervisor = os.getpid()
         if pid := os.fork():
@@ -99,8 +101,7 @@ class Round:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             # Otherwise a victim that SIGKILL wakes would take the core from its killer.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            handle = self._handles[role]
-            worker = Worker(self._kind, handle, self._book, seat, own_random, self._path)
+            worker = Worker(self._kind, self._handles, self._book, seat, own_random, self._path)
             while os.getppid() == supervisor:
                 turn(worker)
                 self._book.calls[seat] += 1
@@ -151,7 +152,7 @@ class Round:
             time.sleep(0.5 if self._random.random() < 0.02 else self._random.random() * 0.02)
             for handle in self._handles.values():
                 info = handle.info
-                gone = info.num_consumed + info.num_evicted + info.num_deleted
+                gone = info.num_consumed + info.num_evicted + info.num_deleted + info.num_expired
                 if info.num_inserted != info.current_size + gone:
                     raise Fault(f"the counters do not add up: {info}")
         finally:
@@ -172,7 +173,7 @@ class Round:
             if code != -signal.SIGKILL or self._book.failed[seat]:
                 raise Fault(f"{self._name(seat)} failed, and ended with {code}")
             self._figures["kills"] += 1
-            self._consumers_killed += SEATS[seat][1] is Worker.consume
+            self._consumers_killed += SEATS[seat][1] in (Worker.consume, Worker.consume_in_a_mix)
         self._watch_memory()
         return seats
 
@@ -181,6 +182,7 @@ class Round:
         ring_bytes = usage["rows_bytes"] + usage["arena_bytes"]
         self._figures["times that a ring had given memory back"] += ring_bytes < self._ring_bytes
         self._ring_bytes = ring_bytes
+        self._figures["times that a ring had a dictionary"] += usage["dictionary_bytes"] > 0
 
     def _name(self, seat):
         return f"the worker in seat {seat} ({SEATS[seat][1].__name__} on {SEATS[seat][0]})"
@@ -227,6 +229,12 @@ class Round:
             unread[role] += missing
         if unread["kept"]:
             raise Fault(f"{unread['kept']} acknowledged inserts were lost")
+        if unread["work"]:
+            raise Fault(f"{unread['work']} items that were to be claimed were lost")
+        work = self._handles["work"].info
+        self._figures["claimed items that were put back"] += work.num_abandoned
+        self._figures["expired items"] += work.num_expired
+        self._handles["work"].reset()
         if unread["queue"] > LARGEST_BATCH * self._consumers_killed:
             raise Fault(f"a queue lost {unread['queue']} items, more than killed consumers held")
         self._figures["items that died with their consumer"] += unread["queue"]
@@ -239,7 +247,7 @@ class Round:
             lambda: f"a leak: {handle} still has these clients and pins: {core.clients()}",
         )
         faults = core.audit(self._soak.patience)
-        if faults or core.waiters() or core.counters()["reserved"]:
+        if faults or core.waiters() or core.counters()["reserved"] or core.counters()["claimed"]:
             raise Fault(f"{handle} is damaged: {faults}, {core.waiters()}, {core.counters()}")
 
     def _require_empty(self, handle):
@@ -310,7 +318,7 @@ def main():
             sys.exit(f"FAILED after {soak.figures['kills']:,} kills, seed {options.seed}: {fault}")
     for name, figure in sorted(figures.items()):
         print(f"{figure:>14,}  {name}")
-    print("No hang, no torn item, no lost acknowledged insert, no leak.")
+    print("No hang, no torn item, no lost acknowledged insert or claim, no leak.")
     if options.json:
         options.json.write_text(json.dumps(figures, indent=2) + "\n")
 

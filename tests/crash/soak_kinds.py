@@ -5,6 +5,7 @@ them, from the first on, are now the ids of acknowledged items.
 """
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -29,6 +30,14 @@ class Kind:
     items = None
     ring_size, queue_size = 48, 32
     most_ids = 12  # in one turn of a writer
+    compress, mutable, version = False, (), None
+
+    def may_expire(self, ids):
+        """Which of these items have version 0. All others have 1, or none."""
+        return np.zeros(len(ids), bool)
+
+    def update(self, handle, keys, random):
+        """Changes what is mutable."""
 
 
 class Rows(Kind):
@@ -165,6 +174,69 @@ class StackedTransitions(Kind):
         return number
 
 
+@functools.cache
+def background(scene):
+    return np.random.default_rng(scene).integers(0, 256, 1024, np.uint8)
+
+
+class Records(Kind):
+    """Has compressed pixels, a version, and two mutable leaves that must always be alike.
+
+    Its pixels compress only by a dictionary of their scene, so dictionaries come and go.
+    """
+
+    compress, mutable, version = ["pixels"], ["first", "second"], "version"
+    most_ids = 60
+    steps = ()  # the time axis of an item
+
+    def __init__(self):
+        note, number = Spec((256,), "int64"), Spec((), "int64")
+        self.signature = {"id": number, "version": number, "pixels": Spec((1024,), "uint8")}
+        self.signature |= {"first": note, "second": note}
+
+    @staticmethod
+    def records(ids):
+        pixels = np.stack([background(number // 300 % 5) for number in ids.tolist()])
+        pixels[:, :8] = ids[:, None].view(np.uint8)
+        notes = dict.fromkeys(["first", "second"], values(ids, 256))
+        return {"id": ids, "version": np.sign(ids % 8), "pixels": pixels} | notes
+
+    def may_expire(self, ids):
+        return ids % 8 == 0
+
+    def write(self, handle, ids, random):
+        yield len(handle.extend(self.records(ids[:-1])))
+        handle.insert({leaf: batch[0] for leaf, batch in self.records(ids[-1:]).items()})
+        yield 1
+
+    def update(self, handle, keys, random):
+        notes = values(np.full((len(keys), *self.steps), random.getrandbits(40)), 256)
+        handle.update(keys, dict.fromkeys(self.mutable, notes))
+
+    def id_of(self, item):
+        first_id = np.ravel(item["id"])[0]
+        written = self.records(first_id + np.arange(np.size(item["id"])))
+        for leaf in ("id", "version", "pixels"):
+            require_equal(np.ravel(item[leaf]), np.ravel(written[leaf]))
+        notes = values(item["first"][..., 0], 256)
+        if not (np.array_equal(item["first"], notes) and np.array_equal(item["second"], notes)):
+            raise Fault(f"a step of item {first_id} is half updated")
+        return first_id
+
+
+class WindowsOfRecords(Records):
+    items = Windows(3)
+    steps = (3,)
+
+    def may_expire(self, ids):
+        return (ids + 2) % 8 < 3
+
+    def write(self, handle, ids, random):
+        with handle.stream() as stream:
+            yield len(stream.extend(self.records(ids[:-1])))
+            yield len(stream.extend(self.records(ids[-1:]), random.random()))
+
+
 KINDS = {
     "short": Rows(8),
     "long": Rows(4096),
@@ -174,6 +246,8 @@ KINDS = {
     "transitions": StackedTransitions(),
     "vectors": VectorWindows(),
     "bulk": BulkRows(64),
+    "records": Records(),
+    "record-windows": WindowsOfRecords(),
     # A ring of either spans huge pages, which a reset or a load gives back.
     "large": Rows(16_384),
     "large-blobs": LargeBlobs(),

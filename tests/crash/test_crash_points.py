@@ -10,7 +10,7 @@ import crash_build
 import crash_scenarios
 import crash_stops
 import pytest
-from crash_scenarios import SCENARIOS
+from all_scenarios import SCENARIOS
 from crash_walk import Scenario, helper_processes, walk
 
 from shmreplay import _core

@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from crash_scenarios import SCENARIOS
+from all_scenarios import SCENARIOS
 from crash_walk import helper_processes, walk
 
 EVERY_STORE = bool(os.environ.get("SHMREPLAY_EVERY_STORE"))

@@ -29,6 +29,23 @@ def insert(handle, *arguments):
     return [real_insert(handle, *arguments) for _ in range(2)][0]
 TableHandle.insert = insert
 """,
+    "to be claimed were lost": """
+Claim.abandon = Claim.commit
+soak.Round._await_progress = await_more_progress
+""",
+    "after its commit": """
+Claim.commit = lambda claim: claim.abandon() or len(claim.deliveries)
+soak.Round._await_progress = await_more_progress
+""",
+    "below the floor": """
+TableHandle.expire = lambda *_: 0
+soak.Round._await_progress = await_more_progress
+""",
+    "half updated": """
+update = TableHandle.update
+TableHandle.update = lambda handle, keys, notes: update(handle, keys, {"first": notes["first"]})
+soak.Round._await_progress = await_more_progress
+""",
     "a hang": """
 TableHandle.sample = lambda *_: time.sleep(100)
 """,
@@ -47,24 +64,29 @@ import sys, time
 sys.path.insert(0, {str(SOAK.parent)!r})
 import soak, soak_kinds
 from shmreplay import TableHandle
+from shmreplay.handle.claims import Claim
 real_insert = TableHandle.insert
+def await_more_progress(self, seat):
+    if soak.SEATS[seat][1].__name__ in ("learn", "expire_and_claim"):
+        self._await(lambda: self._book.calls[seat] > 100, str)
 {{}}
 soak.main()
 """
 
 
 def soak(folder, rounds, *arguments):
-    kills = ["--kills", str(16 * rounds), "--kills-per-round", "16"]
+    kills = ["--kills", str(19 * rounds), "--kills-per-round", "19"]
     command = [sys.executable, SOAK, *kills, "--json", folder / "figures", *arguments]
     subprocess.run(command, check=True)
     figures = json.loads((folder / "figures").read_text())
-    assert (figures["kills"], figures["rounds"]) == (16 * rounds, rounds)
+    assert (figures["kills"], figures["rounds"]) == (19 * rounds, rounds)
     assert figures["acknowledged items traced one by one"] > 0
     return figures
 
 
 def test_random_kills_and_stops_break_no_promise(tmp_path):
-    soak(tmp_path, len(KINDS))
+    figures = soak(tmp_path, len(KINDS))
+    assert figures["claimed items that were put back"] and figures["expired items"]
 
 
 @pytest.mark.skipif(not memory_release.is_supported(), reason="needs process_mrelease")
@@ -77,7 +99,8 @@ def test_nor_do_kills_that_release_memory_on_one_core(tmp_path):
 def test_the_soak_notices(complaint):
     patience = "0.5" if complaint == "a hang" else "30"
     command = [sys.executable, "-c", PROGRAM.format(SABOTAGE[complaint])]
-    arguments = ["--kills", "10", "--kinds", "short", "--patience", patience]
+    kind = "records" if complaint in ("below the floor", "half updated") else "short"
+    arguments = ["--kills", "13", "--kinds", kind, "--patience", patience]
     result = subprocess.run([*command, *arguments], capture_output=True, text=True)
     assert result.returncode == 1
     assert complaint in result.stderr
