@@ -96,14 +96,14 @@ class Engine {
   }
   void between_pieces(Caller& caller);
 
-  // Runs attempt(claims of older waiters) under the lock until the Need that it returns is none.
+  // Runs attempt(bookings of older waiters) under the lock until the Need that it returns is none.
   template <class Attempt>
   void when_admitted(Caller& caller, Side side, Attempt attempt) {
     u64 ticket = 0;
     // Returns the semaphore to wait on, or null once the attempt has succeeded.
     const auto attempt_or_join = [&]() -> Semaphore* {
       for (bool is_first = true;; is_first = false) {
-        const Need need = attempt(wait_queue.claims_ahead(side, ticket));
+        const Need need = attempt(wait_queue.booked_ahead(side, ticket));
         if (need.count == 0) break;
         // A reservation or a claim that was dropped may be all that is in the way.
         const bool worth_retrying = is_first && has_promises() && index.sweep(0);
@@ -120,7 +120,7 @@ class Engine {
         sleep(caller, *semaphore);
       }
     } catch (...) {
-      // If the lock is not free, the claim lapses.
+      // If the lock is not free, the booking lapses.
       if (ticket) if_lock_is_free([&] { wait_queue.leave(side, ticket); });
       throw;
     }

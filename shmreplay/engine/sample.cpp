@@ -120,12 +120,12 @@ void sample(Engine& engine, Caller& caller, Random& random, const Request& reque
     refuse_batch(engine, request.count);
   pins.prepare(request.count);
   DeadlockWatch deadlock_watch;
-  engine.when_admitted(caller, kSampling, [&](u64 claims_ahead) -> Need {
+  engine.when_admitted(caller, kSampling, [&](u64 booked_ahead) -> Need {
     const bool finished = engine.header.finished;
-    if (finished) claims_ahead = 0;  // a claim that cannot be met now never will be
+    if (finished) booked_ahead = 0;  // a booking that cannot be met now never will be
     size_t count = request.count;
-    if (!limiter.admits(kSampling, counters, claims_ahead + count)) {
-      const u64 available = limiter.admitted(kSampling, counters, claims_ahead, count);
+    if (!limiter.admits(kSampling, counters, booked_ahead + count)) {
+      const u64 available = limiter.admitted(kSampling, counters, booked_ahead, count);
       const bool piecewise = request.piecewise || (request.claiming && finished);
       const bool takes_a_piece =
           piecewise && available &&
@@ -156,10 +156,10 @@ void sample_if_ready(Engine& engine, Caller& caller, Random& random, size_t coun
                      const Infos& infos, Pins& pins) {
   pins.prepare(count);
   engine.with_lock(caller, [&] {
-    const u64 claims_ahead = engine.wait_queue.claims_ahead(kSampling, 0);
+    const u64 booked_ahead = engine.wait_queue.booked_ahead(kSampling, 0);
     // Drawing again after meeting a foreign item would skew the distribution.
     if (!engine.header.derived.foreign &&
-        engine.index.limiter.admits(kSampling, engine.header.counters, claims_ahead + count))
+        engine.index.limiter.admits(kSampling, engine.header.counters, booked_ahead + count))
       engine.index.draw(count, true, random, infos, pins, engine.client());
   });
 }

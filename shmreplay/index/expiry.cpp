@@ -21,7 +21,7 @@ void Index::check_versions(Span group, const NewFields& fields, size_t first) {
     if (fields.versions) {
       version = fields.versions[first + i];
     } else if (fields.form != Form::foreign) {
-      version = memory.runs ? reader.of_run(memory.runs[slot]) : reader.of_row(slot);
+      version = reader.of_row(slot);
     }
     memory.versions[slot] = version;
     if (version < counters_.floor) {

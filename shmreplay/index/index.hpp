@@ -38,7 +38,7 @@ struct NewFields {
   Form form = Form::fitting;
   const u32* episodes = nullptr;  // one each, from EpisodeCounter::join(); or none at all
   u32 pins = 0;
-  const u64* versions = nullptr;  // one rank each; without them, they are read from the rows
+  const u64* versions = nullptr;  // of runs, a rank each; a plain item's is read from its row
 };
 
 // The detached items that are to take the place of all live ones.

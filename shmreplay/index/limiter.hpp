@@ -28,8 +28,8 @@ class Limiter {
     return can_sample(counters, count) &&
            (max_times_sampled_ == 0 || draws_are_certain(counters, count));
   }
-  // The same for a call that goes whole, after the claims of those ahead. A table below its minimum
-  // size gives no samples to wait for, so it takes any write that it could take later.
+  // The same for a call that goes whole, after the bookings of those ahead. A table below its
+  // minimum size gives no samples to wait for, so it takes any write that it could take later.
   bool admits_whole(Side side, const Counters& counters, u64 ahead, u64 count) const {
     if (admits(side, counters, ahead + count)) return true;
     const bool is_first = ahead == 0 && counters.reserved == 0;
@@ -37,7 +37,7 @@ class Limiter {
            count <= largest_write(counters);
   }
   bool never_holds_up_inserts() const { return config_.max_diff >= kUnbounded; }
-  // How many of the wanted are admitted after the claims of those ahead.
+  // How many of the wanted are admitted after the bookings of those ahead.
   u64 admitted(Side side, const Counters& counters, u64 ahead, u64 wanted) const;
 
   // A larger batch, or a larger write that must go in whole, could wait for ever.

@@ -5,7 +5,7 @@
 namespace shmreplay {
 namespace {
 
-constexpr i64 kClaimLife = 4 * WaitQueue::kSlice;
+constexpr i64 kBookingLife = 4 * WaitQueue::kSlice;
 constexpr u32 kAllPlaces = (1 << WaitQueue::kPlaces) - 1;
 
 Side opposite(Side side) { return side == kInserting ? kSampling : kInserting; }
@@ -88,25 +88,29 @@ u64 WaitQueue::could_take(Side side, const Waiter& waiter, u64 ahead) {
   return limiter_.admitted(side, header_.counters, ahead, waiter.need);
 }
 
-u64 WaitQueue::claim_of(Side side, const Waiter& waiter, u64 ahead) {
+u64 WaitQueue::booking_of(Side side, const Waiter& waiter, u64 ahead) {
   const u64 at_once = could_take(side, waiter, ahead);
   if (at_once) return at_once;
+  // Those behind may hold the very claims whose end it waits for.
+  const Counters& counters = header_.counters;
+  if (side == kSampling && counters.claimed && !limiter_.inserts_could_fill(counters, waiter.need))
+    return 0;
   return is_stalled(opposite(side)) ? 0 : waiter.need;
 }
 
-u64 WaitQueue::sum_claims(Side side, u64 ticket) {
+u64 WaitQueue::sum_bookings(Side side, u64 ticket) {
   remove_lapsed(side);
-  u64 claims = 0;
+  u64 booked = 0;
   for (u32 i = 0; i < header_.derived.waiting[side]; ++i) {
     Waiter& waiter = header_.waiters[side].in_order[i];
     if (waiter.semaphore != kShared) {
       if (waiter.ticket == ticket) break;
-      claims += claim_of(side, waiter, claims);
+      booked += booking_of(side, waiter, booked);
     } else if (ticket) {
       waiter.woken = false;  // the shared semaphore may have woken this caller instead
     }
   }
-  return claims;
+  return booked;
 }
 
 Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, u32 thread, Need need) {
@@ -127,7 +131,7 @@ Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, u32 thread, Need 
   u32 number = own ? own->semaphore : kShared;
   if (number == kShared && places_taken != kAllPlaces && !(newcomer && some_share)) {
     number = static_cast<u32>(__builtin_ctz(~places_taken));
-    if (own) leave(side, ticket);  // a claim starts at the back
+    if (own) leave(side, ticket);  // a booking starts at the back
     own = nullptr;
   }
   if (!own && count < kMaxWaiters) {
@@ -135,7 +139,7 @@ Semaphore& WaitQueue::join(Side side, u64& ticket, u32 client, u32 thread, Need 
     ticket = ++waiters.tickets_issued;
     crash_point();
   }
-  const i64 lapses_at = coarse_now() + kClaimLife;
+  const i64 lapses_at = coarse_now() + kBookingLife;
   if (own) {
     const u32 claimed_at_end = header_.finished ? header_.counters.claimed : Waiter::kNotFinished;
     *own = {ticket,         lapses_at,      static_cast<u32>(need.count),
@@ -156,7 +160,7 @@ bool WaitQueue::may_be_refused(Side side, const Waiter& waiter) const {
 
 u32 WaitQueue::wake_ups_due(Side side) {
   u32 due = 0, places = 0;
-  u64 claims = 0;
+  u64 booked = 0;
   Waiter* first_sharer = nullptr;
   for (u32 i = 0; i < header_.derived.waiting[side]; ++i) {
     Waiter& waiter = header_.waiters[side].in_order[i];
@@ -166,10 +170,10 @@ u32 WaitQueue::wake_ups_due(Side side) {
     }
     ++places;
     if (!waiter.woken) {
-      waiter.woken = may_be_refused(side, waiter) || could_take(side, waiter, claims);
+      waiter.woken = may_be_refused(side, waiter) || could_take(side, waiter, booked);
       due |= u32{waiter.woken} << waiter.semaphore;
     }
-    claims += claim_of(side, waiter, claims);
+    booked += booking_of(side, waiter, booked);
   }
   if (first_sharer && places < kPlaces && !first_sharer->woken) {
     first_sharer->woken = true;

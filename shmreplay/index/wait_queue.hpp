@@ -15,12 +15,12 @@ struct Need {
 };
 
 // The callers that wait for the limiter, on each side, oldest first. The first few each have a
-// semaphore and a claim: nobody behind them goes unless there is enough for their claims too. The
-// others share one semaphore, which is posted when a place with a claim is free.
+// semaphore and a booking: nobody behind them goes unless there is enough for their bookings too.
+// The others share one semaphore, which is posted when a place with a booking is free.
 //
-// A claim counts on the other side to go on. While that side is stalled too, a claim that cannot be
-// met holds nobody back, and a sampler that can take a piece of its batch does. So if any order of
-// the waiting calls would let one proceed, one does.
+// A booking counts on the other side to go on. While that side is stalled too, a booking that
+// cannot be met holds nobody back, and a sampler that can take a piece of its batch does. So if any
+// order of the waiting calls would let one proceed, one does.
 //
 // Needs the table's lock, but for wake().
 class WaitQueue {
@@ -36,9 +36,9 @@ class WaitQueue {
     return header_.derived.waiting[kInserting] | header_.derived.waiting[kSampling];
   }
 
-  // The sum of the claims that come first. Ticket 0 is a caller that has not waited.
-  u64 claims_ahead(Side side, u64 ticket) {
-    return header_.derived.waiting[side] ? sum_claims(side, ticket) : 0;
+  // The sum of the bookings that come first. Ticket 0 is a caller that has not waited.
+  u64 booked_ahead(Side side, u64 ticket) {
+    return header_.derived.waiting[side] ? sum_bookings(side, ticket) : 0;
   }
   // Whether a batch that is not admitted might never be, so that a piece of it should go.
   bool must_split(u64 batch);
@@ -48,7 +48,7 @@ class WaitQueue {
   // Whether that thread waits, with no timeout, for samples that only the end of a claim can bring.
   bool holds_up_for_good(u32 client, u32 thread);
 
-  // Joins the queue or renews a claim, and returns the semaphore to wait on. `thread` is 0 for a
+  // Joins the queue or renews a booking, and returns the semaphore to wait on. `thread` is 0 for a
   // caller that has a timeout.
   Semaphore& join(Side side, u64& ticket, u32 client, u32 thread, Need need);
   void leave(Side side, u64 ticket);
@@ -71,8 +71,8 @@ class WaitQueue {
   }
   bool is_stalled(Side side);
   u64 could_take(Side side, const Waiter& waiter, u64 ahead);
-  u64 claim_of(Side side, const Waiter& waiter, u64 ahead);
-  u64 sum_claims(Side side, u64 ticket);
+  u64 booking_of(Side side, const Waiter& waiter, u64 ahead);
+  u64 sum_bookings(Side side, u64 ticket);
   bool may_be_refused(Side side, const Waiter& waiter) const;
   u32 wake_ups_due(Side side);
 

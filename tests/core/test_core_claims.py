@@ -36,6 +36,7 @@ TABLES = [
         "transitions", 4, signature={"observation": NUMBER, "action": NUMBER}, items=Transitions()
     ),
     make_table("ring"),
+    make_table("latest", max_size=4, max_times_sampled=1),
     make_table(
         "ratio", max_times_sampled=1, rate_limiter=rate_limiters.SampleToInsertRatio(1, 6, 2)
     ),
@@ -174,6 +175,16 @@ def test_claims_that_leave_too_few_free_items_under_a_ratio_are_waited_for_unles
     waiter = blocked(handle, handle.claim, 1)
     own.abandon()
     assert waiter.result(30).commit() == 1
+
+
+def test_a_holder_does_not_wait_behind_a_batch_that_waits_for_its_claim(empty):
+    handle = empty("latest")
+    handle.extend([1, 2, 3, 4])
+    first = handle.claim(3)
+    waiter = blocked(handle, handle.sample, 2)
+    assert handle.claim(1, timeout=0).commit() == 1
+    first.abandon()
+    assert len(waiter.result(30).data) == 2
 
 
 @pytest.mark.parametrize("finished", [False, True])

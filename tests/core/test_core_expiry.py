@@ -23,6 +23,7 @@ CUTS = {
     "overlapping": Windows(5),
     "strided": Windows(5, 2, pad=True),
     "apart": Windows(2, 3),
+    "tails": Windows(5, 2, pad=True, tails=True),
     "episodes": Episodes(),
     "parts": Episodes(max_length=3),
 }

@@ -149,8 +149,8 @@ def is_overdue(model, calls, call):
         return True
     if other_side_is_stalled:
         return model.admits(call.writes, call.least)
-    # The other side may yet come, so a waiter keeps its claim, and a batch stays whole. Any waiter
-    # may be the older, since a call goes to the back of the line after each piece and each timeout.
+    # The other side may yet come, so a waiter keeps its booking, and a batch stays whole. Any
+    # waiter may be the older, since a call goes to the back after each piece and each timeout.
     for other in calls:
         is_rival = other is not call and other.writes == call.writes and other.timeout != POLLS
         if is_rival and not model.admits(other.writes, other.count):

@@ -1,5 +1,6 @@
 """Walks in which someone is still there: the victim, which is only stopped, or a waiter."""
 
+import bisect
 import itertools
 import os
 import signal
@@ -15,7 +16,7 @@ from crash_walk import (
     handle_of,
     was_killed,
 )
-from support import wait_until
+from support import NUMBER, wait_until
 
 from shmreplay import ServerStoppedError, Table, Windows, _core
 
@@ -145,6 +146,30 @@ def kill_the_dismantler_at_each_point(name):
             usage = core.usage()
             assert usage["rows_bytes"] + usage["arena_bytes"] <= 2 << 20
             return point - 1
+
+
+def kill_an_expiry_between_its_pieces():
+    """Returns the table's size after the kill, and after the coordinator has looked at it."""
+
+    def kill_at(point):
+        attachment = fresh_table(small_table(NUMBER, 800, version=""))
+        handle = handle_of(attachment)
+        handle.extend(np.arange(800))
+
+        def victim():
+            _core.signal_at_point(point, signal.SIGKILL)
+            handle.expire(790)
+
+        was_killed(fork(victim))
+        return attachment.core
+
+    first_commit = bisect.bisect(range(1 << 14), False, key=lambda at: kill_at(at).size() < 800)
+    cores = map(kill_at, itertools.count(first_commit))
+    core = next(core for core in cores if not core.lock_holder())
+    size = core.size()
+    core.reap()
+    assert_nothing_leaked(core)
+    return size, core.size()
 
 
 def time_out_behind_a_stopped_holder():

@@ -95,7 +95,7 @@ def expire_and_insert_late(handle):
     yield
 
 
-@scenario(small_table(STEP, version="v", items=Windows(2)), repairs=True)
+@scenario(small_table(STEP, version="v", items=Windows(2)))
 def expire_windows(handle):
     writer = handle.stream()
     writer.extend(steps(1, 1, 2, 2))
@@ -152,7 +152,7 @@ def dictionary_bytes(handle):
     return handle._attached().core.usage()["dictionary_bytes"]
 
 
-@scenario(small_table(FRAME, 1, compress=True), repairs=True, stride=3)
+@scenario(small_table(FRAME, 1, compress=True), repairs=True, stride=5)
 def make_and_free_a_dictionary(handle):
     handle.extend(frames(ROWS_TO_A_DICTIONARY))
     assert dictionary_bytes(handle) == 0

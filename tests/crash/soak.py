@@ -148,7 +148,7 @@ class Round:
         try:
             self._figures["stops"] += 1
             yield
-            # Now and then for longer than a waiter's claim lasts.
+            # Now and then for longer than a waiter's booking lasts.
             time.sleep(0.5 if self._random.random() < 0.02 else self._random.random() * 0.02)
             for handle in self._handles.values():
                 info = handle.info

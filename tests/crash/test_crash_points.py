@@ -82,6 +82,11 @@ def test_a_waiter_gets_the_item_of_an_insert_that_died_before_waking_it(helpers)
     assert helpers(crash_stops.kill_the_waker_at_each_point).result() >= 10
 
 
+def test_the_coordinator_completes_an_expiry_that_died_between_its_pieces(helpers):
+    after_the_kill, at_last = helpers(crash_stops.kill_an_expiry_between_its_pieces).result()
+    assert 800 > after_the_kill > at_last == 10
+
+
 @pytest.mark.parametrize("table", crash_scenarios.LARGE_TABLES)
 def test_a_view_outlasts_a_kill_while_a_stopped_server_frees_its_pages(helpers, table):
     assert helpers(crash_stops.kill_the_dismantler_at_each_point, table).result() >= 5
