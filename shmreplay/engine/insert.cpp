@@ -83,13 +83,13 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const NewIte
   u32 reserved_before = 0;
 
   // Until the slots are published or leased, a kill leaves them to repair, which frees them.
-  engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
+  engine.when_admitted(caller, kInserting, [&](u64 booked_ahead) -> Need {
     engine.refuse_if_finished();
     slots.slot_count = pass_over_late_items(engine, items, first, wanted, keys + first);
     published = slots.slot_count != 0;
     if (published) return {};
     const size_t count =
-        index.limiter.admitted(kInserting, counters, claims_ahead, index.room_for(wanted));
+        index.limiter.admitted(kInserting, counters, booked_ahead, index.room_for(wanted));
     if (count == 0) return {1};
     const bool is_short = payload.bytes(engine, first, count) <= kCopyUnderLockBytes;
     if (is_short) {
@@ -222,9 +222,9 @@ Reservation::Reservation(Engine& engine, Caller& caller)
     : engine_(engine), pin_(engine.index.leases, Purpose::writing) {
   Index& index = engine.index;
   pin_.prepare(1);
-  engine.when_admitted(caller, kInserting, [&](u64 claims_ahead) -> Need {
+  engine.when_admitted(caller, kInserting, [&](u64 booked_ahead) -> Need {
     engine.refuse_if_finished();
-    if (!index.limiter.can_insert(engine.header.counters, claims_ahead + 1)) return {1};
+    if (!index.limiter.can_insert(engine.header.counters, booked_ahead + 1)) return {1};
     index.leases.require_pins(1);
     index.require_slots(1);
     index.take_pinned(1, pin_, engine.client());

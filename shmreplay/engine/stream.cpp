@@ -55,6 +55,7 @@ Stream::Stream(Engine& engine, Caller& caller, size_t environments)
       steady_bootstrap_discount_(rewards_.empty() ? 1
                                                   : discount_after(shape_.length, shape_.discount)),
       tails_(engine, environments),
+      versions_(engine, environments),
       advanced_(environments),
       rows_needed_(environments),
       items_(environments) {
@@ -66,17 +67,17 @@ Stream::Stream(Engine& engine, Caller& caller, size_t environments)
 }
 
 // Under the lock. Tells how many of the items the limiter admits, or what to wait for.
-Need Stream::wait_for_items(Caller& caller, size_t items, u64 claims_ahead, size_t& admitted) {
+Need Stream::wait_for_items(Caller& caller, size_t items, u64 booked_ahead, size_t& admitted) {
   const Limiter& limiter = engine_.index.limiter;
   const Counters& counters = engine_.header.counters;
   engine_.refuse_if_finished();
   admitted = items;
-  if (items == 0 || limiter.can_insert(counters, claims_ahead + items)) return {};
+  if (items == 0 || limiter.can_insert(counters, booked_ahead + items)) return {};
   if (caller.waits_forever()) {
-    admitted = limiter.admitted(kInserting, counters, claims_ahead, items);
+    admitted = limiter.admitted(kInserting, counters, booked_ahead, items);
     return {admitted == 0};
   }
-  if (limiter.admits_whole(kInserting, counters, claims_ahead, items)) return {};
+  if (limiter.admits_whole(kInserting, counters, booked_ahead, items)) return {};
   if (items > limiter.largest_write(counters)) {
     fail(Fault::value, "this write completes ", items, " items, and the rate limiter of table '",
          engine_.name, "' admits at most ", limiter.largest_write(counters),
@@ -105,10 +106,12 @@ void Stream::take_chunks(Caller& caller, const Piece& piece) {
     missing -= count;
     return missing != 0;
   };
-  // A full queue's memory may be all that there is, so the write first waits for its turn.
-  engine_.when_admitted(caller, kInserting, [&](u64 claims_ahead) {
+  // A full queue's memory may be all that there is, so the write first waits for its turn. But
+  // items below the floor must not wait, and it does not yet know which those are.
+  engine_.when_admitted(caller, kInserting, [&](u64 booked_ahead) {
+    const bool waits_later = engine_.header.counters.floor && !engine_.header.cramped;
     size_t admitted;
-    const Need need = wait_for_items(caller, piece.items, claims_ahead, admitted);
+    const Need need = wait_for_items(caller, waits_later ? 0 : piece.items, booked_ahead, admitted);
     if (need.count == 0) take_some();
     return need;
   });
@@ -157,9 +160,10 @@ void Stream::publish(size_t first, size_t count, const StreamWrite& write, Rando
     double priorities[SlotSpans::kMostSlots];
     for (u32 i = 0; priority_by_environment && i < slots.slot_count; ++i)
       priorities[i] = write.priorities.values[items[i].environment];
+    const u64* const versions = versions_.from(static_cast<size_t>(items - items_.data()));
     items += slots.slot_count;
     const Priorities given = priority_by_environment ? Priorities{priorities, 1} : write.priorities;
-    index.publish(slots, {given, Form::fitting, episodes}, random, keys);
+    index.publish(slots, {given, Form::fitting, episodes, 0, versions}, random, keys);
     keys += slots.slot_count;
     count -= slots.slot_count;
   }
@@ -198,11 +202,12 @@ void Stream::commit(Caller& caller, Random& random, const StreamWrite& write,
     const u32 count = static_cast<u32>(std::min<size_t>(item_count_, SlotSpans::kMostSlots));
     index.fetch_for_publishing(count, 0);
   }
-  const auto publish_admitted = [&](u64 claims_ahead) {
+  const auto publish_admitted = [&](u64 booked_ahead) {
     size_t count;
-    const Need need = wait_for_items(caller, item_count_ - published, claims_ahead, count);
+    const size_t left = item_count_ - published;
+    const Need need = wait_for_items(caller, versions_.fresh_among_last(left), booked_ahead, count);
     if (need.count) return need;
-    count = std::min(count, most);
+    count = std::min(versions_.items_with(count, left), most);
     index.key_map.require_new_keys(count);
     index.episodes.require(count);
     if (count) index.require_slots(count);
@@ -248,8 +253,10 @@ void Stream::write_piece(Caller& caller, Random& random, const StreamWrite& writ
     if (takes_memory) take_chunks(caller, piece);
     cut(write, piece);
     copy_steps(caller, write, piece);
+    versions_.read(items_.data(), item_count_);
     commit(caller, random, write, keys);
   } catch (...) {
+    versions_.forget();
     if (is_stored_ && stacks_) stacks_->keep_piece();
     if (!is_stored_ && piece.moments > 1) rewards_.swap(rewards_before);
     if (takes_memory) forget_unwritten();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/stream_stacks.hpp"
+#include "engine/stream_versions.hpp"
 #include "engine/tails.hpp"
 
 namespace shmreplay {
@@ -70,7 +71,7 @@ class Stream {
   void measure_moments(const StreamWrite& write, size_t moments, Piece& piece);
   void write_piece(Caller& caller, Random& random, const StreamWrite& write, const Piece& piece,
                    std::vector<i64>& keys);
-  Need wait_for_items(Caller& caller, size_t items, u64 claims_ahead, size_t& admitted);
+  Need wait_for_items(Caller& caller, size_t items, u64 booked_ahead, size_t& admitted);
   void take_chunks(Caller& caller, const Piece& piece);
   void cut(const StreamWrite& write, const Piece& piece);
   size_t cut_steady(const StreamWrite& write, size_t first_event, size_t first);
@@ -98,6 +99,7 @@ class Stream {
   std::optional<Cutter> steady_;  // none where steps may differ in their rows or items
   const float steady_bootstrap_discount_;
   Tails tails_;
+  StreamVersions versions_;
   std::optional<Stacks> stacks_;
   bool has_room_ = false;  // whether every environment has room for any one moment
   bool closed_ = false;
