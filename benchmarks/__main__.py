@@ -24,6 +24,7 @@ SECTIONS = {
     "private": "private",
     "large": "large",
     "sequences": "sequences",
+    "claims": "claims",
     "growth": "growth",
     "torchrl": "torchrl_cells",
     "checkpoints": "checkpoints",
