@@ -82,9 +82,12 @@ class Stream::Sink {
 
   void emit(u32 length, u32 anchor, u32 steps, bool terminal) {
     Run run{environment_.first_row, length, anchor, 0, 1};
-    if (!stream_.rewards_.empty()) {
+    if (stream_.shape_.kind != ItemKind::transitions) {
+      number_window(run, environment_.cursor);
+      environment_.cursor += stream_.shape_.stride;
+    } else if (!stream_.rewards_.empty()) {
       const ItemShape& shape = stream_.shape_;
-      const u32 place = environment_.reward_place;
+      const u32 place = environment_.cursor;
       const u32 oldest = place >= steps ? place - steps : place + shape.length - steps;
       run.reward = static_cast<float>(
           discounted_sum(own_rewards(), shape.length, oldest, steps, shape.discount));
@@ -113,13 +116,14 @@ class Stream::Sink {
                   stream_.steady_bootstrap_discount_},
                  number_,
                  environment_.episode};
-    u32 row = environment_.last_row, place = environment_.reward_place;
+    u32 row = environment_.last_row, place = environment_.cursor;
 
     for (size_t i = 0; i < count; ++i) {
       row = walker.after(row);
       rows[i * stride] = row;
       items[i] = item;
       item.run.first = walker.after(item.run.first);
+      if (shape.kind != ItemKind::transitions) number_window(items[i].run, place++);
       if (!new_rewards) continue;
       rewards[place] = new_rewards[i * stride];
       place = place + 1 == shape.length ? 0 : place + 1;
@@ -129,7 +133,7 @@ class Stream::Sink {
     environment_.first_row = item.run.first;
     environment_.last_row = row;
     environment_.written += static_cast<u32>(count);
-    environment_.reward_place = place;
+    environment_.cursor = place;
   }
 
  private:
@@ -156,7 +160,7 @@ class Stream::Sink {
   }
 
   void note_reward(float reward) {
-    u32& place = environment_.reward_place;
+    u32& place = environment_.cursor;
     own_rewards()[place] = reward;
     place = place + 1 == stream_.shape_.length ? 0 : place + 1;
   }
@@ -280,6 +284,7 @@ size_t Stream::cut_steady(const StreamWrite& write, size_t first_event, size_t f
   const Cutter cutter = *steady_;
   const StepWalker walker(engine_.memory);
   const u32 n_step = write.rewards ? shape_.length : 0;
+  const bool cuts_windows = shape_.kind != ItemKind::transitions;
   const u32 anchor = shape_.frame_stack - 1;
   const double discount = shape_.discount;
   const float bootstrap_discount = steady_bootstrap_discount_;
@@ -304,12 +309,15 @@ size_t Stream::cut_steady(const StreamWrite& write, size_t first_event, size_t f
       sum += new_rewards[number];
     } else if (n_step) {
       float* const rewards = all_rewards + number * n_step;
-      rewards[old.reward_place] = new_rewards[number];
-      place = old.reward_place + 1 == n_step ? 0 : old.reward_place + 1;
+      rewards[old.cursor] = new_rewards[number];
+      place = old.cursor + 1 == n_step ? 0 : old.cursor + 1;
       sum = discounted_sum(rewards, n_step, place, n_step, discount);
     }
-    const Run run{old.first_row, cutter.tail() + 1, anchor, static_cast<float>(sum),
-                  bootstrap_discount};
+    Run run{old.first_row, cutter.tail() + 1, anchor, static_cast<float>(sum), bootstrap_discount};
+    if (cuts_windows) {
+      number_window(run, old.cursor);
+      place = old.cursor + 1;
+    }
     *item++ = {run, static_cast<u32>(number), old.episode};
 
     const u32 written = old.written + 1;

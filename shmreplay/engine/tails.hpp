@@ -12,8 +12,10 @@ struct Environment {
   u32 last_row = 0;   // the latest that was written
   // Rows of the environment's chain, counted from its first chunk.
   u32 written = 0, capacity = 0;
-  u32 episode = 0;       // how many have ended
-  u32 reward_place = 0;  // where the next reward goes, among the last n_step
+  u32 episode = 0;  // how many have ended
+  // Transitions: where the next reward goes, among the last n_step. Otherwise: the number of the
+  // next item's first step.
+  u32 cursor = 0;
 
   u32 room() const { return capacity - written; }
   // The rows at the start of the chain that no later item will cover.

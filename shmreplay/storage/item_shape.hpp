@@ -30,4 +30,11 @@ struct Run {
   float bootstrap_discount;
 };
 
+// A window or an episode has no use for those two floats. They keep the number of its first step in
+// its stream, 16 bits each and counted from 1, which tells episodes() whether two items adjoin.
+inline void number_window(Run& run, u32 step_number) {
+  run.reward = static_cast<float>(static_cast<i32>(step_number & 0xffff) + 1);
+  run.bootstrap_discount = static_cast<float>(static_cast<i32>(step_number >> 16) + 1);
+}
+
 }  // namespace shmreplay
