@@ -1,43 +1,47 @@
-"""`shmreplay export`: an .npz that NumPy reads without pickle, written in bounded memory.
-
-A zip file takes one array after another, and items come with all their leaves at once. So each
-array grows in a temporary file of its own, and is then moved into the archive.
-"""
+"""`shmreplay export`: a table's items, or its steps, as an .npz file."""
 
 from __future__ import annotations
 
 import os
-import re
-import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shmreplay.cli import display, text
+from shmreplay.checkpoint import Checkpoint, read_checkpoint
+from shmreplay.checkpoint import episodes as saved_episodes
+from shmreplay.cli import display, targets, text
 from shmreplay.cli.item_sources import Batch, LiveItems, SavedItems, read_items
-from shmreplay.data import nests
-from shmreplay.data.spec import Spec, is_boxed
-from shmreplay.data.values import Array
+from shmreplay.cli.npz_archive import Column, Member, leaves_by_suffix, write_archive
+from shmreplay.data.run_formats import RunBatch
+from shmreplay.data.schema import Schema
+from shmreplay.engine.config import TableConfig
+from shmreplay.handle import episodes as live_episodes
 
 
-def run(target: str, saved_table: str | None, path: Path, force: bool) -> None:
+def run(
+    target: str, saved_table: str | None, path: Path, force: bool, episodes: bool = False
+) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"{str(path)!r} must name a file in a folder that exists")
     if os.path.lexists(path) and not force:
         raise FileExistsError(f"{str(path)!r} exists; --force replaces it")
 
+    if episodes:
+        _export_episodes(target, saved_table, path)
+    else:
+        _export_items(target, saved_table, path)
+
+
+def _export_items(target: str, saved_table: str | None, path: Path) -> None:
     def export(source: LiveItems | SavedItems) -> None:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
             groups = _read_groups(source, folder)
             if not groups:
                 raise ValueError(f"{target!r} has no items to export")
-            draft = Path(folder, "draft")
-            _write_archive(draft, [member for group in groups for member in group.members()])
-            draft.replace(path)
+            write_archive(folder, path, [member for group in groups for member in group.members()])
         items = text.counted(sum(group.count for group in groups), "item")
         text.say(f"Wrote {items} to {path} ({text.size(path.stat().st_size)}).")
         if len(groups) > 1:
@@ -46,6 +50,34 @@ def run(target: str, saved_table: str | None, path: Path, force: bool) -> None:
             )
 
     read_items(target, saved_table, export)
+
+
+def _export_episodes(target: str, saved_table: str | None, path: Path) -> None:
+    def export(found: tuple[Schema, Iterator[RunBatch]] | None, config: TableConfig) -> None:
+        assert config.items
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+            schema, batches = found or (Schema([]), iter(()))
+            runs = Runs(folder, schema, config.items.kind == "transitions")
+            for batch in batches:
+                runs.add(batch)
+            if runs.steps == 0:
+                raise ValueError(f"{target!r} has no steps to export")
+            write_archive(folder, path, list(runs.members()))
+        steps, count = text.counted(runs.steps, "step"), text.counted(runs.count, "run")
+        text.say(f"Wrote {steps} in {count} to {path} ({text.size(path.stat().st_size)}).")
+
+    def export_saved(checkpoint: Checkpoint) -> None:
+        saved = targets.saved_table(checkpoint, saved_table)
+        found = saved_episodes.read_runs(saved)
+        with display.progress_bar("Checking") as report:
+            saved.verify(report)
+        export(found, saved.config)
+
+    if targets.is_checkpoint(target, saved_table):
+        read_checkpoint(target, export_saved)
+    else:
+        live = targets.live_table(target)[1]
+        export(live_episodes.read_runs(live, targets.LOCK_TIMEOUT, unpickle=False), live.config)
 
 
 def _read_groups(source: LiveItems | SavedItems, folder: str) -> list[Group]:
@@ -67,64 +99,6 @@ def _read_groups(source: LiveItems | SavedItems, folder: str) -> list[Group]:
     return list(groups.values())
 
 
-class Column:
-    """An array that grows along its first axis. Its file is closed between writes."""
-
-    def __init__(self, folder: str, dtype: Any, row_shape: tuple[Any, ...] = ()) -> None:
-        descriptor, self.path = tempfile.mkstemp(dir=folder)
-        os.close(descriptor)
-        self.dtype = np.dtype(dtype)
-        self.row_shape = row_shape
-        self.rows = 0
-
-    def extend(self, parts: list[Any]) -> None:
-        """Appends the rows of each part."""
-        with open(self.path, "ab") as file:
-            for part in parts:
-                self.rows += len(part)
-                file.write(np.asarray(part, self.dtype).tobytes())
-
-
-Member = tuple[str, Column, tuple[int, ...]]
-"""An array of the archive: its name, its values and its shape."""
-
-
-class Leaf:
-    """The columns of a leaf: its values end to end, and the lengths along each axis.
-
-    Lengths are kept down to the last axis that varies. The bytes of a text, or of a pickle, are
-    one more axis.
-    """
-
-    def __init__(self, folder: str, spec: Spec) -> None:
-        self._boxed = is_boxed(spec.dtype)
-        shape = (*spec.shape, None) if self._boxed else spec.shape
-        depth = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
-        # NumPy alone has no bfloat16 or float8, and float32 holds each of them exactly.
-        dtype = "uint8" if self._boxed else spec.dtype if spec.dtype.isbuiltin == 1 else "float32"
-        self.values = Column(folder, dtype, shape[depth:])
-        self.lengths = [Column(folder, np.int64) for _ in range(depth)]
-        self._first_lengths: dict[int, int] = {}
-        self._uniform = not self._boxed
-
-    def add(self, items: Any) -> None:
-        parts = [items]
-        for axis, column in enumerate(self.lengths):
-            parts = [element for part in parts for element in part]
-            if self._boxed and column is self.lengths[-1]:
-                parts = [_bytes_of(part) for part in parts]
-            lengths = [len(part) for part in parts]
-            column.extend([lengths])
-            self._uniform &= all(n == self._first_lengths.setdefault(axis, n) for n in lengths)
-        self.values.extend(parts)
-
-    def dense_shape(self) -> tuple[int, ...] | None:
-        """Returns the shape of one item, if they all have the same."""
-        if self._uniform and len(self._first_lengths) == len(self.lengths):
-            return (*self._first_lengths.values(), *self.values.row_shape)
-        return None
-
-
 class Group:
     """The items of one structure."""
 
@@ -133,12 +107,7 @@ class Group:
         self._prefix = prefix
         self._self_described = first.self_described
         self._info = {name: Column(folder, values.dtype) for name, values in first.info.items()}
-        self._leaves = {
-            _suffix(path): Leaf(folder, spec)
-            for path, spec in zip(first.schema.paths, first.schema.specs, strict=True)
-        }
-        if len(self._leaves) < len(first.schema.paths):
-            raise ValueError("two fields would get one name, as the keys 1 and '1' do; rename one")
+        self._leaves = leaves_by_suffix(folder, first.schema)
 
     def add(self, batch: Batch) -> None:
         self.count += len(batch.info["key"])
@@ -148,40 +117,53 @@ class Group:
             leaf.add(values)
 
     def members(self) -> Iterator[Member]:
-        def member(name: str, column: Column) -> Member:
-            return self._prefix + name, column, (column.rows, *column.row_shape)
-
-        yield from (member(f"info.{name}", column) for name, column in self._info.items())
+        for name, column in self._info.items():
+            yield column.member(f"{self._prefix}info.{name}")
         for suffix, leaf in self._leaves.items():
             # With no signature to say that an axis varies, it does only if it was seen to.
             shape = leaf.dense_shape()
             if self._self_described and shape is not None:
                 yield f"{self._prefix}data{suffix}", leaf.values, (self.count, *shape)
-                continue
-            yield member(f"data{suffix}", leaf.values)
-            for axis, lengths in enumerate(leaf.lengths, 1):
-                yield member(f"lengths{axis}{suffix}", lengths)
+            else:
+                yield from leaf.members(self._prefix, suffix)
 
 
-def _bytes_of(value: str | bytes | None) -> Array:
-    """Returns the bytes of a text or a pickle. None is an object in the padding of a window."""
-    data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
-    return np.frombuffer(data or b"", np.uint8)
+class Runs:
+    """The runs of a table's episodes, end to end.
 
+    Of the next observations of transitions it keeps only each run's last, since the others are the
+    observations of the following steps.
+    """
 
-def _suffix(path: nests.Path) -> str:
-    """Writes a leaf's path for a member's name, so that it forms no path when it is unzipped."""
-    special = re.compile(r"[%./\\\x00-\x1f\x7f-\x9f]")
-    return "".join("." + special.sub(lambda m: f"%{ord(m[0]):02X}", str(key)) for key in path)
+    def __init__(self, folder: str, schema: Schema, are_transitions: bool) -> None:
+        self.steps = self.count = 0
+        self._lengths = Column(folder, np.int64)
+        self._ends = Column(folder, bool)
+        self._leaves = leaves_by_suffix(folder, schema)
+        self._is_final = [
+            are_transitions and path[0] == "next_observations" for path in schema.paths
+        ]
 
+    def add(self, batch: RunBatch) -> None:
+        last_steps = np.cumsum(batch.lengths) - 1
+        ends = np.zeros(last_steps[-1] + 1, bool)
+        ends[last_steps] = True
+        self.steps += len(ends)
+        self.count += len(last_steps)
+        self._lengths.extend([batch.lengths])
+        self._ends.extend([ends])
+        parts = zip(self._leaves.values(), self._is_final, batch.leaves, strict=True)
+        for leaf, is_final, values in parts:
+            if not is_final:
+                leaf.add(values)
+            elif isinstance(values, np.ndarray):
+                leaf.add(values[last_steps])
+            else:
+                leaf.add([values[step] for step in last_steps.tolist()])
 
-def _write_archive(path: Path, members: list[Member]) -> None:
-    with zipfile.ZipFile(path, "w") as archive, display.progress_bar("Writing") as report:
-        for done, (name, column, shape) in enumerate(members):
-            report(done, len(members))
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                header = {"descr": column.dtype.str, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(member, header)
-                with open(column.path, "rb") as file:
-                    shutil.copyfileobj(file, member)
-            os.unlink(column.path)
+    def members(self) -> Iterator[Member]:
+        yield self._lengths.member("episode_lengths")
+        yield self._ends.member("ends")
+        for (suffix, leaf), is_final in zip(self._leaves.items(), self._is_final, strict=True):
+            name = suffix.replace(".next_observations", ".final_observations", 1)
+            yield from leaf.members("", name if is_final else suffix)

@@ -56,6 +56,22 @@ def open_dataclass(nest: Nest, path: Path = ()) -> Nest:
     return tuple.__new__(namedtuple, [getattr(nest, field) for field in namedtuple._fields])
 
 
+def is_batch_dataclass(nest: Nest) -> bool:
+    """Whether it is a dataclass that a signature or an item has had as a nest, as batches are."""
+    if not is_dataclass_nest(nest):
+        return False
+    kind: type = type(nest)
+    return (kind.__name__, _namedtuple_for(kind)._fields) in _namedtuples
+
+
+def close_dataclass(fields: Any) -> Nest:
+    """Makes a dataclass of a namedtuple from `open_dataclass`, and does not run its `__init__`."""
+    nest = object.__new__(fields.__shmreplay_dataclass__)
+    for name, value in zip(fields._fields, fields, strict=True):
+        object.__setattr__(nest, name, value)
+    return nest
+
+
 @functools.lru_cache(maxsize=1024)
 def _namedtuple_for(dataclass: type) -> Any:
     fields = tuple(field.name for field in dataclasses.fields(dataclass))
