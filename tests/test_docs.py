@@ -21,6 +21,7 @@ def programs(page):
     [
         pytest.param(program, id=f"{page.name}-{number}")
         for page in PAGES
+        if page.name != "offline.md"  # needs files, which data/test_offline_recipes.py writes
         for number, program in enumerate(programs(page), 1)
     ],
 )

@@ -84,6 +84,7 @@ NB_MODULE(_core, module) {
   bind_rows(engine);
   bind_compression(module, engine);
   bind_claims(module, engine);
+  bind_held_items(module, engine);
   bind_snapshots(module);
 
   module.attr("LAYOUT_VERSION") = kLayoutVersion;

@@ -214,6 +214,7 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine);
 void bind_rows(nb::class_<Engine>& engine);
 void bind_compression(nb::module_& module, nb::class_<Engine>& engine);
 void bind_claims(nb::module_& module, nb::class_<Engine>& engine);
+void bind_held_items(nb::module_& module, nb::class_<Engine>& engine);
 void bind_snapshots(nb::module_& module);
 
 }  // namespace shmreplay

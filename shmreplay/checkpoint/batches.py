@@ -29,11 +29,11 @@ def read_batch(
 ) -> Nest:
     """Reads the saved items at these places, in the form that a sample has."""
     item_format: Any = make_format(schema, config.items, config.leaf_options)
-    item_format.row = _SavedRows(columns)
+    item_format.row = SavedRows(columns)
     return item_format.read(None, _SavedItems(config.items, fields, places), unpickle=False)
 
 
-class _SavedRows:
+class SavedRows:
     """Stands in for a RowFormat. As there, rows count from 1, and row 0 is blank."""
 
     def __init__(self, columns: list[Column]) -> None:

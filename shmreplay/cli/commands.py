@@ -252,8 +252,11 @@ def export(
     path: Annotated[Path, typer.Argument(metavar="FILE.npz", help="The file to write.")],
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     table: SavedTable = None,
+    episodes: Annotated[
+        bool, typer.Option("--episodes", help="Write each step once, episode by episode.")
+    ] = False,
 ) -> None:
     """Write the items as arrays that numpy.load reads."""
     from shmreplay.cli import export
 
-    export.run(target, table, path, force)
+    export.run(target, table, path, force, episodes)

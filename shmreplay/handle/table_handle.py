@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -580,6 +580,34 @@ class TableHandle:
         """
         attachment = self._attached()
         return self._read(attachment, attachment.core.look_up(as_array(keys), timeout))
+
+    def episodes(self, *, timeout: float | None = None) -> Iterator[Nest]:
+        """Iterates over a sequence table's steps, each once, as unbroken runs of one episode.
+
+        Runs come oldest first, from the items that are there at the call and have not left by their
+        turn. This is not a sample, and the table stays in use.
+
+        Args:
+            timeout: Seconds to wait for the table's lock, each time.
+
+        Returns:
+            An iterator of nests with a time axis. For `Transitions` each is a dict of the arrays
+            that a stream's `extend` takes, whose last step is truncated unless it terminated.
+
+        Raises:
+            ValueError: The table has no `items=`, or has `n_step` above 1 without `keep_rewards`.
+
+        Example:
+            >>> from shmreplay import Server, Spec, Table, Windows
+            >>> table = Table.queue("pairs", 10, signature=Spec((), "int64"), items=Windows(2))
+            >>> with Server([table]) as own, own.attach("pairs").stream() as stream:
+            ...     keys = stream.extend([1, 2, 3, 7, 8], ends=[False, False, True, False, True])
+            ...     list(own.attach("pairs").episodes())
+            [array([1, 2, 3]), array([7, 8])]
+        """
+        from shmreplay.handle.episodes import EpisodeRuns
+
+        return EpisodeRuns(self._attached(), timeout)
 
     def finish(self, *, timeout: float | None = None) -> None:
         """Ends the run: inserts raise, and `batches` drains what the limiter allows and ends.

@@ -10,6 +10,7 @@ import numpy as np
 import optree
 import torch
 
+from shmreplay.data import nests
 from shmreplay.data.nests import Nest, Path, is_namedtuple, name_of
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.spec import is_boxed
@@ -67,6 +68,8 @@ def _convert_parts(nest: Nest, fill: Any, move: Move | None, path: Path) -> Nest
     """Walks down the nest and its fill together, until the fill is one value for all below."""
     if not is_nest(fill):
         return convert(nest, fill, move)
+    if nests.is_batch_dataclass(nest):
+        return nests.close_dataclass(_convert_parts(nests.open_dataclass(nest), fill, move, path))
     # These two wrap the data, which is what a fill describes.
     if isinstance(nest, ReplaySample) and not isinstance(fill, ReplaySample):
         data = _convert_parts(nest.data, fill, move, path)
@@ -114,6 +117,8 @@ def _convert_leaf(leaf: Any, fill: Any, move: Move | None) -> Any:
         return move(leaf) if move else leaf
     if isinstance(leaf, SampleInfo):
         return SampleInfo(*convert(tuple(leaf), None, None))
+    if nests.is_batch_dataclass(leaf):
+        return nests.close_dataclass(convert(nests.open_dataclass(leaf), fill, move))
     if not isinstance(leaf, Ragged):
         return leaf
     if fill is None or is_boxed(leaf.spec.dtype):
