@@ -191,6 +191,20 @@ def test_a_mapping_a_spec_or_an_array_stays_what_it_is():
     assert Schema.infer(Vector(1.0, 2.0)).signature == Spec((2,), "float64")
 
 
+def test_to_tensors_converts_a_batch_and_leaves_an_object_alone(attach):
+    torch = pytest.importorskip("torch")
+    from shmreplay.integrations.torch import to_tensors
+
+    handle = attach("declared")
+    handle.insert(step(3))
+    for fill in (None, {"observation": {"_clock": 0}}):
+        data = to_tensors(handle.sample(2), fill=fill).data
+        assert (type(data), type(data.observation)) == (Step, Observation)
+        assert torch.equal(data.observation._clock, torch.tensor([3, 3]))
+    thing = dataclasses.make_dataclass("Thing", ["array"])(np.zeros(2))
+    assert to_tensors({"object": thing})["object"] is thing
+
+
 def test_reverbs_writers_take_dataclasses(shared_server, attach):
     handle = attach("described")
     client = Client(shared_server.name)

@@ -1,0 +1,278 @@
+"""The recipes of docs/offline.md, on files that the formats' own libraries write."""
+
+import importlib.util
+import re
+import textwrap
+
+import numpy as np
+import pytest
+from support import ROOT, run_python
+
+FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+PAGE = (ROOT / "docs" / "offline.md").read_text()
+PROGRAMS = {
+    section.partition("\n")[0]: re.findall(r"^```python\n(.*?)^```", section, re.S | re.M)
+    for section in PAGE.split("\n## ")[1:]
+}
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """`follow(heading, **names)` runs a section's code in `tmp_path`, and returns its variables."""
+    monkeypatch.chdir(tmp_path)
+    namespaces = []
+
+    def run(heading, **names):
+        namespaces.append(names)
+        for program in PROGRAMS[heading]:
+            exec(program, names)
+        return names
+
+    yield run
+    for names in namespaces:
+        if "server" in names:
+            names["server"].stop()
+
+
+def contents(handle):
+    return handle.get(handle.keys()).data
+
+
+def untidy(arrays):
+    """The same data with flags as floats, scalars as `[n, 1]`, and float64 for float32."""
+
+    def change(array):
+        if array.dtype in (bool, np.float32):
+            array = array.astype(np.float32 if array.dtype == bool else np.float64)
+        return array[:, None] if array.ndim == 1 else array
+
+    return {name: change(array) for name, array in arrays.items()}
+
+
+def test_every_section_has_a_test_here():
+    with open(__file__) as file:
+        source = file.read()
+    assert [heading for heading in PROGRAMS if f'"{heading}"' not in source] == []
+
+
+def test_reading_episodes_back(follow, capsys):
+    names = follow("Reading episodes back")
+    assert capsys.readouterr().out == "[0.5, 2.0] [False, True]\n"
+    np.testing.assert_equal(contents(names["copy"]), contents(names["replay"]))
+
+
+@pytest.mark.filterwarnings("ignore:.*is (set to )?None")  # Minari asks for an author, and more
+def test_a_minari_data_set_goes_in_and_comes_back_out(follow, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    minari, gymnasium = pytest.importorskip("minari"), pytest.importorskip("gymnasium")
+    env = gymnasium.make("CartPole-v1", max_episode_steps=15)
+    env.action_space.seed(0)
+    buffers = []
+    for seed in range(8):
+        observations, rows = [env.reset(seed=seed)[0]], []
+        while not rows or not any(rows[-1][2:]):
+            action = env.action_space.sample()
+            observation, _, terminated, truncated, _ = env.step(action)
+            observations.append(observation)
+            rows.append((action, len(rows) / 4, terminated, truncated and not terminated))
+        columns = dict(zip(FIELDS[1:], map(np.array, zip(*rows, strict=True)), strict=True))
+        buffers.append(
+            minari.data_collector.EpisodeBuffer(observations=np.array(observations), **columns)
+        )
+    assert {bool(buffer.terminations[-1]) for buffer in buffers} == {False, True}
+    minari.create_dataset_from_buffers("cartpole/random-v0", buffers, env=env)
+
+    replay = follow("Minari")["replay"]
+    assert len(replay) == sum(len(buffer.rewards) for buffer in buffers)
+    assert contents(replay)["reward"][0] == pytest.approx(0.99 * 0.25 + 0.99**2 * 0.5)
+    written = minari.load_dataset("cartpole/replayed-v0").iterate_episodes()
+    for episode, buffer in zip(written, buffers, strict=True):
+        for field in FIELDS:
+            np.testing.assert_array_equal(getattr(episode, field), getattr(buffer, field))
+
+
+def d4rl_arrays(endings):
+    """Episodes of the given lengths and endings. Row n has the reward n."""
+    random = np.random.default_rng(0)
+    paths = [random.normal(size=(length + 1, 3)).astype("float32") for length, _ in endings]
+    ending = np.array([how * (t == length - 1) for length, how in endings for t in range(length)])
+    return {
+        "observations": np.concatenate([path[:-1] for path in paths]),
+        "next_observations": np.concatenate([path[1:] for path in paths]),
+        "actions": random.normal(size=(len(ending), 2)).astype("float32"),
+        "rewards": np.arange(len(ending), dtype="float32"),
+        "terminals": ending == "terminal",
+        "timeouts": ending == "timeout",
+    }
+
+
+def load_d4rl(follow, arrays):
+    """Returns the table's handle, once a clean file and an untidy one have given the same."""
+    h5py = pytest.importorskip("h5py")
+    handles = []
+    for variant in (arrays, untidy(arrays)):
+        with h5py.File("hopper.hdf5", "w") as file:
+            file.update(variant)
+        handles.append(follow("D4RL")["replay"])
+    np.testing.assert_equal(*map(contents, handles))
+    return handles[0]
+
+
+def test_a_d4rl_file_with_next_observations(follow):
+    arrays = d4rl_arrays([(4, "terminal"), (5, "timeout"), (3, ""), (1, "timeout"), (2, "")])
+    replay = load_d4rl(follow, arrays)
+    data = contents(replay)
+    for field in ("observation", "action", "reward", "next_observation"):
+        np.testing.assert_array_equal(data[field], arrays[field + "s"])
+    np.testing.assert_array_equal(data["bootstrap_discount"] == 0, arrays["terminals"])
+    assert [len(run["rewards"]) for run in replay.episodes()] == [4, 5, 3, 1, 2]
+
+
+def test_a_d4rl_file_without_next_observations(follow):
+    arrays = d4rl_arrays(
+        [(4, "terminal"), (1, "timeout"), (5, "timeout"), (1, "terminal"), (3, "")]
+    )
+    successors = arrays.pop("next_observations")
+    replay = load_d4rl(follow, arrays)
+    data = contents(replay)
+    rows = data["reward"].astype(int)
+    assert rows.tolist() == [0, 1, 2, 3, 5, 6, 7, 8, 10, 11, 12]
+    goes_on = data["bootstrap_discount"] != 0
+    np.testing.assert_array_equal(goes_on, ~arrays["terminals"][rows])
+    np.testing.assert_array_equal(data["observation"], arrays["observations"][rows])
+    np.testing.assert_array_equal(data["next_observation"][goes_on], successors[rows][goes_on])
+    assert [len(run["rewards"]) for run in replay.episodes()] == [4, 4, 1, 2]
+
+
+def test_dreamer_episodes(follow, tmp_path):
+    random = np.random.default_rng(0)
+    episodes = [
+        {
+            "image": random.integers(256, size=(length, 64, 64, 3), dtype="uint8"),
+            "action": random.normal(size=(length, 6)).astype("float32"),
+            "reward": random.normal(size=length).astype("float32"),
+            "is_first": np.arange(length) == 0,
+            "is_terminal": np.arange(length) == length - 1,
+        }
+        for length in (66, 5, 64)
+    ]
+    (tmp_path / "episodes").mkdir()
+    for change in (dict, untidy):
+        for number, episode in enumerate(episodes):
+            np.savez(f"episodes/{number}.npz", discount=episode["reward"], **change(episode))
+        replay = follow("DreamerV3")["replay"]
+        assert contents(replay).mask.sum(axis=1).tolist() == [64, 64, 64, 5, 64]
+        np.testing.assert_equal(list(replay.episodes()), episodes)
+
+
+def test_a_lerobot_file_gives_action_chunks(follow):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    episode = np.repeat([0, 1, 2], [20, 3, 17])
+    action = np.arange(1, 241, dtype="float32").reshape(40, 6) / 7
+    ahead = np.arange(40)[:, None] + np.arange(16)
+    is_real = np.append(episode, np.full(16, -1))[ahead] == episode[:, None]
+    for kind in (pyarrow.list_(pyarrow.float32(), 6), pyarrow.list_(pyarrow.float64())):
+        columns = {
+            "observation.state": pyarrow.array((-action).tolist(), kind),
+            "action": pyarrow.array(action.tolist(), kind),
+            "episode_index": episode,
+        }
+        parquet.write_table(pyarrow.table(columns), "file-000.parquet", row_group_size=15)
+        names = follow("LeRobot")
+        assert (names["state"].shape, names["actions"].shape) == ((32, 6), (32, 16, 6))
+        steps, mask = contents(names["replay"])
+        np.testing.assert_array_equal(mask, is_real)
+        np.testing.assert_array_equal(steps["state"][:, 0], -action)
+        np.testing.assert_array_equal(steps["action"], action[ahead % 40] * is_real[..., None])
+
+
+def test_hindsight_relabelling(follow):
+    names = follow("Hindsight relabelling")
+    data, relabelled = names["data"], names["relabelled"]
+    assert (data["reward"][~relabelled] == -1).all()
+    reached_at_once = relabelled & (data["future_offset"] == 1)
+    assert reached_at_once.any() and (data["reward"][reached_at_once] == 0).all()
+    ahead = {}  # by position: the positions after it in its episode
+    for run in names["replay"].episodes():
+        path = run["next_observations"]["achieved_goal"].tolist()
+        ahead |= {tuple(position): path[time:] for time, position in enumerate(path)}
+    for row in np.flatnonzero(relabelled):
+        later = ahead[tuple(data["next_observation"]["achieved_goal"][row].tolist())]
+        goal = data["observation"]["desired_goal"][row].tolist()
+        assert goal == later[data["future_offset"][row] - 1]
+
+
+def test_pettingzoo_agents_come_and_go(follow):
+    pettingzoo, spaces = pytest.importorskip("pettingzoo"), pytest.importorskip("gymnasium.spaces")
+    # For each agent: when it arrives, and when it leaves. The game is cut off at time 6.
+    stays = {"early": (0, 2), "late": (3, 5), "steady": (0, 9), "last": (5, 9)}
+
+    class Shifts(pettingzoo.ParallelEnv):
+        possible_agents = tuple(stays)
+
+        def observation_space(self, agent):
+            return spaces.Box(0, 9, (2,))
+
+        def action_space(self, agent):
+            return spaces.Discrete(3)
+
+        def observe(self, agents):
+            return {a: np.float32([list(stays).index(a), self.time]) for a in agents}
+
+        def reset(self, seed=None, options=None):
+            self.time, self.agents = 0, [agent for agent in stays if stays[agent][0] == 0]
+            return self.observe(self.agents), {agent: {} for agent in self.agents}
+
+        def step(self, actions):
+            self.time += 1
+            seen = self.agents + [agent for agent in stays if stays[agent][0] == self.time]
+            terminated = {agent: stays[agent][1] == self.time for agent in seen}
+            truncated = dict.fromkeys(seen, self.time == 6)
+            self.agents = [agent for agent in seen if not (terminated[agent] or truncated[agent])]
+            rewards = dict.fromkeys(seen, self.time / 2)
+            return self.observe(seen), rewards, terminated, truncated, {a: {} for a in seen}
+
+    runs = list(follow("PettingZoo", env=Shifts())["replay"].episodes())
+    assert len(runs) == 3 * len(stays)
+    for run in runs:
+        number = int(run["observations"][0, 0])
+        arrives, leaves = list(stays.values())[number]
+        times = range(arrives, min(leaves, 6))
+        assert run["observations"].tolist() == [[number, time] for time in times]
+        assert run["rewards"].tolist() == [(time + 1) / 2 for time in times]
+        assert run["terminated"][-1] == (leaves <= 6)
+
+
+def test_a_jax_loop_and_importance_weights_inside_jit(monkeypatch):
+    if importlib.util.find_spec("jax") is None:
+        pytest.skip("needs jax")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    checks = """
+        import numpy as np
+
+        info, data = replay.get(replay.keys())
+        assert len(replay) == 10 * 32 * ENVS and len(np.unique(info.priority)) > 100
+        assert -50 < weights[0] < -1
+        # Only an episode's end leaves the square, and one episode of each environment is left open.
+        is_outside = np.abs(data["next_observation"]).max(axis=1) > 1
+        assert (is_outside == (data["bootstrap_discount"] == 0)).all()
+        starts = np.count_nonzero((data["observation"] == 0).all(axis=1))
+        assert starts == replay.info.num_episodes
+
+        @jax.jit
+        def weigh(info, beta):
+            return [info.importance_weights(beta, normalize=n) for n in (True, False)]
+
+        info = batch.info
+        for beta in (0.7, 0.0, -0.5):
+            for found, normalize in zip(weigh(info, beta), (True, False)):
+                assert found.dtype == "float32"
+                expected = info.importance_weights(beta, normalize=normalize)
+                np.testing.assert_allclose(found, expected, 1e-5)
+        unlikely = info._replace(probability=info.probability * 1e-300)
+        assert np.isfinite(weigh(unlikely, 1.0)[0]).all()
+        assert type(jax.device_put(info).importance_weights(0.5)) is np.ndarray
+        server.stop()
+    """
+    # In a process of its own, since JAX's threads do not survive the forks of other tests.
+    run_python(PROGRAMS["A JAX loop"][0] + textwrap.dedent(checks))
