@@ -37,7 +37,7 @@ def step_values(row: RowFormat, kind: str, keys: Any, fields: Nest, start: Any) 
             "pass [key], and give its fields a batch axis too"
         )
     starts = _starts(start, len(keys))
-    given = dict(sorted(_given_leaves(row, row.schema.numbers, fields, ())))
+    given = given_leaves(row, fields)
     if not given:
         raise SignatureError(f"fields is empty; give some of {_mutable_names(row)}")
     packer = row.list_packer(tuple(given))
@@ -46,6 +46,11 @@ def step_values(row: RowFormat, kind: str, keys: Any, fields: Nest, start: Any) 
         return StepValues(keys, starts, packer, values, (int(lengths.sum()),), lengths)
     lead = (len(keys), None) if kind == "windows" else (len(keys),)
     return StepValues(keys, starts, packer, list(given.values()), lead, None)
+
+
+def given_leaves(row: RowFormat, fields: Nest) -> dict[int, Any]:
+    """Returns the values in `fields` by the numbers of their leaves, in order."""
+    return dict(sorted(_given_leaves(row, row.schema.numbers, fields, ())))
 
 
 def _starts(start: Any, count: int) -> Array:
