@@ -45,6 +45,15 @@ pytestmark = pytest.mark.timeout(300)
 PROPORTIONAL = selectors.Prioritized(1.0)
 MIXED = {"tokens": Spec((None,), "int32"), "name": Spec((), str), "any": Spec((), object)}
 MIXED["number"] = NUMBER
+PIXELS = {"frame": Spec((64, 64), "uint8"), "tokens": Spec((None,), "int32"), "number": NUMBER}
+STEP = {"extras": {"version": NUMBER, "value": Spec((2,), "float32")}}
+CHANGING = {"version": "extras.version", "mutable": ["extras.value"]}
+VERSIONED = {
+    "plain": (STEP, None),
+    "windows": (STEP, shmreplay.Windows(3, 3, pad=True)),
+    "episodes": (STEP, shmreplay.Episodes()),
+    "transitions": (STEP | {"observation": NUMBER, "action": NUMBER}, shmreplay.Transitions(2)),
+}
 TABLES = [
     REPLAY,
     make_table("uniform"),
@@ -59,6 +68,11 @@ TABLES = [
     make_table("windows", items=shmreplay.Windows(3, pad=True)),
     make_table("episodes", items=shmreplay.Episodes()),
     Table.queue("queue", 20, signature=NUMBER),
+    make_table("pixels", PIXELS, compress=True),
+    *(
+        Table.queue(f"versioned {kind}", 20, signature=step, items=items, **CHANGING)
+        for kind, (step, items) in VERSIONED.items()
+    ),
 ]
 
 
@@ -342,6 +356,7 @@ def test_a_bad_timeout_changes_no_shard(server, tmp_path):
     replay, near, far = opened(server, "prioritized")
     keys = [near.insert(0, 1.0), far.insert(1, 1.0)]
     calls = {"update_priorities": [keys, [2, 2]], "delete": [keys], "finish": [], "reset": []}
+    calls |= {"update": [keys, {}], "expire": [1]}
     for name, arguments in (calls | {"save": [tmp_path], "load": [tmp_path]}).items():
         with pytest.raises(ValueError, match="timeout must be"):
             getattr(replay, name)(*arguments, timeout=-1)
@@ -564,6 +579,155 @@ def test_sequences_cross_nodes(server):
         if table == "windows":
             data = [steps[mask] for steps, mask in zip(*data, strict=True)]
         assert {tuple(steps) for steps in data} == {(1, 2), (7, 8, 9)}
+
+
+def test_writers_from_afar_fill_compressed_shards_which_save_incrementally(afar, tmp_path):
+    def item(n):
+        return {"frame": np.full((64, 64), n), "tokens": np.full(500 + n, n), "number": n}
+
+    replay, *shards = opened(afar, "pixels")
+    for numbers in (range(10), range(10, 20)):
+        replay.extend({field: [item(n)[field] for n in numbers] for field in PIXELS})
+    info = replay.info
+    ratios = [shard.table.compression_ratio for shard in info.shards]
+    assert 2 < min(ratios) <= info.compression_ratio <= max(ratios)
+
+    def files():
+        return {(path.stat().st_ino, path.stat().st_mtime_ns) for path in tmp_path.rglob("*.npy")}
+
+    replay.save(tmp_path, incremental=True)
+    before = files()
+    replay.insert(item(20))
+    replay.save(tmp_path, incremental=True)
+    assert before & files()
+    data = replay.sample(400).data
+    assert set(data["number"]) == set(range(21)) and all(map(len, shards))
+    for row, n in enumerate(data["number"]):
+        np.testing.assert_equal({field: data[field][row] for field in PIXELS}, item(n))
+
+
+def write_versions(shard, kind, versions):
+    """Writes an episode with these versions, and returns the key of its first item."""
+    steps = {"extras": {"version": versions, "value": np.zeros((len(versions), 2))}}
+    if kind == "plain":
+        return shard.extend(steps)[0]
+    with shard.stream() as stream:
+        if kind == "transitions":
+            stream.start(0)
+            extras = [{"version": version, "value": [0, 0]} for version in versions]
+            keys = [stream.step(0, 0.0, 0, False, False, extras=own) for own in extras]
+        else:
+            keys = [stream.extend(steps)]
+        return np.concatenate([*keys, stream.end_episode()])[0]
+
+
+def extras_of(batch):
+    return getattr(batch.data, "steps", batch.data)["extras"]
+
+
+@pytest.mark.parametrize("kind", VERSIONED)
+def test_an_update_reaches_each_key_s_shard_and_a_bad_one_reaches_none(server, kind):
+    replay, near, far = opened(server, f"versioned {kind}")
+    keys = [write_versions(shard, kind, [0, 0, 0]) for shard in (far, near, far)]
+    has_steps = kind in ("windows", "episodes")
+    values = np.arange(1, 13).reshape(3, 2, 2) if has_steps else np.arange(1, 7).reshape(3, 2)
+
+    def stored():
+        shards = zip(keys, (far, near, far), strict=True)
+        return [extras_of(shard.get([key]))["value"][0].tolist() for key, shard in shards]
+
+    untouched = stored()
+    for error, fields, start in [
+        (SignatureError, {"version": values[..., 0]}, 0),
+        (SignatureError, {"value": values[:2]}, 0),
+        (SignatureError, {"value": values[..., :1]}, 0),
+        (ValueError, {"value": values}, [0, 0, -1]),
+        (ValueError, {"value": values}, [0, 0, 2]),
+        (ValueError, {"value": values}, [0, 0, 2**63 - 1]),
+    ]:
+        with pytest.raises(error):
+            replay.update(keys, {"extras": fields}, start=start)
+    assert stored() == untouched
+
+    start = [1, 0, 1] if has_steps else 0
+    assert replay.update(keys, {"extras": {"value": values}}, start=start) == 3
+    first, second, third = values.tolist()
+    if has_steps:
+        first, second, third = [[0, 0], *first], [*second, [0, 0]], [[0, 0], *third]
+    assert stored() == [first, second, third]
+    replay.delete(keys[:1])
+    assert replay.update(keys, {"extras": {"value": values}}) == 2
+
+
+@pytest.mark.parametrize("kind", VERSIONED)
+def test_expiry_covers_every_shard_and_the_items_drawn_before_a_timeout(server, kind):
+    replay, near, far = opened(server, f"versioned {kind}")
+    has_steps = kind in ("windows", "episodes")
+
+    def write(shard, version):
+        write_versions(shard, kind, [9, version] if has_steps else [version])
+
+    for shard, version in [(near, 1), (near, 5), (far, 2), (far, 6)]:
+        write(shard, version)
+    with pytest.raises(DeadlineExceededError, match="4 are kept"):
+        replay.sample(50, timeout=0)
+    for shard, version in [(near, 3), (far, 4), (far, 7)]:
+        write(shard, version)
+    assert replay.info.min_version is None
+    assert replay.expire(5) == 2
+    write(far, 4)
+    near.expire(6)
+    info = replay.info
+    assert (info.min_version, info.num_expired, info.current_size) == (5, 3, 1)
+    replay.finish()
+    (batch,) = replay.batches(50)
+    versions = extras_of(batch)["version"]
+    assert sorted(version[1] if has_steps else version for version in versions) == [5, 6, 7]
+
+
+def test_claims_are_local_and_global_draws_pass_over_them_and_wait_for_them(server):
+    replay, near, far = opened(server, "queue")
+    for name in ("claim", "episodes"):
+        with pytest.raises(AttributeError, match=rf"use handle\.local\(\)\.{name}\(\)"):
+            getattr(replay, name)
+    near.extend([0, 1, 2])
+    far.extend([3, 4, 5])
+    own, other = replay.local().claim(2), far.claim(2)
+    assert (len(replay), replay.info.current_claimed) == (6, 4)
+    info, data = replay.sample(2)
+    assert (data.tolist(), info.table_size.tolist()) == ([2, 5], [2, 2])
+    replay.finish()
+    batches = replay.batches(3, timeout=0)
+    for call in (batches.__next__, lambda: replay.sample(1, timeout=0)):
+        with pytest.raises(DeadlineExceededError):
+            call()
+    other.abandon()
+    assert [batch.data.tolist() for batch in batches] == [[3, 4]], "without waiting for its own"
+    assert own.commit() == 2
+    assert (len(replay), replay.info.num_abandoned, replay.info.num_consumed) == (0, 2, 6)
+
+
+def test_a_mix_takes_sharded_tables_beside_ordinary_ones(server):
+    replay, near, far = opened(server, "prioritized")
+    queue, _, far_queue = opened(server, "queue")
+    plain = opened(server, "uniform")[1]
+    keys = [near.insert(0, 1.0), far.insert(1, 3.0)]
+    plain.insert(2)
+    mixed = shmreplay.mix({replay: 2, plain: 1, queue: 1}, seed=0)
+    replay.close()
+    with pytest.raises(DeadlineExceededError, match="table 'queue'"):
+        mixed.sample(8, timeout=0)
+    far_queue.extend([3, 4, 5])
+    queue.finish()
+    (info, data), last = mixed.batches(8)
+    assert (sorted(data[:4]), data[4:].tolist()) == ([0, 1, 1, 1], [2, 2, 3, 4])
+    assert last.data[2:].tolist() == [2, 5]
+    assert mixed.source(info.key).tolist() == [0, 0, 0, 0, 1, 1, 2, 2]
+    weights = np.array([2, 2 / 3, 1, 1, 1])[data]
+    assert info.importance_weights(1, normalize=False) == pytest.approx(weights)
+    assert pickle.loads(pickle.dumps(mixed)).update_priorities(info.key, data + 10) == 6
+    assert [shard.get(keys).info.priority for shard in (near, far)] == [10, 11]
+    mixed.close()
 
 
 def test_load_brings_back_every_shard_or_none(server, tmp_path):

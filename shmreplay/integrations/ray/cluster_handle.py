@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -17,18 +17,23 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.values import Array
 from shmreplay.errors import ServerStoppedError, TableNotFoundError
 from shmreplay.handle.batches import Batches, PrefetchedBatches
+from shmreplay.handle.mix_sources import MixSource
 from shmreplay.handle.table_handle import Keys, TableHandle
 from shmreplay.integrations.ray import saving
 from shmreplay.integrations.ray.checks import checked_keys, checked_priorities
 from shmreplay.integrations.ray.cluster_batches import ClusterBatches
 from shmreplay.integrations.ray.cluster_info import ClusterInfo, cluster_info
+from shmreplay.integrations.ray.field_updates import read_update
 from shmreplay.integrations.ray.links import Call, Link, Links, Pauses, this_node
+from shmreplay.integrations.ray.mix_source import ClusterSource
 from shmreplay.integrations.ray.remote_writer import RemoteWriter
 from shmreplay.integrations.ray.sampler import Sampler
 from shmreplay.integrations.ray.shard_actor import Plan
 from shmreplay.integrations.ray.shard_table import KEYS_PER_SHARD
 from shmreplay.replay_sample import ReplaySample
 from shmreplay.storage.kinds import absolute_path
+
+_LOCAL_CALLS = ("borrow", "claim", "episodes", "get", "keys", "reserve", "stream")
 
 
 class ClusterHandle:
@@ -262,6 +267,41 @@ class ClusterHandle:
             link.defer(update)
         return None
 
+    def update(
+        self, keys: Any, fields: Nest, *, start: Any = 0, timeout: float | None = None
+    ) -> int:
+        """Gives the mutable fields of items new values, each in its own shard.
+
+        Args:
+            keys, fields, start: As for `TableHandle.update`.
+            timeout: How long to wait for a silent shard, if that is longer than `patience`.
+
+        Returns:
+            How many of the keys were live, which those of a lost shard are not.
+
+        Raises:
+            SignatureError, ValueError: As `TableHandle.update` does. No shard has changed.
+
+        Example:
+            >>> replay.update([], {"reward": []})
+            Traceback (most recent call last):
+            ValueError: table 'replay' has no mutable fields...
+        """
+        _check_timeout(timeout)
+        update = read_update(self._config, self._format, keys, fields, start)
+        parts = [(link, update.part(own)) for link, own in self._owners(update.keys)]
+        if len(parts) > 1 and self._config.items and self._config.items.kind == "episodes":
+            # Only its shard knows an episode's length, so all check before any writes.
+            checks = [link.start("update_fields", part.only_ends()) for link, part in parts]
+            try:
+                self._total(checks, timeout)
+            except ValueError as error:
+                raise ValueError(
+                    "the steps given for a key run past the end of its episode; give fewer steps, "
+                    "or a lower start"
+                ) from error
+        return self._total([link.start("update_fields", part) for link, part in parts], timeout)
+
     def delete(self, keys: Any, *, timeout: float | None = None) -> int:
         """Removes items, each from its own shard.
 
@@ -276,6 +316,34 @@ class ClusterHandle:
         keys = checked_keys(keys)
         calls = [link.start("delete", keys[own]) for link, own in self._owners(keys)]
         return self._total(calls, timeout)
+
+    def expire(self, below: int, *, timeout: float | None = None) -> int:
+        """Sets every shard's floor, and removes the items whose version is below it.
+
+        Args:
+            below: The least version to keep. It may be lower than the last.
+            timeout: How long to wait for a silent shard, if that is longer than `patience`.
+
+        Returns:
+            How many items it removed.
+
+        Raises:
+            ValueError: The table was declared without `version=`.
+            ServerStoppedError: A shard is lost. The others have the new floor.
+            DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
+
+        Example:
+            >>> replay.expire(3)
+            Traceback (most recent call last):
+            ValueError: ... version=...
+        """
+        _check_timeout(timeout)
+        floor = whole_number("below", below, -(2**63), 2**63 - 1)
+        removed = self._open_links().require_all(
+            "expire", floor, outcome="not every shard has the new floor", timeout=timeout
+        )
+        self._sampler.forget_versions(floor)
+        return sum(removed)
 
     def _owners(self, keys: Array) -> Iterator[tuple[Link, Array]]:
         numbers = keys // KEYS_PER_SHARD
@@ -358,7 +426,9 @@ class ClusterHandle:
             DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
         """
         _check_timeout(timeout)
-        self._open_links().require_all("finish", "not every shard was finished", timeout)
+        self._open_links().require_all(
+            "finish", outcome="not every shard was finished", timeout=timeout
+        )
 
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties and reopens every shard.
@@ -373,7 +443,7 @@ class ClusterHandle:
         _check_timeout(timeout)
         links = self._open_links()
         self._sampler.forget()
-        links.require_all("reset", "not every shard was reset", timeout)
+        links.require_all("reset", outcome="not every shard was reset", timeout=timeout)
 
     @property
     def info(self) -> ClusterInfo:
@@ -387,7 +457,22 @@ class ClusterHandle:
 
     def __len__(self) -> int:
         """Counts the items, without those of lost shards."""
-        return sum(link.status.size for link in self._open_links().fresh())
+        return sum(link.status.size + link.status.claimed for link in self._open_links().fresh())
+
+    def _mix_source(self, seed: int | None) -> MixSource:
+        """Gives `shmreplay.mix` a copy of this handle. With no seed, this handle's decides."""
+        self._open_links()
+        if seed is None:
+            seed = self._sampler.new_seed()
+        return ClusterSource(ClusterHandle(self._plan, self._config.name, self._actors, seed))
+
+    if not TYPE_CHECKING:  # or a type checker would allow any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            message = f"'ClusterHandle' object has no attribute {name!r}"
+            if name in _LOCAL_CALLS:
+                message += f"; it works on this node's shard only, so use handle.local().{name}()"
+            raise AttributeError(message)
 
     def close(self) -> None:
         """Delivers the updates that were not waited for, and ends calls that wait for a limiter.

@@ -43,6 +43,8 @@ class ShardInfo:
 class ClusterInfo(TableInfo):
     """A `TableInfo` whose counts and `max_size` are sums over the shards that answered.
 
+    `min_version` is the lowest of their floors.
+
     Attributes:
         shards: A `ShardInfo` for each shard.
 
@@ -82,4 +84,8 @@ def cluster_info(links: Links, config: TableConfig, signature: Any) -> ClusterIn
     tables = [shard.table for shard in shards if shard.table]
     whole = dataclasses.replace(config, max_size=config.max_size * len(tables))
     finished = bool(tables) and all(table.finished for table in tables)
+    floors = [table.min_version for table in tables if table.min_version is not None]
+    del totals["min_version"]
+    if floors and len(floors) == len(tables):
+        totals["min_version"] = min(floors)
     return ClusterInfo(**vars(make_info(whole, signature, totals, finished)), shards=tuple(shards))

@@ -72,7 +72,7 @@ class Link:
         self.node: str = plan.homes[number]
         self.restarted = False
         self.restored_from: str | None = None
-        self.status = Status(0, 0.0, 0, 0, 0, False)
+        self.status = Status(0, 0.0, 0, 0, 0, False, 0, False)
         self.fault: str | None = None if actor else "its actor has ended"
         """Why the shard counts as lost."""
         self.heard_at = -math.inf
@@ -224,9 +224,9 @@ class Links:
                 call.link.note(call, f"it gave no answer in {waited:g} s")
 
     def ask(
-        self, links: Sequence[Link], operation: str, timeout: float | None = None
+        self, links: Sequence[Link], operation: str, *arguments: Any, timeout: float | None = None
     ) -> list[Call]:
-        calls = [link.start(operation) for link in links]
+        calls = [link.start(operation, *arguments) for link in links]
         self.await_answers(calls, timeout)
         return calls
 
@@ -269,20 +269,23 @@ class Links:
 
     def places(self, outcome: str, timeout: float | None = None) -> list[tuple[str, str]]:
         """Returns the node and the server of every shard, or raises as `require_all` does."""
-        self.require_all("ping", outcome, timeout)
+        self.require_all("ping", outcome=outcome, timeout=timeout)
         return [(link.node, link.server) for link in self.all]
 
-    def ask_all(self, operation: str, timeout: float | None = None) -> list[Call]:
+    def ask_all(self, operation: str, *arguments: Any, timeout: float | None = None) -> list[Call]:
         """Calls every shard. Lost ones are asked too, and one that is back answers."""
-        calls = self.ask(self.all, operation, timeout)
+        calls = self.ask(self.all, operation, *arguments, timeout=timeout)
         self.working()
         return calls
 
-    def require_all(self, operation: str, outcome: str, timeout: float | None = None) -> None:
-        """Has every shard do it, or raises an error that begins with `outcome`."""
-        calls = self.ask_all(operation, timeout)
-        if all(call.value() for call in calls):
-            return
+    def require_all(
+        self, operation: str, *arguments: Any, outcome: str, timeout: float | None = None
+    ) -> list[Any]:
+        """Returns every shard's result, or raises an error that begins with `outcome`."""
+        calls = self.ask_all(operation, *arguments, timeout=timeout)
+        results = [call.value() for call in calls]
+        if None not in results:
+            return results
         timed_out = timeout is not None and not all(call.done for call in calls)
         error = DeadlineExceededError if timed_out else ServerStoppedError
         raise error(f"{outcome}{self.describe_losses()}; try again once `info` shows every shard")

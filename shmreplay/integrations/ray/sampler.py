@@ -24,6 +24,7 @@ from shmreplay.errors import DeadlineExceededError, TableFinishedError
 from shmreplay.handle.batches import PartialBatch
 from shmreplay.integrations.ray.links import Call, Link, Links, Pauses, collect
 from shmreplay.integrations.ray.split import expected_counts, rounded_counts
+from shmreplay.integrations.ray.versions import versions_of
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 
 _INFO_DTYPES = (np.int64, np.float64, np.int64, np.float64, np.int32)
@@ -77,7 +78,8 @@ class Sampler:
                 # Only news from after this call began can show that there is nothing to be had.
                 stuck = now_held == held and since is not None
                 least = 1 if or_rest else batch_size - held
-                if stuck and self._is_finished(links) and _credit(links) < least:
+                has_ended = self._is_finished(links) and not _awaits_claims(links)
+                if stuck and has_ended and _credit(links) < least:
                     if or_rest and held:
                         return self._take(held, 1)
                     raise TableFinishedError(
@@ -98,12 +100,27 @@ class Sampler:
             f"are kept for the next call{self._links.describe_losses()}"
         )
 
+    def new_seed(self) -> int:
+        return int(self._random.integers(2**63))
+
     def forget(self) -> None:
         """Drops what was drawn from contents that have since been replaced."""
         with self._lock:
             self._held = PartialBatch()
             self._leftover = None
             self._unanswered = []
+
+    def forget_versions(self, below: int) -> None:
+        """Drops the items below the floor that were drawn, and have not been handed out."""
+        with self._lock:
+            self._keep_late_answers()
+            kept = PartialBatch()
+            for piece in self._held.pieces:
+                versions = versions_of(self._format, self._config.items, piece.data).tolist()
+                rows = np.flatnonzero([version >= below for version in versions])
+                if len(rows):
+                    kept.add(self._select(piece, rows))
+            self._held = kept
 
     def _drawable(self, since: float | None, began: float) -> list[Link]:
         """Returns the shards to draw from.
@@ -129,9 +146,10 @@ class Sampler:
         whole = min((held + credit) // batch_size, most, _core.MAX_BATCH // batch_size)
         if whole:
             self._round(links, whole * batch_size - held)
-        elif credit and (
-            or_rest if self._is_finished(links) else self._needs_pieces(links, batch_size - held)
-        ):
+        elif credit and self._is_finished(links):
+            if or_rest or _awaits_claims(links):  # only an emptied shard tells whose claims it has
+                self._round(links, credit)
+        elif credit and self._needs_pieces(links, batch_size - held):
             self._round(links, credit)
 
     def _needs_pieces(self, links: list[Link], missing: int) -> bool:
@@ -232,6 +250,10 @@ class Sampler:
 
 def _credit(links: list[Link]) -> int:
     return sum(link.status.credit for link in links)
+
+
+def _awaits_claims(links: list[Link]) -> bool:
+    return any(link.status.awaits_claims for link in links)
 
 
 def _rows_of(leaf: Any, rows: Array | slice) -> Any:

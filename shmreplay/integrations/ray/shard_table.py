@@ -21,6 +21,7 @@ from shmreplay.errors import (
     TableFinishedError,
 )
 from shmreplay.handle.info import counters_of
+from shmreplay.integrations.ray.field_updates import FieldUpdate
 
 MOST_SHARDS = 1024
 KEYS_PER_SHARD = KEY_SPAN // MOST_SHARDS
@@ -32,6 +33,7 @@ Update = tuple[bytes, bytes]
 
 class Status(NamedTuple):
     size: int
+    """The items that can be drawn, which claimed ones cannot."""
     mass: float
     """What the shard's share of a batch is proportional to."""
     credit: int
@@ -40,6 +42,9 @@ class Status(NamedTuple):
     """How many inserts."""
     largest_batch: int
     finished: bool
+    claimed: int
+    awaits_claims: bool
+    """Whether it is finished, but claimed items may yet come back."""
 
 
 class ShardTable:
@@ -75,16 +80,34 @@ class ShardTable:
 
     def _status(self) -> tuple[Any, ...]:
         core = self._core
-        weight, size = core.total_weight(0), core.size()
+        finished, claimed = core.finished(), self._claimed()
+        weight, size = core.total_weight(0), max(0, core.size() - claimed)
         mass = weight if self._config.sampler.kind == "prioritized" else size
-        room = _most(core.can_insert)
-        return size, mass, self._credit(), room, core.largest_batch(), core.finished()
+        credit, room = self._credit(), _most(core.can_insert)
+        awaits_claims = finished and (claimed > 0 if credit else self._others_hold_claims())
+        return size, mass, credit, room, core.largest_batch(), finished, claimed, awaits_claims
+
+    def _claimed(self) -> int:
+        return self._core.counters()["claimed"] if self._config.max_times_sampled == 1 else 0
+
+    def _others_hold_claims(self) -> bool:
+        """Asks a finished shard with nothing free whether this thread would have to wait."""
+        if self._config.max_times_sampled != 1 or self._core.largest_batch() == 0:
+            return False
+        try:
+            # A claim, so that an item which has just come back is put back again.
+            self._core.claim(self._random, None, 1, 0, None)[0].abandon()
+        except TableFinishedError:
+            return False
+        except DeadlineExceededError:
+            pass
+        return True
 
     def _credit(self) -> int:
         credit = _most(self._core.can_sample)
         if self._config.max_times_sampled:  # Any draw may be an item's last.
-            spare = self._core.size() - self._config.limiter.min_size_to_sample + 1
-            return max(0, min(credit, spare))
+            free = self._core.size() - self._claimed()
+            return max(0, min(credit, free - self._config.limiter.min_size_to_sample + 1))
         return credit
 
     def ping(self) -> bool:
@@ -125,8 +148,16 @@ class ShardTable:
     def update(self, keys: bytes, priorities: bytes) -> int:
         return self._core.mutate(None, np.frombuffer(keys, np.int64), np.frombuffer(priorities), 0)
 
+    def update_fields(self, update: FieldUpdate) -> int:
+        leaves, keys, starts, lengths, columns = update
+        packer = self._format.row.list_packer(leaves)
+        return self._core.update(keys, starts, packer, columns, (int(lengths.sum()),), lengths, 0)
+
     def delete(self, keys: Array) -> int:
         return self._core.mutate(keys, None, None, 0)
+
+    def expire(self, below: int) -> int:
+        return self._core.expire(below, 0)
 
     def counters(self) -> tuple[dict[str, int], bool]:
         self._core.check_server()
