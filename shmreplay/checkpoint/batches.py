@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from shmreplay.checkpoint.columns import as_text
-from shmreplay.checkpoint.parts import Column
+from shmreplay.checkpoint.saved_rows import SavedRows
 from shmreplay.data.blobs import blank
 from shmreplay.data.formats import make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.row_format import stack
 from shmreplay.data.schema import Schema
-from shmreplay.data.spec import is_fixed
+from shmreplay.data.spec import Spec, is_fixed
 from shmreplay.data.values import Array
 from shmreplay.engine.config import TableConfig
 from shmreplay.engine.items_config import ItemsConfig
@@ -23,35 +23,35 @@ from shmreplay.engine.items_config import ItemsConfig
 def read_batch(
     schema: Schema,
     config: TableConfig,
-    columns: list[Column],
+    data: SavedRows,
     fields: dict[str, Array],
     places: Array,
 ) -> Nest:
     """Reads the saved items at these places, in the form that a sample has."""
     item_format: Any = make_format(schema, config.items, config.leaf_options)
-    item_format.row = SavedRows(columns)
+    item_format.row = RowGatherer(data)
     return item_format.read(None, _SavedItems(config.items, fields, places), unpickle=False)
 
 
-class SavedRows:
+class RowGatherer:
     """Stands in for a RowFormat. As there, rows count from 1, and row 0 is blank."""
 
-    def __init__(self, columns: list[Column]) -> None:
-        self._columns = columns
-        self.leaves = tuple(range(len(columns)))
+    def __init__(self, data: SavedRows) -> None:
+        self._data = data
+        self.leaves = data.row.leaves
 
     def gather(
         self, _: None, rows: Array, leaves: tuple[int, ...], *__: object, **___: object
     ) -> list[Any]:
         wanted = np.union1d(rows, [0])
         order = np.searchsorted(wanted, rows)
-        return [_take(self._columns[leaf], wanted[1:] - 1, order) for leaf in leaves]
+        specs = [self._data.row.schema.specs[leaf] for leaf in leaves]
+        columns = self._data.take(wanted[1:] - 1, leaves)
+        return [_pick(spec, values, order) for spec, values in zip(specs, columns, strict=True)]
 
 
-def _take(column: Column, rows: Array, order: Array) -> Any:
-    """Reads the rows, puts a blank row first, and picks from them by `order`."""
-    spec = column.spec
-    values = column.take(rows)
+def _pick(spec: Spec, values: Any, order: Array) -> Any:
+    """Puts a blank row before a leaf's values, and picks from them by `order`."""
     if is_fixed(spec):
         return np.concatenate([blank(spec, (1,)), values])[order]
     if spec.dtype.kind == "U":

@@ -34,23 +34,20 @@ def piece_bytes(columns: int) -> int:
     return min(max(4 << 20, columns << 16), 64 << 20)
 
 
-def row_ranges(
-    columns: Sequence[Any], rows: int, most_rows: int | None = None
-) -> Iterator[tuple[int, int]]:
+def row_ranges(columns: Sequence[Any], rows: int) -> Iterator[tuple[int, int]]:
     """Cuts the rows of these columns into ranges to read at once."""
 
     def bytes_before(row: int) -> int:
         return sum(column.bytes_before(row) for column in columns)
 
     limit = piece_bytes(len(columns))
-    if all(is_fixed(column.spec) for column in columns):
+    plain = all(is_fixed(column.spec) for column in columns)
+    if plain:
         # Each mapping has a fixed cost, but progress should still come in steps.
         limit = max(limit, min(bytes_before(rows) // _LEAST_PIECES, MAPPED_AT_ONCE))
-    else:
-        most_rows = min(most_rows or BLOBS_AT_ONCE, BLOBS_AT_ONCE)
     begin = 0
     while begin < rows:
-        ends = range(begin + 1, rows + 1)[:most_rows]
+        ends = range(begin + 1, rows + 1)[: None if plain else BLOBS_AT_ONCE]
         end = ends[bisect.bisect_left(ends[:-1], bytes_before(begin) + limit, key=bytes_before)]
         yield begin, end
         begin = end
@@ -74,6 +71,12 @@ def raw_codec(row: RowFormat) -> BlobCodec:
         [Spec(spec.shape, bytes) if is_boxed(spec.dtype) else spec for spec in specs],
         [row.schema.names[leaf] for leaf in row.variable],
     )
+
+
+def split_blobs(row: RowFormat, codec: BlobCodec, blobs: list[Array | None]) -> dict[int, Any]:
+    """Returns a list of values for each variable leaf, given plain blobs and their `raw_codec`."""
+    decoded = [codec.decode(blob) for blob in blobs]
+    return {leaf: [values[place] for values in decoded] for place, leaf in enumerate(row.variable)}
 
 
 class ColumnWriter:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay.checkpoint.batches import SavedRows
+from shmreplay.checkpoint.batches import RowGatherer
 from shmreplay.checkpoint.reading import SavedTable
 from shmreplay.data import stretches
 from shmreplay.data.episode_runs import RunReader, check_has_episodes
@@ -29,7 +29,7 @@ def read_runs(table: SavedTable) -> tuple[Schema, Iterator[RunBatch]] | None:
     if table.schema is None:
         return None
     source = _SavedSource(table)
-    varying_bytes = sum(table.leaves[leaf].nbytes for leaf in item_format.row.variable)
+    varying_bytes = table.data.varying_bytes()
     reader = RunReader(source, config, item_format, varying_bytes // max(1, table.rows))
     return reader.output, reader.batches(stretches.list_blocks(source))
 
@@ -55,7 +55,7 @@ class _SavedItems:
     """Saved items, as `HeldItems`. A row's number, from 1, serves as its step's id."""
 
     def __init__(self, table: SavedTable, places: Array, episodes: Array) -> None:
-        self._rows = SavedRows(table.leaves)
+        self._rows = RowGatherer(table.data)
         self._first_rows = table.fields["start"][places].astype(np.int64) + 1
         self.fields = {"key": places, "episode": episodes}
         for name in ("anchor", "length"):

@@ -10,11 +10,14 @@ import numpy as np
 from shmreplay.checkpoint import manifest
 from shmreplay.checkpoint.reading import SavedTable
 from shmreplay.data.attachment import Attachment
+from shmreplay.data.formats import make_format
 from shmreplay.data.schema import schema_difference
 from shmreplay.data.values import Array
 from shmreplay.engine.config import TableConfig
 from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.errors import CheckpointError
+
+_REWARD = ("reward",)
 
 
 class Contents(NamedTuple):
@@ -24,6 +27,8 @@ class Contents(NamedTuple):
     counters: dict[str, int]
     rows: Array | None
     """A mask of the saved rows that the items need, or None for all."""
+    row_rewards: Array | None
+    """For each saved row, if the table keeps rewards in its rows and the saved one did not."""
 
 
 def misfit(saved: SavedTable, table: Attachment, reason: object) -> CheckpointError:
@@ -41,6 +46,11 @@ def check_fit(saved: SavedTable, table: Attachment, allow_pickle: bool) -> None:
     reason = _signature_difference(saved, table)
     if reason:
         raise misfit(saved, table, f"{reason}; give the table the signature that it was saved with")
+    if saved.schema and table.format is None:
+        try:
+            table.format_for(saved.schema)
+        except ValueError as error:  # the table's options name fields that the signature lacks
+            raise misfit(saved, table, error) from None
     specs = saved.schema.specs if saved.schema else []
     if not allow_pickle and any(spec.dtype.kind == "O" for spec in specs):
         raise CheckpointError(
@@ -79,7 +89,10 @@ def _signature_difference(saved: SavedTable, table: Attachment) -> str | None:
 
 def adapt(saved: SavedTable, config: TableConfig) -> Contents:
     """Leaves out what the table would not have kept, and counts it as gone."""
-    fields, counters = saved.fields, dict(saved.counters)
+    fields, row_rewards = _move_rewards(saved, config)
+    counters = dict(saved.counters)
+    if config.version != saved.config.version:  # the floor was for another field
+        counters.pop("min_version", None)
     keep = np.ones(len(saved), bool)
     if config.max_times_sampled:
         keep = fields["times_sampled"] < config.max_times_sampled
@@ -91,17 +104,39 @@ def adapt(saved: SavedTable, config: TableConfig) -> Contents:
         counters["evicted"] += len(evicted)
     rows = None
     if not keep.all():
-        fields, rows = _select(saved, keep)
+        fields, rows = _select(saved, fields, keep)
         counters["deleted_episodes"] += _count_episodes(saved.fields) - _count_episodes(fields)
     if config.limiter != saved.config.limiter or rows is not None:
         counters["refunded"] = counters["inserted"] - _counted_inserts(saved, fields, config)
     counters["refunded"] %= 2**64
-    return Contents(fields, counters, rows)
+    return Contents(fields, counters, rows, row_rewards)
 
 
-def _select(saved: SavedTable, keep: Array) -> tuple[dict[str, Array], Array]:
+def _move_rewards(saved: SavedTable, config: TableConfig) -> tuple[dict[str, Array], Array | None]:
+    """Returns the items' fields and `Contents.row_rewards`.
+
+    A transition's reward lies with its item or, if it is mutable, in its action's row.
+    """
+    fields = saved.fields
+    if saved.schema is None or config.items is None or config.items.kind != "transitions":
+        return fields, None
+    saved_paths = saved.data.row.schema.paths
+    paths = make_format(saved.schema, config.items, config.leaf_options).row.schema.paths
+    if (_REWARD in paths) == (_REWARD in saved_paths):
+        return fields, None
+    action_rows = fields["start"].astype(np.int64) + fields["anchor"] + 1
+    if _REWARD in paths:
+        row_rewards = np.zeros(saved.rows, np.float32)
+        row_rewards[action_rows] = fields["reward"]
+        return fields | {"reward": np.zeros_like(fields["reward"])}, row_rewards
+    (row_rewards,) = saved.data.take(np.arange(saved.rows), (saved_paths.index(_REWARD),))
+    return fields | {"reward": row_rewards[action_rows]}, None
+
+
+def _select(
+    saved: SavedTable, old: dict[str, Array], keep: Array
+) -> tuple[dict[str, Array], Array]:
     """Returns the fields of the items to keep, and a mask of the rows that they need."""
-    old = saved.fields
     fields = old | {name: old[name][keep] for name in manifest.ITEM_FIELDS}
     pairs = keep[old["episode_item"]]
     fields["episode_item"] = _renumber(old["episode_item"][pairs], keep)
@@ -132,7 +167,7 @@ def _counted_inserts(saved: SavedTable, fields: dict[str, Array], config: TableC
 
     Held to a history that it did not govern, it could block one side for as long again.
     """
-    limiter, sampled = config.limiter, saved.counters["sampled"]
+    limiter, sampled = config.limiter, saved.counters["sampled"] + saved.counters["forfeited"]
     if limiter.refunds_deletes:
         return sampled + min(config.max_size, int(np.count_nonzero(fields["times_sampled"] == 0)))
     ratio = limiter.samples_per_insert

@@ -55,7 +55,7 @@ def inherit(
     """Links the parts of these columns that are worth keeping, into the folder of `stem`."""
     if earlier is None:
         return []
-    parts = earlier.columns.parts_of(specs)
+    parts = earlier.data.columns.parts_of(specs)
     is_small = sum(map(_stored_bytes, parts)) <= _ALWAYS_CHECKED_BYTES
     inherited = []
     for part in _worth_keeping(parts, most_parts):

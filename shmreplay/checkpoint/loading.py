@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from shmreplay import _core
 from shmreplay.checkpoint import fitting
 from shmreplay.checkpoint.arrays import Progress
 from shmreplay.checkpoint.background import Background
-from shmreplay.checkpoint.columns import raw_codec
-from shmreplay.checkpoint.reading import (
-    Checkpoint,
-    Piece,
-    SavedTable,
-    naming_older,
-    read_checkpoint,
-)
+from shmreplay.checkpoint.reading import Checkpoint, SavedTable, naming_older, read_checkpoint
+from shmreplay.checkpoint.row_loading import RowLoader
+from shmreplay.checkpoint.saved_rows import Piece
 from shmreplay.common.log import logger
 from shmreplay.data.attachment import Attachment, signature_text
-from shmreplay.data.blobs import BlobCodec
-from shmreplay.data.row_format import NO_LEAVES, RowFormat
-from shmreplay.data.values import Array
+from shmreplay.data.row_format import NO_LEAVES
 from shmreplay.engine.config import check_room
 from shmreplay.errors import CheckpointError, OutOfSpaceError, SignatureError
 from shmreplay.storage.kinds import absolute_path
@@ -108,7 +99,7 @@ def _replace_contents(
     if saved.schema and table.format is None:  # the table gets it with the items, or not at all
         row = table.format_for(saved.schema).row
         new_signature = signature_text(saved.schema)
-    codec = raw_codec(row)
+    rows = RowLoader(saved, table.config, row, contents)
     loader = _core.Loader(table.core, table.row_shape(row), new_signature)
     total = saved.rows if contents.rows is None else int(contents.rows.sum())
     step = max(1, _ALLOCATED_AT_ONCE // (row.row_bytes + 64))
@@ -120,13 +111,12 @@ def _replace_contents(
         reader = threads.enter_context(Background())
         goals = [min(total, first + step) for first in range(0, total, step)]
         allocated = [allocator.submit(loader.allocate, goal) for goal in goals]
-        for piece in _read_ahead(saved.pieces(), reader):
-            keep = None if contents.rows is None else contents.rows[piece.begin : piece.end]
-            fixed, count, blobs = _rows(row, codec, piece, keep)
+        for piece in _read_ahead(rows.pieces(), reader):
+            count = rows.count_kept(piece)
             if count:
                 added += count
                 allocated[(added - 1) // step].result()
-                loader.add_rows(row.list_packer(row.fixed), fixed, count, blobs, timeout)
+                rows.add(loader, piece, timeout)
             done += piece.nbytes
             if progress:
                 progress(done, saved.nbytes)
@@ -155,22 +145,3 @@ def _read_ahead(pieces: Iterator[Piece], reader: Background) -> Iterator[Piece]:
         coming = reader.submit(lambda: next(pieces, None))
         yield piece
         piece = coming.result()
-
-
-def _rows(
-    row: RowFormat, codec: BlobCodec, piece: Piece, keep: Array | None
-) -> tuple[list[Array], int, list[list[Any]] | None]:
-    """Returns the fixed leaves, the number of rows and their blobs."""
-    fixed = [piece.leaves[leaf] for leaf in row.fixed]
-    count = piece.end - piece.begin
-    blobs: list[list[Any]] | None = None
-    if row.variable:
-        columns = [piece.leaves[leaf] for leaf in row.variable]
-        blobs = [codec.encode(list(values)) for values in zip(*columns, strict=True)]
-    if piece.described:
-        pairs = zip(piece.described, blobs or [[]] * count, strict=True)
-        blobs = [[own] if len(own) else pieces for own, pieces in pairs]
-    if keep is None:
-        return fixed, count, blobs
-    kept_blobs = blobs and list(itertools.compress(blobs, keep))
-    return [array[keep] for array in fixed], int(keep.sum()), kept_blobs

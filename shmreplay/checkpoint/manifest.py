@@ -28,6 +28,8 @@ COUNTERS = (
     "epoch",
     "size",
 )
+OPTIONAL_COUNTERS = ("abandoned", "expired", "forfeited")
+"""Only claims and expiry move these. They are left out while they are 0."""
 ITEM_FIELDS = {
     "key": "int64",
     "priority": "float64",
@@ -62,11 +64,15 @@ def _checksum(contents: dict[str, Any]) -> str:
 
 
 def _fits_format_1(table: dict[str, Any]) -> bool:
-    """Says whether a table's entry has only the keys that format 1 has."""
+    """Says whether a table's entry has only what format 1 has."""
+    items = table["config"]["items"] or {}
+    paths = [leaf["path"] for leaf in table["leaves"]]
+    if items.get("kind") == "transitions" and ["reward"] in paths:
+        return False
     found = {
         "table": table,
         "config": table["config"],
-        "items": table["config"]["items"] or {},
+        "items": items,
         "counters": table["counters"],
     }
     return all(set(found[part]) <= set(keys.split()) for part, keys in _KEYS_OF_FORMAT_1.items())

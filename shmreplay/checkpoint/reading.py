@@ -8,16 +8,15 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shmreplay.checkpoint import folders, locks, manifest
-from shmreplay.checkpoint.arrays import Digest, Progress, SavedArray, damaged
+from shmreplay.checkpoint.arrays import Progress, SavedArray, damaged
 from shmreplay.checkpoint.batches import read_batch
-from shmreplay.checkpoint.columns import DESCRIBED, row_ranges
 from shmreplay.checkpoint.compact import CompactArray
-from shmreplay.checkpoint.table_columns import TableColumns, leaf_name, names_in
+from shmreplay.checkpoint.saved_rows import SavedRows
 from shmreplay.common.arguments import whole_number
 from shmreplay.data import mixed
 from shmreplay.data.formats import make_format
@@ -131,18 +130,6 @@ def naming_older(path: str) -> Iterator[None]:
         ) from None
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of a saved table, from `begin` up to `end`."""
-
-    begin: int
-    end: int
-    leaves: list[Any]
-    """An array for a fixed leaf; otherwise a list, with text and objects as bytes."""
-    described: list[Array] | None
-    """For each row, the bytes of an item that describes itself, or none."""
-    nbytes: int
-
-
 class SavedTable:
     """One table of a checkpoint, made from its entry in the manifest."""
 
@@ -160,18 +147,15 @@ class SavedTable:
         if self.rows != len(self) and not (config.items and self.schema and len(self)):
             raise ValueError(f"{len(self)} items cannot have {self.rows} rows")
         self._field_files = self._open_fields(entry["fields"])
-        specs = self.format.row.schema.specs
-        if len(entry["leaves"]) != len(specs):
-            raise ValueError(f"a signature of {len(specs)} leaves has {len(entry['leaves'])}")
-        wanted = {leaf_name(leaf): (spec, self.rows) for leaf, spec in enumerate(specs)}
-        if "described" in names_in(entry):
-            wanted["described"] = (DESCRIBED, self.rows)
-        self.columns = TableColumns(folder, entry, wanted)
-        self.leaves = [self.columns[leaf_name(leaf)] for leaf in range(len(specs))]
-        self._described = self.columns["described"] if "described" in wanted else None
-        self._columns = [self.columns[name] for name in wanted]
-        self.nbytes = sum(column.nbytes for column in self._columns)
-        """The size of the items' data."""
+        self.data = SavedRows(
+            folder,
+            entry,
+            self.format.row,
+            lambda: self.described_forms,
+            compressed=bool(config.compress),
+        )
+        self.nbytes = self.data.nbytes
+        """The size of the items' data, as it is stored."""
 
     def _open_fields(self, entries: dict[str, Any]) -> dict[str, SavedArray | CompactArray]:
         def open_field(name: str, dtype: str, count: int) -> SavedArray | CompactArray:
@@ -215,7 +199,7 @@ class SavedTable:
         yield "tie_rank", fields["tie_rank"] < 2**62, "a rank is out of range"
         yield "form", forms < (1 if self.config.items else manifest.FORMS), "a form is unknown"
         fitting = ~mixed.describes_itself(self.schema, forms)
-        yield "form", fitting | (self._described is not None), "an item has no data"
+        yield "form", fitting | self.data.can_describe_items, "an item has no data"
         items = fields["episode_item"]
         yield "episode_item", items[1:] >= items[:-1], "it is out of order"
         yield "episode_item", items < len(self), "it names an item that does not exist"
@@ -236,49 +220,22 @@ class SavedTable:
         yield "length", (shortest <= length) & (length <= longest), "an item's length is wrong"
         yield "anchor", anchor + transitions < length, "an anchor lies outside its item"
 
-    def _bytes_before(self, row: int) -> int:
-        return int(sum(column.bytes_before(row) for column in self._columns))
-
-    def pieces(self) -> Iterator[Piece]:
-        """Yields every row, in pieces. The checksums are compared only after the last."""
-        digests = [Digest() for _ in self._columns]
-        for begin, end in row_ranges(self._columns, self.rows):
-            values = [c.read(begin, end, d) for c, d in zip(self._columns, digests, strict=True)]
-            blobs = values.pop() if self._described else None
-            for row, blob in enumerate(blobs or (), begin):
-                if len(blob) or self._describes_itself(row):
-                    self._decode(row, blob)
-            yield Piece(
-                begin, end, values, blobs, self._bytes_before(end) - self._bytes_before(begin)
-            )
-        for column, digest in zip(self._columns, digests, strict=True):
-            column.check(digest)
+    @functools.cached_property
+    def described_forms(self) -> Array:
+        """For each row, the form of its item if that describes itself, and otherwise -1."""
+        if self.config.items:
+            return np.full(self.rows, -1, np.int8)
+        forms = self.fields["form"].astype(np.int8)
+        return np.where(mixed.describes_itself(self.schema, forms), forms, np.int8(-1))
 
     def verify(self, progress: Progress | None = None) -> None:
         """Reads everything, and raises CheckpointError for any damage."""
         self.fields  # noqa: B018 (checks them)
         done = 0
-        for piece in self.pieces():
+        for piece in self.data.pieces():
             done += piece.nbytes
             if progress:
                 progress(done, self.nbytes)
-
-    def _describes_itself(self, row: int) -> bool:
-        if self.config.items:
-            return False
-        return bool(mixed.describes_itself(self.schema, self.fields["form"][row]))
-
-    def _decode(self, row: int, blob: Array) -> mixed.DescribedItem:
-        assert self._described
-        try:
-            if not self._describes_itself(row):
-                raise ValueError("it fits the signature")
-            return mixed.decode_item(blob, int(self.fields["form"][row]))
-        except ImportError:
-            raise
-        except Exception as error:  # bytes from outside can make a parser raise anything
-            fault = f"item {row} cannot be decoded ({error})"
-            raise damaged(self._described.path_of(row), fault) from None
 
     def read(self, places: Any) -> Nest:
         """Returns the batch that a handle would give of the items at these places in `fields`.
@@ -291,16 +248,15 @@ class SavedTable:
         described = mixed.describes_itself(self.schema, self.fields["form"][places])
         places = places % max(1, len(self))
         if self.schema and not described.any():
-            return read_batch(self.schema, self.config, self.leaves, self.fields, places)
+            return read_batch(self.schema, self.config, self.data, self.fields, places)
         return [self._read_item(place) for place in places.tolist()]
 
     def read_described(self, place: int) -> mixed.DescribedItem:
         """Reads an item that describes itself."""
-        assert self._described
-        return self._decode(place, self._described.read(place, place + 1)[0])
+        return self.data.take_described(place)
 
     def _read_item(self, place: int) -> Nest:
-        if self._describes_itself(place):
+        if not self.config.items and self.described_forms[place] >= 0:
             item, _, form = self.read_described(place)
             return item if form == self.fields["form"][place] else (form, item)
         assert self.schema
@@ -334,7 +290,13 @@ def _checked_counters(given: dict[str, Any]) -> dict[str, int]:
         name: whole_number(name, given[name], -(2**62) if name == "refunded" else 0, 2**62)
         for name in manifest.COUNTERS
     }
-    accounted = sum(counters[name] for name in ("size", "consumed", "evicted", "deleted"))
+    for name in manifest.OPTIONAL_COUNTERS:
+        counters[name] = whole_number(name, given.get(name, 0), 0, 2**62)
+    if "min_version" in given:
+        floor = given["min_version"]
+        counters["min_version"] = whole_number("min_version", floor, -(2**63), 2**63 - 1)
+    fates = ("size", "consumed", "evicted", "deleted", "expired")
+    accounted = sum(counters[name] for name in fates)
     if accounted != counters["inserted"] or counters["refunded"] > counters["inserted"]:
         raise ValueError("its counters do not add up")
     return counters

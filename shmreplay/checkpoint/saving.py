@@ -117,7 +117,7 @@ def _write_whole(source: Source, stem: str, report: Callable[[int], None]) -> di
     _write_rows(source, [writer], report)
     columns = writer.finish()
     fields = source.fields().items()
-    return source.facts() | {
+    entry = source.facts() | {
         "fields": {name: write_array(f"{stem}.{name}.npy", array) for name, array in fields},
         "leaves": [
             {"path": path} | columns.pop(leaf_name(leaf), {})
@@ -125,6 +125,7 @@ def _write_whole(source: Source, stem: str, report: Callable[[int], None]) -> di
         ],
         "described": columns.pop("described", None),
     }
+    return entry | {"columns": columns} if columns else entry
 
 
 def _write_changes(

@@ -1,6 +1,7 @@
 """The two ways to write a table's columns: whole, or only the rows that are not on disk yet.
 
-Both take rows piece by piece, as a dict with values for each column.
+Both take rows piece by piece, as a dict of values by column. A piece may lack a whole group of
+columns, as one with no new dictionary does.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ class WholeWriter:
 
     def append(self, values: dict[str, Any]) -> None:
         for name, column in self._columns.items():
-            column.append(values[name])
+            if name in values:
+                column.append(values[name])
 
     def finish(self) -> dict[str, Any]:
         """Returns each column's entry in the manifest, by name."""
@@ -115,7 +117,9 @@ class IncrementalWriter:
         self._part_bytes = max(share, _LEAST_FILE_BYTES * (len(specs) + 1))
 
     def append(self, values: dict[str, Any]) -> None:
-        columns = [values[name] for name in self._specs]
+        columns = [values[name] for name in self._specs if name in values]
+        if not columns:
+            return
         specs = list(self._specs.values())
         hashes = hash_rows(specs, columns)
         sizes = np.full(len(hashes), HASH_BYTES, np.int64)

@@ -129,3 +129,15 @@ def write_manifest(path, manifest):
 
 def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def sizes_by_inode(folder):
+    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+    return {(file.st_ino, file.st_mtime_ns): file.st_size for file in files}
+
+
+def bytes_written(replay, path):
+    """Saves incrementally, and returns the size of the files that are new."""
+    before = sizes_by_inode(path)
+    replay.save(path, incremental=True)
+    return sum(size for file, size in sizes_by_inode(path).items() if file not in before)

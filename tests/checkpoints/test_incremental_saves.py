@@ -6,7 +6,17 @@ import shutil
 
 import numpy as np
 import pytest
-from saved_tables import NAMES, every_table, fill, plain, read_manifest, state, states
+from saved_tables import (
+    NAMES,
+    bytes_written,
+    every_table,
+    fill,
+    plain,
+    read_manifest,
+    sizes_by_inode,
+    state,
+    states,
+)
 from support import NUMBER, make_table, run_python, with_own_mounts
 
 from shmreplay import CheckpointError, Server, Spec, Transitions, checkpoint, selectors
@@ -21,17 +31,6 @@ NOISE = np.random.default_rng(0)
 
 def noise(count):
     return NOISE.integers(0, 256, (count, 1000), np.uint8)
-
-
-def sizes_by_inode(folder):
-    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
-    return {(file.st_ino, file.st_mtime_ns): file.st_size for file in files}
-
-
-def bytes_written(replay, path):
-    before = sizes_by_inode(path)
-    replay.save(path, incremental=True)
-    return sum(size for file, size in sizes_by_inode(path).items() if file not in before)
 
 
 def assert_holds(path, replay):
