@@ -29,6 +29,7 @@ SECTIONS = {
     "torchrl": "torchrl_cells",
     "checkpoints": "checkpoints",
     "incremental": "incremental",
+    "dreamer": "dreamer",
     "reverb": "reverb_api",
     "ray": "ray_cluster",
 }

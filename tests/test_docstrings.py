@@ -23,6 +23,7 @@ EXTRAS = ("gymnasium", "torch", "torchrl", "ray")
 PUBLIC_MODULES = [
     "shmreplay",
     "shmreplay.checkpointers",
+    "shmreplay.integrations.dreamer",
     "shmreplay.pattern_dataset",
     "shmreplay.rate_limiters",
     "shmreplay.selectors",
