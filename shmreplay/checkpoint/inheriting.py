@@ -76,7 +76,7 @@ def _stored_bytes(part: Part) -> int:
 def _live_bytes(part: Part) -> int:
     """Returns how much the table's rows took from the part, when it was last saved."""
     live = part.entry.get("live_bytes")
-    return live if isinstance(live, int) and live >= 0 else _stored_bytes(part)
+    return live if isinstance(live, int) and 0 <= live < 2**63 else _stored_bytes(part)
 
 
 def _worth_keeping(parts: list[Part], most_parts: int) -> list[Part]:

@@ -133,11 +133,12 @@ def _write_changes(
 ) -> dict[str, Any]:
     """Writes the rows that the earlier table lacks, and returns the entry in the manifest."""
     groups = source.groups()
-    sizes = {"rows": source.row_count, "blob_bytes": source.blob_bytes}
-    writers = [
-        IncrementalWriter(stem, specs, earlier, most_parts=most_parts(groups), **sizes)
-        for specs in groups
-    ]
+    sizes = {
+        "most_parts": most_parts(groups),
+        "rows": source.row_count,
+        "blob_bytes": source.blob_bytes,
+    }
+    writers = [IncrementalWriter(stem, specs, earlier, **sizes) for specs in groups]
     _write_rows(source, writers, report)
     fields = {
         name: write_compact(f"{stem}.{name}.zstd.npy", array, differences=name in _RISING_FIELDS)

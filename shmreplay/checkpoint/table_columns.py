@@ -42,8 +42,9 @@ class TableColumns:
         self._columns: dict[str, Column] = {
             name: open_column(folder, arrays, *wanted[name]) for name, arrays in self._whole.items()
         }
-        self._groups = [self._open_group(group) for group in entry.get("groups", [])]
-        for group in self._groups:
+        groups = map(self._open_group, entry.get("groups", []))
+        self._groups = {tuple(group.specs): group for group in groups}
+        for group in self._groups.values():
             self._columns |= {name: SplitColumn(group, name) for name in group.specs}
 
     def _open_group(self, entry: dict[str, Any]) -> Group:
@@ -56,9 +57,9 @@ class TableColumns:
 
     def parts_of(self, specs: dict[str, Spec]) -> list[Part]:
         """Lists the parts that hold just these columns. Whole columns make one part."""
-        for group in self._groups:
-            if list(group.specs.items()) == list(specs.items()):
-                return group.parts
+        group = self._groups.get(tuple(specs))
+        if group and group.specs == specs:
+            return group.parts
         if any(name not in self._whole or self._wanted[name][0] != specs[name] for name in specs):
             return []
         rows = self._wanted[next(iter(specs))][1]

@@ -1,9 +1,10 @@
 """The folder format-1 is a checkpoint of `saved_tables.fill`. It must load for ever, as it is."""
 
+import json
 from pathlib import Path
 
 import pytest
-from saved_tables import NAMES, every_table, fill, plain
+from saved_tables import NAMES, every_table, fill, plain, read_manifest
 from support import audit
 
 from shmreplay import Server, checkpoint
@@ -19,6 +20,19 @@ def servers(tmp_path_factory):
     with Server(every_table(), checkpointer=checkpointer) as old, Server(every_table()) as new:
         fill(new)
         yield old, new
+
+
+def test_the_same_contents_are_still_written_as_the_same_bytes(servers):
+    def written(folder):
+        manifest = read_manifest(folder)
+        files = {file.name: file.read_bytes() for file in Path(folder).rglob("*.npy")}
+        return (
+            manifest["version"],
+            json.dumps(manifest["tables"]).replace(manifest["data"], ""),
+            files,
+        )
+
+    assert written(servers[0].checkpoint()) == written(FIXTURE)
 
 
 @pytest.mark.parametrize("name", NAMES)
