@@ -10,7 +10,7 @@ from cli_support import HOSTILE, HOSTILE_SHOWN, is_plain, run, run_json, running
 from support import make_table, wait_until
 
 from shmreplay import Server, Spec, Table
-from shmreplay.cli import status
+from shmreplay.cli import config, status
 
 STEP = {"pixels": Spec((64, 64), "uint8"), HOSTILE: Spec((), "int8"), "policy": Spec((), "int64")}
 
@@ -60,6 +60,51 @@ def test_the_views_show_the_fields_the_ratio_and_the_floor(server):
     [fields] = [name for name in found if "fields_info" in name]
     assert fields.isprintable()
     assert re.search(r'{compress="pixels",mutable="\[bold.*",version="policy"}', fields)
+
+
+def test_the_toml_file_takes_them_all(tmp_path):
+    path = tmp_path / "server.toml"
+    path.write_text("""
+        checkpointer = { path = "saves", incremental = true }
+        [tables.steps]
+        type = "queue"
+        max_size = 9
+        compress = ["observation.pixels"]
+        mutable = ["extras.value"]
+        version = "extras.policy"
+        [tables.steps.signature]
+        observation = { pixels = "uint8[84, 84, 9]", goal = "float32[3]" }
+        action = "int64"
+        reward = "float32[2]"
+        extras = { value = "float32", policy = "int64" }
+        [tables.steps.items]
+        type = "transitions"
+        frame_stack = 3
+        stacked = ["pixels"]
+        stack_axis = -1
+        future = ["goal"]
+        keep_rewards = true
+        [tables.chunks]
+        type = "queue"
+        max_size = 9
+        signature = "infer"
+        compress = true
+        items = { type = "windows", length = 4, pad = true, tails = true }
+    """)
+    arguments = config.read(path)
+    assert arguments["checkpointer"].incremental is True
+    with Server(arguments["tables"]) as server:
+        steps, chunks = (run_json("info", f"{server.name}/{name}") for name in ("steps", "chunks"))
+        assert "tails True" in run("info", f"{server.name}/chunks")
+    assert (chunks["compress"], chunks["items"]["tails"]) == (True, True)
+    assert (steps["compress"], steps["mutable"]) == (["observation.pixels"], ["extras.value"])
+    assert steps["version"] == "extras.policy"
+    assert [steps["items"][key] for key in ("stack_axis", "future")] == [-1, ["goal"]]
+    assert steps["items"]["keep_rewards"] is True
+    assert {"name": "reward", "shape": [2], "dtype": "float32"} in steps["signature"]
+    assert {"name": "observation.pixels", "shape": [84, 84, 9], "dtype": "uint8"} in steps[
+        "signature"
+    ]
 
 
 def test_a_table_without_them_shows_none(server):
