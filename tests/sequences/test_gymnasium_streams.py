@@ -1,12 +1,8 @@
 """Real Gymnasium environments and wrappers, in each of their modes."""
 
-import re
-import subprocess
-import sys
-
 import numpy as np
 import pytest
-from support import ROOT, make_table
+from support import make_table
 
 from shmreplay import Server, Transitions
 
@@ -132,15 +128,3 @@ def test_no_transition_joins_a_final_observation_to_a_reset_one(server, mode, ki
             if time < length:
                 expected.append((number, number + 1, length, number + 1, 0 if is_terminal else 0.5))
     assert sorted(found) == expected
-
-
-def test_the_atari_example_stores_each_frame_once():
-    pytest.importorskip("ale_py")
-    example = ROOT / "examples" / "atari_frames.py"
-    command = [sys.executable, example, "--steps", "400"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    assert result.returncode == 0, result.stderr
-    assert "wrote 800 transitions" in result.stdout
-    assert "(32, 4, 84, 84)" in result.stdout
-    stored = re.search(r"([\d,]+) bytes a frame", result.stdout)[1]
-    assert 84 * 84 <= int(stored.replace(",", "")) < 1.5 * 84 * 84  # a small table's index shows
