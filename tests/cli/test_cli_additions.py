@@ -62,6 +62,14 @@ def test_the_views_show_the_fields_the_ratio_and_the_floor(server):
     assert re.search(r'{compress="pixels",mutable="\[bold.*",version="policy"}', fields)
 
 
+def test_a_checkpoint_shows_them_too(server, tmp_path):
+    run("save", "steps", tmp_path, "--incremental")
+    output = run("info", tmp_path)
+    assert re.search("Compressed +pixels", output) and "from -2 on; 3 expired" in output
+    assert len(run_json("peek", tmp_path, "-n", 9)["items"]) == 7
+    assert "Drew 5 frames" in run("peek", tmp_path, "--png", tmp_path / "sheet.png")
+
+
 def test_the_toml_file_takes_them_all(tmp_path):
     path = tmp_path / "server.toml"
     path.write_text("""
