@@ -25,6 +25,8 @@ SECTIONS = {
     "large": "large",
     "sequences": "sequences",
     "claims": "claims",
+    "pixels": "pixels",
+    "reads": "reads",
     "growth": "growth",
     "torchrl": "torchrl_cells",
     "checkpoints": "checkpoints",
@@ -32,13 +34,16 @@ SECTIONS = {
     "dreamer": "dreamer",
     "reverb": "reverb_api",
     "ray": "ray_cluster",
+    "million": "million",
 }
+# "million" takes minutes, so it runs only when --only names it.
+USUAL_SECTIONS = [section for section in SECTIONS if section != "million"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="run only these sections")
+    add("--only", nargs="+", choices=SECTIONS, default=USUAL_SECTIONS, help="only these sections")
     add("--match", nargs="+", default=[], metavar="TEXT", help="only rows with one in their name")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="compare with only these peers")
     add("--without", nargs="+", choices=PEERS, default=[], help="leave these peers out")

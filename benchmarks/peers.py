@@ -11,6 +11,7 @@ import importlib
 from collections.abc import Iterable, Iterator
 
 from benchmarks import peer_reverb
+from benchmarks.results import SB3_EXTRA
 from benchmarks.timing import Turn, repeated
 from benchmarks.workloads import ALPHA, Workload
 
@@ -22,6 +23,8 @@ def turns(
     found: dict[str, Turn] = {}
     with contextlib.ExitStack() as stack:
         for peer in peers:
+            if peer == SB3_EXTRA:  # it is for pixels, which have their own section
+                continue
             if peer == "Reverb":
                 if work in ("insert", "sample", "learn"):
                     alpha = ALPHA if work == "learn" else None

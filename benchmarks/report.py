@@ -18,7 +18,17 @@ from benchmarks.results import COPY_LOOP, OURS, PEERS, Row, number
 from benchmarks.timing import Figure
 
 MANUAL = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
-PACKAGES = ("shmreplay", "numpy", "rlox", "stable_baselines3", "cpprb", "torch", "torchrl", "ray")
+PACKAGES = (
+    "shmreplay",
+    "numpy",
+    "rlox",
+    "stable_baselines3",
+    "sb3_extra_buffers",
+    "cpprb",
+    "torch",
+    "torchrl",
+    "ray",
+)
 SIDES = (OURS, *PEERS, COPY_LOOP)
 CHARTED_TABLE = "small items"
 

@@ -10,7 +10,8 @@ from benchmarks.timing import Figure
 OURS = "shmreplay"
 COPY_LOOP = "Copy loop"
 RING = "NumPy"
-PEERS = (RING, "rlox", "SB3", "cpprb", "TorchRL", "Reverb")
+SB3_EXTRA = "sb3-extra-buffers"
+PEERS = (RING, "rlox", "SB3", SB3_EXTRA, "cpprb", "TorchRL", "Reverb")
 
 
 @dataclass(frozen=True)
