@@ -114,14 +114,16 @@ class BoundStream {
                   nb::handle timeout) {
     require_transitions(true);
     const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
-    const std::unique_ptr<float[]> rewards(sums_rewards_ ? new float[lead_.count()] : nullptr);
-    if (rewards && !read_rewards(reward, lead_, rewards.get())) return nb::none();
+    float one_reward;
+    const std::unique_ptr<float[]> many_rewards(lead_.rank ? new float[lead_.count()] : nullptr);
+    float* const rewards = lead_.rank ? many_rewards.get() : &one_reward;
+    if (sums_rewards_ && !read_rewards(reward, lead_, rewards)) return nb::none();
     std::vector<u8> events(lead_.count());
     if (!read_endings(terminated, truncated, lead_, step_event_, end_event_, events.data()))
       return nb::none();
     keep_events(optional_flags(where, lead_), events);
     StreamWrite steps{payload.get()};
-    steps.rewards = rewards.get();
+    if (sums_rewards_) steps.rewards = rewards;
     if (!(end_event_ & kRestart) || !has_restart(events))
       return write(events, steps, priority, timeout);
 

@@ -5,60 +5,72 @@
 namespace shmreplay {
 namespace {
 
-template <u64 kBytes>
-using MoveOf = std::integral_constant<u64, kBytes>;
+template <u64 kNumber>
+using Fixed = std::integral_constant<u64, kNumber>;
 
 // Gives the loop the size of a move that covers a stretch. A short stretch goes in one instruction,
 // which may reach into the next stretch, but no further.
 template <class Loop>
 void with_move_for(u64 stretch_bytes, Loop loop) {
-  if (stretch_bytes == 1) return loop(MoveOf<1>{});
-  if (stretch_bytes == 2) return loop(MoveOf<2>{});
-  if (stretch_bytes <= 4) return loop(MoveOf<4>{});
-  if (stretch_bytes <= 8) return loop(MoveOf<8>{});
-  if (stretch_bytes <= 16) return loop(MoveOf<16>{});
+  if (stretch_bytes == 1) return loop(Fixed<1>{});
+  if (stretch_bytes == 2) return loop(Fixed<2>{});
+  if (stretch_bytes <= 4) return loop(Fixed<4>{});
+  if (stretch_bytes <= 8) return loop(Fixed<8>{});
+  if (stretch_bytes <= 16) return loop(Fixed<16>{});
   loop(stretch_bytes);
 }
 
-// Grey frames with the channels last. With a fixed count, the compiler makes vector shuffles of it.
-void join_four_bytes(const char* __restrict frames, u64 pixels, char* __restrict stack) {
-  for (u64 pixel = 0; pixel < pixels; ++pixel) {
-    for (u64 frame = 0; frame < 4; ++frame)
-      stack[4 * pixel + frame] = frames[frame * pixels + pixel];
+// These two copy that many stretches. Sizes that are Fixed let the compiler unroll the loops, or
+// make vector shuffles of them.
+template <class Frames, class Bytes, class Move>
+void join_stretches(const char* __restrict whole_frames, u64 frame_bytes, char* __restrict stack,
+                    u64 count, Frames frames, Bytes bytes, Move move) {
+  for (u64 stretch = 0; stretch < count; ++stretch) {
+    for (u64 frame = 0; frame < frames; ++frame) {
+      const char* const from = whole_frames + frame * frame_bytes + stretch * bytes;
+      std::memcpy(stack + (stretch * frames + frame) * bytes, from, move);
+    }
   }
+}
+
+template <class Frames, class Bytes, class Move>
+void pick_stretches(const char* __restrict stack, char* __restrict whole_frame, u64 count,
+                    Frames frames, Bytes bytes, Move move) {
+#pragma GCC unroll 4
+  for (u64 stretch = 0; stretch < count; ++stretch)
+    std::memcpy(whole_frame + stretch * bytes, stack + stretch * frames * bytes, move);
+}
+
+// Calls copy(frames, bytes of a stretch, bytes of a move). The usual images have all three Fixed.
+template <class Copy>
+void with_sizes_of(const FrameLayout& layout, Copy copy) {
+  const u64 frames = layout.frames, bytes = layout.stretch_bytes;
+  if (frames == 4 && bytes == 1) return copy(Fixed<4>{}, Fixed<1>{}, Fixed<1>{});
+  if (frames == 3 && bytes == 3) return copy(Fixed<3>{}, Fixed<3>{}, Fixed<4>{});
+  if (frames == 4 && bytes == 3) return copy(Fixed<4>{}, Fixed<3>{}, Fixed<4>{});
+  with_move_for(bytes, [&](auto move) { copy(frames, bytes, move); });
 }
 
 }  // namespace
 
+// In each of these two, the last stretch is moved exactly, since nothing lies beyond it.
 void FrameLayout::join(const char* whole_frames, char* stack) const {
   if (frame_bytes() == 0) return;
-  if (frames == 4 && stretch_bytes == 1) return join_four_bytes(whole_frames, stretches, stack);
-  const auto copy_stretches = [=, layout = *this](u64 begin, u64 end, auto move) {
-    char* to = stack + begin * layout.frames * layout.stretch_bytes;
-    for (u64 stretch = begin; stretch < end; ++stretch) {
-      const char* from = whole_frames + stretch * layout.stretch_bytes;
-      for (u32 frame = 0; frame < layout.frames; ++frame) {
-        std::memcpy(to, from, move);
-        to += layout.stretch_bytes;
-        from += layout.frame_bytes();
-      }
-    }
-  };
-  with_move_for(stretch_bytes, [&](auto move) { copy_stretches(0, stretches - 1, move); });
-  copy_stretches(stretches - 1, stretches, stretch_bytes);
+  const u64 last = stretches - 1;
+  with_sizes_of(*this, [&](auto... sizes) {
+    join_stretches(whole_frames, frame_bytes(), stack, last, sizes...);
+  });
+  join_stretches(whole_frames + last * stretch_bytes, frame_bytes(),
+                 stack + last * frames * stretch_bytes, 1, frames, stretch_bytes, stretch_bytes);
 }
 
 void FrameLayout::copy_frame(const char* stack, u32 frame, char* whole_frame) const {
   if (frame_bytes() == 0) return;
-  const auto copy_stretches = [=, layout = *this](u64 begin, u64 end, auto move) {
-#pragma GCC unroll 4
-    for (u64 stretch = begin; stretch < end; ++stretch) {
-      std::memcpy(whole_frame + stretch * layout.stretch_bytes,
-                  stack + (stretch * layout.frames + frame) * layout.stretch_bytes, move);
-    }
-  };
-  with_move_for(stretch_bytes, [&](auto move) { copy_stretches(0, stretches - 1, move); });
-  copy_stretches(stretches - 1, stretches, stretch_bytes);
+  const char* const first = stack + frame * stretch_bytes;
+  const u64 last = stretches - 1;
+  with_sizes_of(*this, [&](auto... sizes) { pick_stretches(first, whole_frame, last, sizes...); });
+  std::memcpy(whole_frame + last * stretch_bytes, first + last * frames * stretch_bytes,
+              stretch_bytes);
 }
 
 ShiftCheck::ShiftCheck(const FrameLayout& layout) : layout_(layout) {

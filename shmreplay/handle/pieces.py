@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -51,6 +53,10 @@ class Pieces:
 
     def _with_time(self, leaf: int, value: Any) -> Any:
         """Returns the value in a form that can be sliced by time."""
+        if hasattr(value, "__dlpack__") and is_fixed(self._schema.specs[leaf]):
+            # NumPy slices faster than torch or JAX. If this fails, the conversion will say why.
+            with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                value = as_array(value)
         if type(value) is np.ndarray and value.ndim:
             return value
         steps = rows_of(value)
@@ -64,15 +70,8 @@ class Pieces:
         return steps
 
     def _choose_piece_length(self) -> int:
-        step_bytes, steps = 0, self.length * math.prod(self._lead)
-        for spec, leaf in zip(self._schema.specs, self._leaves, strict=True):
-            if not is_fixed(spec):
-                steps = min(steps, _ENCODED_STEPS_AT_ONCE)
-            elif not _is_ready(leaf, spec):
-                step_bytes += fixed_bytes(spec)
-        if step_bytes:
-            steps = min(steps, _BYTES_AT_ONCE // step_bytes)
-        return steps // math.prod(self._lead)
+        pairs = zip(self._schema.specs, self._leaves, strict=True)
+        return piece_length([spec for spec, leaf in pairs if not _is_ready(leaf, spec)], self._lead)
 
     def _convert(self, times: slice) -> Piece:
         schema, lead = self._schema, (None, *self._lead)
@@ -90,8 +89,18 @@ class Pieces:
             yield self._convert(slice(begin, begin + self._piece_length))
 
 
+def piece_length(specs: list[Spec], lead: tuple[int, ...]) -> int:
+    """Returns how many moments to convert at a time, given the leaves that need converting."""
+    steps = sys.maxsize if all(map(is_fixed, specs)) else _ENCODED_STEPS_AT_ONCE
+    step_bytes = sum(map(fixed_bytes, specs))
+    if step_bytes:
+        steps = min(steps, _BYTES_AT_ONCE // step_bytes)
+    return steps // math.prod(lead)
+
+
 def _is_ready(leaf: Any, spec: Spec) -> bool:
-    return type(leaf) is np.ndarray and leaf.dtype == spec.dtype and leaf.flags.c_contiguous
+    is_array = type(leaf) is np.ndarray and is_fixed(spec)
+    return is_array and leaf.dtype == spec.dtype and leaf.flags.c_contiguous
 
 
 def must_go_whole(core: _core.Stream, timeout: float | None) -> bool:

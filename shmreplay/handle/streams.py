@@ -24,6 +24,7 @@ from shmreplay.handle.pieces import (
     Pieces,
     flags_of,
     must_go_whole,
+    piece_length,
     without_unit_axis,
     write_pieces,
 )
@@ -56,6 +57,7 @@ class StepStream(Stream):
     """
 
     _row: RowFormat | None = None
+    _piece_length = 0
 
     def append(
         self, step: Nest, priority: Any = None, *, where: Any = None, timeout: float | None = None
@@ -105,14 +107,24 @@ class StepStream(Stream):
             DeadlineExceededError: The timeout ran out.
             ValueError: With a timeout, the rate limiter could never admit all the items at once.
         """
-        priority = as_priorities(priority)
+        if priority is not None:
+            priority = as_priorities(priority)
         lead = (None, *self._lead)
-        if self._row is None and self._attachment.format is None and ends is not None:
-            # A write that will be refused must not fix a signature.
-            inferred = Schema.infer(steps, len(lead))
-            for leaf in inferred.flatten(steps)[:1]:
-                flags_of(ends, "ends", (len(leaf), *self._lead))
-        row = self._row or self._find_row(steps, lead, priority, timeout)
+        row = self._row or self._find_row(steps, lead, priority, timeout, ends)
+        leaves = row.schema.structure.flatten(steps)
+        first = leaves[0] if leaves else None
+        # Most writes are short, and need none of the work below.
+        if type(first) is np.ndarray and first.ndim and len(first) <= self._piece_length:
+            if ends is not None:
+                ends = flags_of(ends, "ends", (len(first), *self._lead))
+            payload = row.payload(steps, lead) if row.variable else (row.packer, steps, lead, None)
+            return self._core.extend_steps(payload, ends, priority, timeout)
+        return self._extend_in_pieces(row, steps, priority, ends, timeout)
+
+    def _extend_in_pieces(
+        self, row: RowFormat, steps: Nest, priority: Any, ends: Any, timeout: float | None
+    ) -> Keys:
+        lead = (None, *self._lead)
         pieces = Pieces(row.schema, steps, self._lead, whole=must_go_whole(self._core, timeout))
         if ends is not None:
             ends = flags_of(ends, "ends", (pieces.length, *self._lead))
@@ -127,11 +139,17 @@ class StepStream(Stream):
 
         return write_pieces(self._core, pieces, write, timeout)
 
-    def _find_row(self, nest: Nest, lead: Lead, priority: Any, timeout: float | None) -> RowFormat:
+    def _find_row(
+        self, nest: Nest, lead: Lead, priority: Any, timeout: float | None, ends: Any = None
+    ) -> RowFormat:
         attachment = self._attachment
         # A write that will be refused must not fix a signature.
         attachment.core.check_priorities(priority, math.prod(self._lead))
+        if attachment.format is None and ends is not None:
+            for leaf in Schema.infer(nest, len(lead)).flatten(nest)[:1]:
+                flags_of(ends, "ends", (len(leaf), *self._lead))
         item_format = attachment.format or attachment.infer_signature(nest, lead, None, timeout)
+        self._piece_length = piece_length(item_format.schema.specs, self._lead)
         self._row = item_format.row
         return item_format.row
 

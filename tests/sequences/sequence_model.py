@@ -82,6 +82,8 @@ class StepModel:
         keeps_rest = isinstance(self.items, Episodes) or self.items.pad
         uncovered = len(self.steps) > max(self.covered, self.next_start)
         made = [self._cut()] if keeps_rest and uncovered else []
+        while getattr(self.items, "tails", False) and self.next_start < len(self.steps):
+            made.append(self._cut())
         self.steps, self.next_start, self.covered = [], 0, 0
         return made
 

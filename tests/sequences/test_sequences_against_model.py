@@ -39,7 +39,8 @@ CHUNKED_PROGRAMS = 4
 
 def random_items(rng, kind, names):
     if kind == "windows":
-        return Windows(rng.randint(1, 5), rng.choice([1, 1, 2, 3, 7]), pad=rng.random() < 0.5)
+        pad, tails = rng.choice([(False, False), (False, False), (True, False), (True, True)])
+        return Windows(rng.randint(1, 5), rng.choice([1, 1, 2, 3, 7]), pad, tails=tails)
     if kind == "episodes":
         return Episodes(rng.choice([None, None, 1, 3]))
     frames = rng.choice([None, 1, 2, 4])
@@ -293,10 +294,19 @@ class StepDriver(Driver):
         if self.rng.random() < 0.2:
             longest = self.program.LONGEST_WRITE if self.count <= 3 else 6
             moments = [self.new_steps() for _ in range(self.rng.randint(1, longest))]
+            has_ends = self.rng.random() < 0.7
+            ends = [self.chances(self.end_chance * has_ends) for _ in moments]
+
+            def advance(n):
+                for steps, ended in zip(moments, ends, strict=True):
+                    yield from self.models[n].append(steps[n])
+                    yield from self.models[n].end() if ended[n] else []
+
             self.write(
                 self.stream.extend,
                 model.arrays(self.names, list(map(self.shaped, moments))),
-                advance=lambda n: [i for steps in moments for i in self.models[n].append(steps[n])],
+                ends=list(map(self.shaped, ends)) if has_ends else None,
+                advance=advance,
             )
         else:
             steps, everywhere = self.new_steps(), self.rng.random() < 0.5
@@ -335,8 +345,53 @@ class TransitionDriver(Driver):
             where = self.chances(0.5)
             self.end_episodes(where)
             self.needs_start = where
+        elif self.rng.random() < 0.15:
+            self.extend()
         else:
             self.step()
+
+    def extend(self):
+        """Writes recorded rows, some of which are skipped, and some of which follow a break."""
+        longest = self.program.LONGEST_WRITE if self.count <= 3 else 6
+        times = range(self.rng.randint(1, longest))
+        where = [self.chances(0.8) for _ in times]
+        terminated, truncated, breaks = (
+            [self.chances(self.end_chance / 3) for _ in times] for _ in range(3)
+        )
+        firsts, steps = ([self.new_steps() for _ in times] for _ in range(2))
+        for n, each in enumerate(self.models):
+            latest = each.steps[-1] if len(each.steps) > 1 else None
+            for time in filter(lambda time: where[time][n], times):
+                if latest and not breaks[time][n]:
+                    firsts[time][n] = latest
+                latest = None if terminated[time][n] or truncated[time][n] else steps[time][n]
+
+        def advance(n):
+            each = self.models[n]
+            for time in filter(lambda time: where[time][n], times):
+                if each.steps[-1:] != [firsts[time][n]]:
+                    yield from each.end()
+                    each.start(firsts[time][n])
+                yield from each.step(steps[time][n], terminated[time][n], truncated[time][n])
+                self.needs_start[n] = not each.steps and self.mode != "next_step"
+
+        def shaped(rows, convert=lambda value: value):
+            return [self.shaped(list(map(convert, row))) for row in rows]
+
+        later = model.arrays(self.names, shaped(steps))
+        self.write(
+            self.stream.extend,
+            model.arrays(self.names, shaped(firsts)),
+            shaped(steps, lambda step: -step),
+            shaped(steps, model.reward_of),
+            later,
+            shaped(terminated),
+            shaped(truncated),
+            extras=later if self.program.has_extras else None,
+            where=shaped(where),
+            breaks="truncate",
+            advance=advance,
+        )
 
     def write_with_a_bad_priority(self):
         self.stream.end_episode(np.nan)
