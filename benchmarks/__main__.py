@@ -24,6 +24,7 @@ SECTIONS = {
     "private": "private",
     "large": "large",
     "sequences": "sequences",
+    "recorded": "recorded",
     "claims": "claims",
     "pixels": "pixels",
     "reads": "reads",

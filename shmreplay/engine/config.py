@@ -139,7 +139,7 @@ class TableConfig:
             by_bytes = min(_MOST_CHUNK_ROWS, _MOST_CHUNK_BYTES // max(1, row_bytes))
             rows = max(rows, min(by_bytes, self.max_size // 16, spare_rows // 8192))
         if items.future is not None:  # an item holds the rest of its episode, and walks along it
-            rows = min(_MOST_CHUNK_ROWS, self.max_size // 16, spare_rows // 8192)
+            rows = min(_MOST_CHUNK_ROWS, spare_rows // 8192)
         return max(1, rows).bit_length() - 1
 
     def to_core(self, row_bytes: int = 0) -> _core.EngineConfig:

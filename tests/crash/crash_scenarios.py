@@ -524,6 +524,32 @@ def stream_final_observations(handle):
     yield
 
 
+@scenario(
+    small_table(
+        {"observation": Spec((6,), "int64"), "action": Spec((), "int64")},
+        items=Transitions(2, frame_stack=2, stack_axis=0),
+        compress=["observation"],
+    )
+)
+def stream_recorded_stacks(handle):
+    """The second stack continues the first, and the third does not."""
+    stacks = np.stack([items(first, 2).ravel() for first in (1, 2, 7, 8)])
+    writer = handle.stream()
+    writer.extend(stacks[:2], [1, 2], [1.0, 2.0], stacks[1:3], [False] * 2, [False] * 2)
+    yield
+    writer.extend(stacks[2:], [3, 4], [3.0, 4.0], stacks[[3, 0]], [True, False], [False] * 2)
+    yield
+
+
+@scenario(small_table(items=Windows(3, pad=True, tails=True)))
+def stream_tails_and_ends(handle):
+    writer = handle.stream()
+    writer.extend(items(1, 3))
+    yield
+    writer.extend(items(4, 2), ends=[True, False])
+    yield
+
+
 @scenario(chunked_table(items=Windows(2)))
 def resume_an_unfilled_chunk(handle):
     writer = handle.stream()

@@ -174,6 +174,23 @@ class StackedTransitions(Kind):
         return number
 
 
+class RecordedStacks(StackedTransitions):
+    """The same items, from observations that come stacked and in bulk."""
+
+    items = Transitions(2, 1.0, 2, frame_padding="zero", stack_axis=0, keep_rewards=True)
+
+    def __init__(self):
+        self.signature = {"observation": Spec((2, 64), "int64"), "action": Spec((), "int64")}
+
+    def write(self, handle, ids, random):
+        stacks = values(np.stack([ids - 1, ids], axis=1), 64)
+        stacks[0, 0] = 0
+        ends = ids[1:] == ids[-1]
+        rows = (stacks[:-1], ids[:-1], np.ones(len(ends)), stacks[1:], ends, ends)
+        with handle.stream() as stream:
+            yield len(stream.extend(*rows, random.random()))
+
+
 @functools.cache
 def background(scene):
     return np.random.default_rng(scene).integers(0, 256, 1024, np.uint8)
@@ -244,6 +261,7 @@ KINDS = {
     "windows": WindowsOfBlobs(),
     "episodes": WholeEpisodes(),
     "transitions": StackedTransitions(),
+    "recorded": RecordedStacks(),
     "vectors": VectorWindows(),
     "bulk": BulkRows(64),
     "records": Records(),
