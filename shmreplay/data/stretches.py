@@ -216,7 +216,7 @@ class StretchFinder:
         changed = changed[np.argsort(ages[firsts[changed]])]
         was_known = ~is_new[firsts]
         columns = (episodes, was_known, firsts + was_known, ends, steps, is_complete, is_cut)
-        keys = memoryview(records["key"].copy())
+        keys = records["key"].copy().data
         groups = zip(*(column[changed].tolist() for column in columns), strict=True)
         for episode, is_known, begin, end, new_steps, complete, cut in groups:
             if is_known:
