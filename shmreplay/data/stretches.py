@@ -196,7 +196,7 @@ class StretchFinder:
         if len(records) == 0:
             return
         ages = np.argsort(records["episode"], kind="stable")
-        records = records[ages]
+        records = records.take(ages)  # several times as fast as indexing records
         is_new = ages >= known
         is_joined = np.append(False, continues(records[:-1], records[1:]))
         _rank_items(records, is_joined, self._most_items)

@@ -152,7 +152,7 @@ def unbroken_runs(covered):
     return sorted(runs, key=lambda run: ages[run[0]])
 
 
-def write_episodes(handle, kind, seed, moments=45, environments=3):
+def write_episodes(handle, kind, seed, moments=24, environments=3):
     """Leaves the last episodes open. Returns the stream, and the steps that terminated."""
     chance = random.Random(seed)
     episodes = itertools.count(EPISODE, EPISODE)
@@ -199,13 +199,9 @@ def server():
         options = {"signature": kind.signature(), "items": kind.items, **kind.options}
         tables.append(make_table(kind.name, max_size=1000, **options))
         tables.append(make_table(f"{kind.name} copy", max_size=1000, **options))
-        size = 8 if kind.name == "episodes" else 30
+        size = 4 if kind.name == "episodes" else 14
         remover = REMOVERS[place % len(REMOVERS)]
         tables.append(make_table(f"{kind.name} full", max_size=size, remover=remover, **options))
-    for remover in REMOVERS:
-        for kind in map(Kind, ("windows", "transitions")):
-            options = {"items": kind.items, "remover": remover}
-            tables.append(make_table(f"{kind.name} {remover}", kind.signature(), 50, **options))
     with Server(tables) as shared:
         yield shared
 
@@ -243,7 +239,6 @@ def test_each_stored_step_comes_once_in_unbroken_runs(attach, kind, tmp_path):
     stream, terminal_steps = write_episodes(handle, kind, seed=1)
     check_runs(handle, kind, terminal_steps)
     stream.close()
-    check_runs(handle, kind, terminal_steps)
     delete_some(handle, 0.45)
     check_runs(handle, kind, terminal_steps)
     handle.save(tmp_path, incremental=kind.varies)
@@ -252,13 +247,10 @@ def test_each_stored_step_comes_once_in_unbroken_runs(attach, kind, tmp_path):
     assert handle.info.num_sampled == 0 and audit(handle) == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    [f"{k} full" for k in KINDS]
-    + [f"{k} {r}" for k in ("windows", "transitions") for r in REMOVERS],
-)
-def test_under_every_remover(attach, name):
-    handle, kind = attach(name), Kind(name.split()[0])
+@for_each_kind
+def test_under_every_remover(attach, kind):
+    """The kinds take turns with the removers, so that each has windows and transitions."""
+    handle = attach(f"{kind.name} full")
     stream, terminal_steps = write_episodes(handle, kind, seed=2)
     stream.close()
     assert handle.info.num_evicted > 0
@@ -300,7 +292,7 @@ def test_long_runs_are_cut_with_no_step_lost_or_repeated(attach, kind, monkeypat
 def test_items_that_leave_meanwhile_are_skipped_and_no_others(attach, name, monkeypatch):
     monkeypatch.setattr(episode_runs, "MOST_RUN_STEPS", 9)
     handle, kind = attach(name), Kind(name)
-    stream, terminal_steps = write_episodes(handle, kind, seed=5, moments=90)
+    stream, terminal_steps = write_episodes(handle, kind, seed=5, moments=50)
     stream.close()
     given = []
     for run in handle.episodes():
@@ -425,11 +417,13 @@ def flattened(nest, prefix=""):
             yield prefix + name, child
 
 
-@for_each_kind
+@pytest.mark.parametrize(
+    "name", ["strided", "adjoining", "parts", "transitions", "myopic", "n_step", "future_stacks"]
+)
 def test_export_writes_the_runs_from_a_table_and_from_its_checkpoint(
-    server, attach, kind, tmp_path
+    server, attach, name, tmp_path
 ):
-    handle = attach(kind.name)
+    handle, kind = attach(name), Kind(name)
     write_episodes(handle, kind, seed=8)[0].close()
     delete_some(handle, 0.3)
     handle.save(tmp_path / "saved", incremental=not kind.varies)

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import ROOT, run_python
 
+from shmreplay import Spec, Transitions
+
 FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 PAGE = (ROOT / "docs" / "offline.md").read_text()
 PROGRAMS = {
@@ -116,6 +118,19 @@ def load_d4rl(follow, arrays):
         handles.append(follow("D4RL")["replay"])
     np.testing.assert_equal(*map(contents, handles))
     return handles[0]
+
+
+def test_extend_itself_takes_untidy_arrays(open_table):
+    step = {"observation": Spec((3,), "float32"), "action": Spec((2,), "float32")}
+    handle = open_table(signature=step, items=Transitions(2))
+    arrays, tables = d4rl_arrays([(4, "terminal"), (5, "timeout")]), []
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    for variant in (arrays, untidy(arrays)):
+        handle.reset()
+        with handle.stream() as stream:
+            assert len(stream.extend(*(variant[name] for name in names))) == 9
+        tables.append(contents(handle))
+    np.testing.assert_equal(*tables)
 
 
 def test_a_d4rl_file_with_next_observations(follow):
@@ -247,6 +262,7 @@ def test_a_jax_loop_and_importance_weights_inside_jit(monkeypatch):
     if importlib.util.find_spec("jax") is None:
         pytest.skip("needs jax")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiles sooner
     checks = """
         import numpy as np
 
