@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import audit, make_table, usage
+from support import ROOT, audit, make_table, usage
 from typer.testing import CliRunner
 
 from shmreplay import (
@@ -20,6 +20,8 @@ from shmreplay import (
     Windows,
     selectors,
 )
+from shmreplay.checkpoint import Checkpoint
+from shmreplay.checkpoint.episodes import read_runs
 from shmreplay.cli.commands import app
 from shmreplay.data import episode_runs, stretches
 
@@ -384,6 +386,15 @@ def test_an_iterator_that_failed_does_not_pass_for_a_finished_one(serve):
         next(runs)
     with pytest.raises(RuntimeError, match="call episodes"):
         next(runs)
+
+
+def test_a_checkpoint_of_the_first_release_gives_each_step_once():
+    for name in ("windows", "episodes"):
+        saved = Checkpoint(ROOT / "tests" / "checkpoints" / "format-1").tables[name]
+        _, batches = read_runs(saved)
+        lengths = [length for batch in batches for length in batch.lengths.tolist()]
+        assert sum(lengths) == saved.rows
+        assert len(lengths) == (3 if name == "windows" else len(saved))
 
 
 def test_tables_with_no_steps_to_give(attach):
