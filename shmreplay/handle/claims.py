@@ -15,8 +15,8 @@ from shmreplay.replay_sample import SampleInfo
 class Claim:
     """A batch whose items stay in the table, hidden from samplers, as `handle.claim` returns it.
 
-    Leaving a `with` block commits it, or after an exception abandons it. So does dropping it, or
-    the death of its process, abandon it. It ends once: later calls do nothing.
+    Leaving a `with` block commits it. It is abandoned after an exception there, when it is dropped,
+    and when its process dies. It ends once: later calls do nothing.
 
     Attributes:
         data: The items, as `sample` gives them. The arrays are copies, which outlive the claim.

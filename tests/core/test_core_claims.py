@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from core_support import FORK, blocked, forked, in_fork, in_thread, state, waiters
+from interrupts import each_place
 from support import NUMBER, audit, make_table, usage, wait_until
 
 from shmreplay import (
@@ -124,6 +125,22 @@ def test_the_items_of_a_killed_process_wake_a_waiter_and_a_stopped_one_keeps_the
     claim = waiter.result(30)
     assert (claim.data.tolist(), claim.deliveries.tolist()) == ([1, 2], [2, 2])
     assert queue.info.num_abandoned == 4
+
+
+def test_ctrl_c_at_any_place_commits_all_or_puts_all_back(empty):
+    handle, sizes = empty("described"), set()
+
+    def work():
+        with handle.claim(2):
+            pass
+
+    for interrupt in each_place():
+        handle.reset()
+        handle.extend([1, 2])
+        interrupt(work)
+        assert handle.info.current_claimed == 0
+        sizes.add(len(handle))
+    assert sizes == {0, 2}
 
 
 def test_a_forked_copy_neither_commits_nor_abandons(queue):

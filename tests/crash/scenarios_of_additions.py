@@ -1,4 +1,4 @@
-"""The scenarios of claims, expiry, compression, updates and mixes. Importing it registers them."""
+"""The scenarios of claims, expiry, compression, updates, recorded steps and mixes."""
 
 import os
 
@@ -16,7 +16,7 @@ from crash_scenarios import (
 from crash_walk import fork, was_killed
 from support import NUMBER
 
-from shmreplay import Spec, Table, Windows, mix, rate_limiters
+from shmreplay import Spec, Table, Transitions, Windows, mix, rate_limiters
 
 # Claims. A victim's open claims are abandoned when it is reaped, and the outcome counts that.
 
@@ -211,6 +211,47 @@ def update_shared_steps(handle, count):
         keys = writer.extend(noted(4))
     yield
     handle.update(keys[:1], dict.fromkeys(MUTABLE, items(50, count)[None]), start=1)
+    yield
+
+
+# Recorded steps, which bring rows that a stream has to put together.
+
+MOVE = {"observation": SHORT, "action": NUMBER}
+
+
+@scenario(small_table(max_size=3, items=Windows(3, 2, pad=True, tails=True)), stride=2)
+def stream_episodes_with_tails(handle):
+    writer = handle.stream()
+    yield
+    writer.extend(items(1, 5), ends=[False, False, False, True, False])
+    yield
+
+
+@scenario(
+    small_table(
+        MOVE, 2, items=Transitions(2, 0.5, frame_stack=3, stack_axis=0), compress=["action"]
+    ),
+    stride=3,
+)
+def stream_recorded_stacks(handle):
+    """The second row ends with a break, and the last does not continue its stack."""
+    observations = [[1, 1, 1], [1, 1, 2], [5, 6, 7]]
+    next_observations = [[1, 1, 2], [1, 2, 3], [9, 9, 8]]
+    rows = (observations, [1, 2, 3], [1.0, 2.0, 4.0], next_observations)
+    writer = handle.stream()
+    yield
+    writer.extend(*rows, [False, False, True], [False] * 3, breaks="truncate")
+    yield
+
+
+@scenario(small_table(MOVE, 1, items=Transitions(future="")), stride=2)
+def stream_hindsight(handle):
+    """Only the last transition stays, and it has only one future."""
+    writer = handle.stream()
+    writer.start(item(1))
+    writer.step(1, 1.0, item(2), False, False)
+    yield
+    writer.step(2, 2.0, item(3), True, False)
     yield
 
 
