@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import atari_recordings
 from benchmarks.results import Check, Row, factor, number
 from benchmarks.settings import Settings
 from benchmarks.timing import Figure
@@ -20,30 +21,39 @@ from shmreplay import Server, Spec, TableHandle, Transitions, checkpoint, select
 
 WHOLE, INCREMENTAL = "Whole", "Incremental"
 ENVS = 64
+GAME = "Seaquest"
 # The target: this share of the item data, and so many bytes an item.
 MOST_SHARE, MOST_BYTES_AN_ITEM = 0.02, 24
 
-# The name, the items, and how the table differs from a prioritized one with a Fifo remover.
-CASES: tuple[tuple[str, Workload, dict[str, Any]], ...] = (
-    ("vector items", VECTOR, {}),
-    ("vector items, Uniform remover", VECTOR.resized(200_000), {"remover": selectors.Uniform()}),
-    (
-        "3-step vector transitions",
-        VECTOR,
-        {
-            "items": Transitions(3),
-            "signature": {
-                "observation": Spec(*VECTOR.fields["obs"]),
-                "action": Spec(*VECTOR.fields["action"]),
-            },
-        },
-    ),
-    ("atari items", ATARI.resized(10_000), {}),
-)
+Add = Callable[[int], None]
+"""Writes that many more items or steps."""
 
 
 def rows(settings: Settings) -> Iterator[Row]:
-    for kind, whole, changes in CASES:
+    vector = {"observation": Spec(*VECTOR.fields["obs"]), "action": Spec(*VECTOR.fields["action"])}
+    stacks = {"observation": Spec(*ATARI.fields["obs"]), "action": Spec((), "int64")}
+    stacked = Transitions(3, frame_stack=atari_recordings.STACK, stack_axis=0)
+    # The name, the items, how they are written, and how the table differs from the usual one.
+    cases: list[tuple[str, Workload, Any, dict[str, Any]]] = [
+        ("vector items", VECTOR, _items, {}),
+        (
+            "vector items, Uniform remover",
+            VECTOR.resized(200_000),
+            _items,
+            {"remover": selectors.Uniform()},
+        ),
+        (
+            "3-step vector transitions",
+            VECTOR,
+            _steps,
+            {"items": Transitions(3), "signature": vector},
+        ),
+        ("atari items", ATARI.resized(10_000), _items, {}),
+    ]
+    if not settings.quick:  # a first run has to record the game
+        changes = {"items": stacked, "signature": stacks, "compress": True}
+        cases.append((f"compressed {GAME} steps", ATARI.resized(18_000), _game_steps, changes))
+    for kind, whole, writing, changes in cases:
         workload = settings.scaled(whole)
         name = f"{workload.capacity:,} {kind}"
         if not settings.wants(name):
@@ -51,12 +61,12 @@ def rows(settings: Settings) -> Iterator[Row]:
         table = workload.table(prioritized=True, **changes)
         with Server([table]) as server, tempfile.TemporaryDirectory() as folder:
             replay = server.attach("replay")
-            with (_steps if "items" in changes else _items)(replay, workload) as add:
+            with writing(replay, workload) as add:
                 yield _measure(name, replay, add, Path(folder), settings.rounds(3))
 
 
 @contextlib.contextmanager
-def _items(replay: TableHandle, workload: Workload) -> Iterator[Callable[[int], None]]:
+def _items(replay: TableHandle, workload: Workload) -> Iterator[Add]:
     """Gives a call that adds items. No two are alike, since a save would find the second."""
     seeds = itertools.count()
     at_once = (32 << 20) // workload.item_bytes
@@ -69,7 +79,7 @@ def _items(replay: TableHandle, workload: Workload) -> Iterator[Callable[[int], 
 
 
 @contextlib.contextmanager
-def _steps(replay: TableHandle, workload: Workload) -> Iterator[Callable[[int], None]]:
+def _steps(replay: TableHandle, workload: Workload) -> Iterator[Add]:
     """Gives a call that adds steps of many environments, likewise."""
     random, ends = np.random.default_rng(0), episode_ends(ENVS)
 
@@ -82,6 +92,22 @@ def _steps(replay: TableHandle, workload: Workload) -> Iterator[Callable[[int], 
 
     with replay.stream(ENVS, autoreset="next_step") as stream:
         stream.start(values("obs"))
+        yield add
+
+
+@contextlib.contextmanager
+def _game_steps(replay: TableHandle, _: Workload) -> Iterator[Add]:
+    """Gives a call that adds the next steps of a real game."""
+    steps = atari_recordings.recording(GAME).steps()
+
+    def add(count: int) -> None:
+        for step in itertools.islice(steps, count):
+            if step.is_first:
+                stream.start(step.observation)
+            ends = (step.terminated, step.truncated)
+            stream.step(step.action, step.reward, step.next_observation, *ends)
+
+    with replay.stream() as stream:
         yield add
 
 
@@ -100,9 +126,7 @@ def _save(replay: TableHandle, path: Path, *, incremental: bool) -> tuple[float,
     return seconds, sum(size for file, size in _sizes(path).items() if file not in before)
 
 
-def _measure(
-    name: str, replay: TableHandle, add: Callable[[int], None], folder: Path, rounds: int
-) -> Row:
+def _measure(name: str, replay: TableHandle, add: Add, folder: Path, rounds: int) -> Row:
     capacity = replay.info.max_size
     add(capacity + capacity // 20)
     replay.save(folder / INCREMENTAL, incremental=True)
