@@ -62,4 +62,5 @@ class CompactArray:
         bits = np.stack(list(planes), axis=1).reshape(-1).view(f"u{itemsize}")
         if self._differences:
             bits = np.cumsum(bits, dtype=bits.dtype)
-        return bits.view(self._dtype)
+        numbers: Array = bits.view(self._dtype)
+        return numbers

@@ -67,7 +67,8 @@ class SavedRows:
         compressed: bool,
     ) -> None:
         self.row = row
-        self._count = count = entry["rows"]
+        count: int = entry["rows"]
+        self._count = count
         self._forms = forms
         if len(entry["leaves"]) != len(row.leaves):
             raise ValueError(f"it lists {len(entry['leaves'])} leaves, not {len(row.leaves)}")

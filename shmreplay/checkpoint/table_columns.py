@@ -25,7 +25,8 @@ def _whole_entries(entry: dict[str, Any]) -> dict[str, Any]:
     found = {leaf_name(leaf): arrays for leaf, arrays in leaves if "values" in arrays}
     if entry["described"] is not None:
         found["described"] = entry["described"]
-    return found | entry.get("columns", {})
+    found.update(entry.get("columns", {}))
+    return found
 
 
 class TableColumns:

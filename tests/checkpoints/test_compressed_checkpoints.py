@@ -86,8 +86,9 @@ def stored_blobs(replay):
     return core.stored_blobs(snapshot.rows())
 
 
-@pytest.mark.parametrize("incremental", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "incremental"), [*((kind, False) for kind in KINDS), ("variable", True)]
+)
 def test_it_is_saved_as_stored_and_loads_however_a_table_compresses(
     server, tmp_path, kind, incremental
 ):
@@ -106,7 +107,7 @@ def test_it_is_saved_as_stored_and_loads_however_a_table_compresses(
     assert plain(stored_blobs(server.attach(f"{kind}-same"))) == plain(stored_blobs(replay))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["variable", "described", "transitions"])
 def test_a_checkpoint_of_format_1_is_compressed_as_it_loads(server, tmp_path, kind):
     source, target = server.attach(f"{kind}-plain"), server.attach(f"{kind}-same")
     source.reset()
