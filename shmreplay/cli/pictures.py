@@ -147,7 +147,8 @@ def _levels(frame: Array, black: float, white: float) -> Array:
         return frame
     # In halves, since the difference of two floats can overflow.
     shares = (_as_floats(frame) / 2 - black / 2) / (white / 2 - black / 2 or 1)
-    return np.rint(255 * np.nan_to_num(shares).clip(0, 1)).astype(np.uint8)
+    levels: Array = np.rint(255 * np.nan_to_num(shares).clip(0, 1))
+    return levels.astype(np.uint8)
 
 
 def _as_floats(frame: Array) -> Array:

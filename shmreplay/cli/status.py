@@ -5,6 +5,7 @@ Nothing here takes a table's lock or enrols this process as its client.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import sys
@@ -111,12 +112,14 @@ def of_table(server: Record, attachment: Attachment) -> Facts:
 
 
 def _claim_holders(attachment: Attachment) -> list[Facts]:
-    holders = [
-        of_process(pid) | {"claimed": pins["claiming"]}
-        for pid, _, pins in attachment.core.clients()
-        if "claiming" in pins
+    counts: collections.Counter[int] = collections.Counter()
+    for pid, _, pins in attachment.core.clients():  # several clients may have one process id
+        counts[pid] += pins.get("claiming", 0)
+    holders = [of_process(pid) for pid, count in counts.items() if count]
+    return [
+        holder | {"name": _short_name(holder["command"]), "claimed": counts[holder["pid"]]}
+        for holder in holders
     ]
-    return [holder | {"name": _short_name(holder["command"])} for holder in holders]
 
 
 def _short_name(command: list[str] | None) -> str:

@@ -14,6 +14,7 @@ sys.path.append(str(ROOT))
 from benchmarks import page_cache
 
 ROW_BYTES, ROWS, BATCH_SIZE = 1024, 16_384, 32
+NOISE = np.random.default_rng(0).integers(0, 2**16, (ROWS // 2, ROW_BYTES // 4), np.int32)
 
 
 def rows_numbered(numbers):
@@ -33,11 +34,13 @@ def server(folder):
     tables = [
         make_table("rows", row, **options),
         make_table("blobs", Spec((None,), "int32"), **options),
+        make_table("compressed", row, compress=True, **options),
         make_table("steps", step, items=Transitions(), **options),
     ]
     with Server(tables) as running:
         running.attach("rows").extend(rows)
         running.attach("blobs").extend(rows)
+        running.attach("compressed").extend(NOISE)
         with running.attach("steps").stream() as stream:
             stream.start(rows[0])
             for observation in rows[1:]:
@@ -76,6 +79,13 @@ def test_cold_transitions_take_only_the_pages_of_their_steps(server, folder):
     data, bytes_read = cold(folder, lambda: replay.sample(BATCH_SIZE).data)
     np.testing.assert_array_equal(data["next_observation"], data["observation"] + 1)
     assert bytes_read <= BATCH_SIZE * 3 * mmap.PAGESIZE
+
+
+def test_cold_compressed_leaves_take_only_their_own_pages(server, folder):
+    replay = server.attach("compressed", seed=0)
+    (info, data), bytes_read = cold(folder, lambda: replay.sample(BATCH_SIZE))
+    np.testing.assert_array_equal(data, NOISE[np.searchsorted(replay.keys(), info.key)])
+    assert bytes_read <= BATCH_SIZE * 2 * mmap.PAGESIZE
 
 
 def test_reads_in_order_keep_the_kernels_read_ahead(server, folder):
