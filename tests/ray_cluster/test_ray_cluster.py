@@ -68,6 +68,12 @@ TABLES = [
     make_table("windows", items=shmreplay.Windows(3, pad=True)),
     make_table("episodes", items=shmreplay.Episodes()),
     Table.queue("queue", 20, signature=NUMBER),
+    make_table(
+        "hindsight",
+        {"observation": Spec((2, 600), "int16"), "action": NUMBER, "reward": Spec((2,), "float32")},
+        items=shmreplay.Transitions(frame_stack=2, stack_axis=0, future=[""]),
+        compress=True,
+    ),
     make_table("pixels", PIXELS, compress=True),
     *(
         Table.queue(f"versioned {kind}", 20, signature=step, items=items, **CHANGING)
@@ -579,6 +585,27 @@ def test_sequences_cross_nodes(server):
         if table == "windows":
             data = [steps[mask] for steps, mask in zip(*data, strict=True)]
         assert {tuple(steps) for steps in data} == {(1, 2), (7, 8, 9)}
+
+
+def test_stacks_vector_rewards_and_goals_cross_nodes_and_episodes_are_local(server):
+    def stack(older, newer):
+        return np.repeat([[older], [newer]], 600, axis=1)
+
+    replay, *shards = opened(server, "hindsight")
+    for shard, first in zip(shards, (10, 20), strict=True):
+        with shard.stream() as stream:
+            stream.start(stack(first, first))
+            for n in range(first, first + 3):
+                stream.step(n, [n, -n], stack(n, n + 1), False, False)
+    data = replay.sample(60).data
+    assert set(data["action"]) == {10, 11, 12, 20, 21, 22}
+    for row, n in enumerate(data["action"]):
+        goal = n + data["future_offset"][row]
+        assert n < goal <= n // 10 * 10 + 3 and data["reward"][row].tolist() == [n, -n]
+        assert (data["next_observation"][row] == stack(n, n + 1)).all()
+        assert (data["future_observation"][row] == stack(goal - 1, goal)).all()
+    (run,) = replay.local().episodes()
+    assert run["actions"].tolist() == [10, 11, 12]
 
 
 def test_writers_from_afar_fill_compressed_shards_which_save_incrementally(afar, tmp_path):
