@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shmreplay import _core
 from shmreplay.common.arguments import Deadline, real_number, seconds, whole_number
 from shmreplay.data.nests import Nest
-from shmreplay.data.values import Array, as_array
+from shmreplay.data.values import as_array
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
 from shmreplay.handle.batches import Batches, PrefetchedBatches
 from shmreplay.handle.mix_sources import LocalSource, MixSource
@@ -141,11 +141,11 @@ class Mix:
             TableFinishedError: A table is finished, and has too little left for its share.
         """
         mixer = self._open_mixer()
-        size, timeout = _core.batch_size(batch_size), seconds(timeout)
+        size = _core.batch_size(batch_size)
         try:
             return mixer.draw(size, timeout, self._check_open, out=out)
         except DeadlineExceededError:
-            raise mixer.timed_out(size, timeout) from None
+            raise mixer.timed_out(size, seconds(timeout)) from None
 
     def batches(
         self,
@@ -184,22 +184,13 @@ class Mix:
         """
         mixer, deadline = self._open_mixer(), Deadline(timeout)
         keys, priorities = as_array(keys), as_array(priorities)
-        places, remainders = mixer.keys.split(_core.checked_keys(keys))
+        flat_keys = _core.checked_keys(keys)
         if keys.shape != priorities.shape:
             raise ValueError(
                 f"keys and priorities must have the same shape, not {keys.shape} and "
                 f"{priorities.shape}"
             )
-        priorities = _core.checked_priorities(priorities)
-        updates = []
-        for place, source in enumerate(mixer.sources):
-            (rows,) = (places == place).nonzero()
-            if len(rows):
-                selectors = (source.config.sampler, source.config.remover)
-                exponents = [exponent for kind, exponent in selectors if kind == "prioritized"]
-                own_priorities = _core.checked_priorities(priorities[rows], exponents)
-                updates.append((place, remainders[rows], own_priorities))
-        return sum([_update_table(mixer, *update, deadline) for update in updates])
+        return mixer.priorities.update(flat_keys, priorities, deadline)
 
     def source(self, keys: Any) -> NDArray[np.int64]:
         """Tells which table each row came from.
@@ -214,7 +205,7 @@ class Mix:
             ValueError: A key cannot be one of this mix's.
         """
         mixer, keys = self._open_mixer(), as_array(keys)
-        places, _ = mixer.keys.split(_core.checked_keys(keys))
+        places = mixer.keys.places(_core.checked_keys(keys))
         if (places < 0).any():
             stranger = keys.flat[places.argmin()]
             raise ValueError(f"{stranger} is no key of this mix; pass those of its batches")
@@ -241,22 +232,6 @@ class Mix:
 
     def __repr__(self) -> str:
         return f"mix({dict(zip(self._handles, self._shares, strict=True))})"
-
-
-def _update_table(
-    mixer: Mixer, place: int, remainders: Array, priorities: Array, deadline: Deadline
-) -> int:
-    """Updates one table. Most of its keys are of one lap, so the others are tried only at need."""
-
-    def update(laps: list[int]) -> int:
-        keys, rows = mixer.keys.table_keys(remainders, laps)
-        return mixer.sources[place].update_priorities(keys, priorities[rows], deadline.left())
-
-    lap = mixer.likely_laps[place]
-    live = update([lap])
-    if live < len(remainders):
-        live += update(mixer.keys.laps_but(lap))
-    return live
 
 
 class MixBatches(Batches):

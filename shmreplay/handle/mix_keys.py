@@ -27,33 +27,36 @@ class MixKeys:
     """Translates between the keys of so many tables and those of their mix."""
 
     def __init__(self, tables: int) -> None:
-        self._tables = tables
         self._range = (KEY_SPAN - 1) // tables
         self._period = self._range - _GAP
-        self._lap_starts = np.array(range(0, KEY_SPAN, self._period), np.uint64)
+        self._whole_laps = KEY_SPAN // self._period
+        """One more lap follows these, and runs past the largest key."""
+        starts = np.arange(tables) * self._range + _GAP
+        self._edges = np.stack([starts, starts + self._period], axis=1).ravel()
+        self._places_between_edges = np.full(2 * tables + 1, -1)
+        self._places_between_edges[1::2] = range(tables)
 
     def of_table(self, place: int, table_keys: Array) -> Array:
         """Returns the mix's keys for these items of the table at that place."""
-        return table_keys % self._period + (place * self._range + _GAP)
+        return table_keys % self._period + self._start(place)
 
-    def lap_of(self, table_key: int) -> int:
-        return table_key // self._period
+    def places(self, keys: Array) -> Array:
+        """Returns the place of each key's table, or -1 for what the mix cannot have given."""
+        return self._places_between_edges.take(self._edges.searchsorted(keys, "right"))
 
-    def split(self, keys: Array) -> tuple[Array, Array]:
-        """Returns each key's place and remainder. The place is -1 for what no mix could give."""
-        places, remainders = np.divmod(keys, self._range)
-        remainders -= _GAP
-        places[(places >= self._tables) | (remainders < 0)] = -1
-        return places, remainders
+    def whole_lap_near(self, table_key: int) -> int:
+        return min(table_key // self._period, self._whole_laps - 1)
 
-    def table_keys(self, remainders: Array, laps: list[int]) -> tuple[Array, Array]:
-        """Lists the table's keys that have these remainders and laps, and each one's remainder.
+    def in_lap(self, place: int, keys: Array, whole_lap: int) -> Array:
+        """Returns the table's keys that the mix's keys stand for, if they are of that lap."""
+        return keys + (whole_lap * self._period - self._start(place))
 
-        The second array has indices into `remainders`, in their order within each lap.
-        """
-        keys = np.add.outer(self._lap_starts[laps], remainders.view(np.uint64)).view(np.int64)
-        possible = keys >= 0  # the last lap runs past the largest key
-        return keys[possible], possible.nonzero()[1]
+    def in_other_laps(self, place: int, keys: Array, whole_lap: int) -> tuple[Array, Array]:
+        """Lists all the other keys that they can stand for, and each one's index in `keys`."""
+        laps = np.delete(np.arange(self._whole_laps + 1), whole_lap)
+        table_keys = np.add.outer(laps * self._period, keys - self._start(place))
+        possible = table_keys >= 0  # those past the largest have wrapped round
+        return table_keys[possible], possible.nonzero()[1]
 
-    def laps_but(self, lap: int) -> list[int]:
-        return [other for other in range(len(self._lap_starts)) if other != lap]
+    def _start(self, place: int) -> int:
+        return place * self._range + _GAP

@@ -27,6 +27,7 @@ from shmreplay.errors import (
 )
 from shmreplay.handle.batches import PartialBatch
 from shmreplay.handle.mix_keys import MixKeys
+from shmreplay.handle.mix_priorities import MixPriorities
 from shmreplay.handle.mix_sources import MixSource
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 
@@ -49,8 +50,7 @@ class Mixer:
     def __init__(self, sources: list[MixSource], shares: list[float], seed: int | None) -> None:
         self.sources = sources
         self.keys = MixKeys(len(sources))
-        self.likely_laps = [0] * len(sources)
-        """For each table, the lap of a key that it gave lately."""
+        self.priorities = MixPriorities(sources, self.keys)
         totals = list(itertools.accumulate(share / max(shares) for share in shares))
         self._ends = [total / totals[-1] for total in totals]
         """Where each table's rows end, as a part of the batch."""
@@ -221,7 +221,7 @@ class Mixer:
 
     def _as_mixed(self, place: int, info: SampleInfo) -> SampleInfo:
         key, probability, table_size, priority, times_sampled = info
-        self.likely_laps[place] = self.keys.lap_of(int(key[0]))
+        self.priorities.recent_keys[place] = key.item(0)
         if self.sources[place].config.sampler.kind not in _SAMPLERS_BY_CHANCE:
             probability = 1 / table_size  # so that the row's importance weight is 1
         key = self.keys.of_table(place, key)

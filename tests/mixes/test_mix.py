@@ -141,10 +141,11 @@ def test_any_key_of_a_table_is_found_again_and_round_ones_stay_apart(tables):
     mixed = np.array([keys.of_table(place, table_keys) for place in places])
     assert mixed.min() >= 0 and len(np.unique(mixed)) == mixed.size
     for place, own in zip(places, mixed, strict=True):
-        found_places, remainders = keys.split(own)
-        candidates, rows = keys.table_keys(remainders, [0, *keys.laps_but(0)])
+        lap = keys.whole_lap_near(2**63 - 1 if place else 0)
+        others, rows = keys.in_other_laps(place, own, lap)
+        candidates, rows = np.r_[keys.in_lap(place, own, lap), others], np.r_[: len(own), rows]
         is_live = np.isin(candidates, table_keys)
-        assert set(found_places) == {place} and candidates.min() >= 0
+        assert set(keys.places(own)) == {place} and candidates.min() >= 0
         assert sorted(rows[is_live]) == list(range(len(own)))
         assert (candidates[is_live] == table_keys[rows[is_live]]).all()
 
