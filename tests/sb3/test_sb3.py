@@ -1,0 +1,376 @@
+"""The buffers for Stable-Baselines3, against its own and under its algorithms.
+
+They are in one file, so that only one test process imports SB3.
+"""
+
+import copy
+import gc
+import pickle
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from support import make_table, run_python
+
+sb3 = pytest.importorskip("stable_baselines3")
+
+from gymnasium import spaces  # noqa: E402
+from sb3_support import (  # noqa: E402
+    GOALS,
+    IMAGE,
+    TORQUE,
+    VECTOR,
+    assert_same_batches,
+    distinct_rows,
+    fill,
+    make,
+    noise,
+    play,
+)
+from stable_baselines3.common import buffers  # noqa: E402
+from stable_baselines3.common.vec_env import (  # noqa: E402
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
+
+from shmreplay import Server, Transitions, attach, rate_limiters  # noqa: E402
+from shmreplay.errors import (  # noqa: E402
+    DeadlineExceededError,
+    OutOfSpaceError,
+    SignatureError,
+    TableNotFoundError,
+)
+from shmreplay.integrations.sb3 import HerReplayBuffer, ReplayBuffer, stores, writer  # noqa: E402
+
+MIXED = spaces.Dict(
+    {
+        "arm.angle": spaces.Box(-1, 1, (2, 2), "float64"),
+        "gear": spaces.Discrete(5),
+        "keys": spaces.MultiBinary(3),
+        "dials": spaces.MultiDiscrete([3, 4]),
+    }
+)
+
+
+def small():
+    """Arguments for a quick model. They are made anew, since SAC changes its `policy_kwargs`."""
+    sizes = {"buffer_size": 200, "batch_size": 8, "learning_starts": 30}
+    return sizes | {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
+
+
+def with_halves(steps):
+    """The steps, with actions that scaling does not round."""
+    return [(obs, after, (actions > 0) / 2, *rest) for obs, after, actions, *rest in steps]
+
+
+def ended(steps):
+    """The steps, with a time limit at the last, so that no transition waits for more."""
+    *first, (obs, next_obs, actions, rewards, _, infos) = steps
+    infos = [info | {"TimeLimit.truncated": True} for info in infos]
+    return [*first, (obs, next_obs, actions, rewards, np.ones(len(infos), bool), infos)]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "observation_space", "action_space", "options"),
+    [
+        (buffers.ReplayBuffer, VECTOR, TORQUE, {}),
+        (buffers.ReplayBuffer, spaces.Discrete(99), TORQUE, {"handle_timeout_termination": False}),
+        (buffers.DictReplayBuffer, MIXED, spaces.Discrete(4), {}),
+    ],
+)
+def test_batches_equal_sb3s_after_the_buffer_wraps(
+    theirs, observation_space, action_space, options
+):
+    env = noise(observation_space, action_space)
+    steps = play(env, 40) + play(env, 10)  # the second reset is one that `add` is not told of
+    ours, theirs = (fill(make(kind, env, 62, **options), steps) for kind in (ReplayBuffer, theirs))
+    assert (ours.size(), ours.pos, ours.full) == (theirs.size(), theirs.pos, theirs.full)
+    assert_same_batches(ours, theirs)
+
+
+def test_n_step_batches_equal_sb3s_even_where_rewards_are_clipped():
+    env = noise(VECTOR)
+    steps, options = ended(play(env, 18)), {"n_steps": 3, "gamma": 0.9}
+    ours = fill(make(ReplayBuffer, env, **options), steps)
+    theirs = fill(make(buffers.NStepReplayBuffer, env, **options), steps)
+    assert_same_batches(ours, theirs)
+    normalizer = VecNormalize(env, clip_reward=0.7, clip_obs=1.0)
+    play(normalizer, 20)
+    assert_same_batches(ours, theirs, normalizer)
+
+    for buffer in (ours, theirs):
+        buffer.reset()
+    with pytest.raises(ValueError, match="empty"):
+        ours.sample(1)
+    obs, next_obs, actions, rewards, _, _ = steps[0]
+    unfinished = [(obs, next_obs, actions, rewards, np.zeros(3, bool), [{}] * 3)]
+    assert_same_batches(fill(ours, unfinished), fill(theirs, unfinished))
+
+
+@pytest.mark.parametrize(
+    ("space", "theirs", "options"),
+    [
+        (IMAGE, buffers.NStepReplayBuffer, {"n_steps": 2}),
+        (spaces.Dict({"front.rgb": IMAGE, "joints": VECTOR}), buffers.DictReplayBuffer, {}),
+    ],
+)
+def test_stacked_frames_come_back_whole_and_are_stored_once(space, theirs, options, caplog):
+    env = VecTransposeImage(VecFrameStack(noise(space), 4))
+    steps = ended(play(env, 12))
+    ours = fill(make(ReplayBuffer, env, frame_stack=4, compress=True, **options), steps)
+    assert_same_batches(ours, fill(make(theirs, env, **options), steps), draws=500)
+    assert not caplog.records
+    frames = ours._store.table._attached().core.usage()["compressed_raw_bytes"] / 36**2
+    assert 36 < frames <= 36 + sum(step[4].sum() for step in steps)
+
+
+@pytest.mark.parametrize("copy_info_dict", [False, True])
+def test_hindsight_batches_equal_sb3s(copy_info_dict):
+    env = noise(GOALS, n_envs=2)
+    steps, options = play(env, 16), {"env": env, "copy_info_dict": copy_info_dict}
+    ours = make(HerReplayBuffer, env, **options)
+    with pytest.raises(RuntimeError, match="end of the first episode"):
+        ours.sample(1)
+    theirs = fill(make(sb3.HerReplayBuffer, env, **options), steps)
+    assert_same_batches(fill(ours, steps), theirs, draws=5000)
+    normalizer = VecNormalize(env)
+    play(normalizer, 10)
+    assert_same_batches(ours, theirs, normalizer, draws=5000)
+    stored = {goal.tobytes() for step in steps for goal in step[0]["desired_goal"]}
+    goals = ours.sample(10).observations["desired_goal"].numpy()
+    assert [goal.tobytes() in stored for goal in goals] == [True] * 2 + [False] * 8
+
+
+def test_a_pickle_holds_the_data_and_the_open_episodes():
+    env = noise(VECTOR)
+    steps = ended(play(env, 18))
+    saved = fill(make(ReplayBuffer, env, n_steps=4), steps[:9])
+    assert saved._store.has_waiting_steps()
+    pickled = pickle.dumps(saved, pickle.HIGHEST_PROTOCOL)
+    theirs = fill(make(buffers.NStepReplayBuffer, env, n_steps=4), steps)
+    assert_same_batches(fill(saved, steps[9:]), theirs)
+    del saved
+    assert_same_batches(fill(pickle.loads(pickled), steps[9:]), theirs)
+
+
+def test_a_loaded_hindsight_buffer_goes_on_with_its_episodes_or_truncates_them():
+    env = noise(GOALS)
+    steps = play(env, 14)
+    ours, theirs = (
+        fill(make(kind, env, env=env), steps[:7]) for kind in (HerReplayBuffer, sb3.HerReplayBuffer)
+    )
+    ours = copy.deepcopy(ours)
+    with pytest.raises(RuntimeError, match="set_env"):
+        ours.sample(1)
+    ours.set_env(env)
+    for buffer in (ours, theirs):
+        fill(buffer, steps[7:])
+        with pytest.warns(UserWarning, match="will be truncated"):
+            buffer.truncate_last_trajectory()
+    assert_same_batches(ours, theirs, draws=10_000)
+
+
+def test_the_first_releases_pickles_load():
+    """The file has both classes, each with an open episode, and must load for ever as it is."""
+    with (Path(__file__).parent / "buffers-format-1.pickle").open("rb") as file:
+        n_step, hindsight = pickle.load(file)
+    n_step.add(np.array([[3.0]]), np.array([[4.0]]), np.array([1]), [8.0], [True], [{}])
+    batch = n_step.sample(200)
+    rows = np.hstack([batch.observations, batch.rewards, batch.dones, batch.discounts]).tolist()
+    expected = {(0, 2, 0, 0.25), (1, 4, 0, 0.25), (2, 8, 1, 0.25), (3, 8, 1, 0.5)}
+    assert set(map(tuple, rows)) == expected
+    hindsight.set_env(noise(hindsight.observation_space))
+    with pytest.warns(UserWarning, match="will be truncated"):
+        hindsight.truncate_last_trajectory()
+    assert set(hindsight.sample(200).observations["achieved_goal"][:, 0].tolist()) == {0, 1, 2}
+
+
+def test_an_interrupted_add_never_joins_the_wrong_observations(monkeypatch):
+    env = noise(VECTOR)
+    steps = play(env, 6)
+    ours = fill(make(ReplayBuffer, env), steps[:2])
+    store_step = writer.StepWriter._step
+
+    def interrupted(*arguments):
+        store_step(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writer.StepWriter, "_step", interrupted)
+        fill(ours, steps[2:3])
+    assert_same_batches(fill(ours, steps[2:]), fill(make(buffers.ReplayBuffer, env), steps))
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory")
+@pytest.mark.parametrize(
+    ("algorithm", "kind", "make_env", "options"),
+    [
+        (
+            sb3.DQN,
+            ReplayBuffer,
+            lambda: VecFrameStack(noise(IMAGE, spaces.Discrete(3)), 2),
+            {"optimize_memory_usage": True, "replay_buffer_kwargs": {"frame_stack": 2}},
+        ),
+        (
+            sb3.SAC,
+            ReplayBuffer,
+            lambda: VecNormalize(noise(spaces.Dict(joints=VECTOR))),
+            {"replay_buffer_kwargs": {"n_steps": 3}},
+        ),
+        (sb3.TD3, HerReplayBuffer, lambda: noise(GOALS), {}),
+    ],
+)
+def test_algorithms_train_save_and_resume(algorithm, kind, make_env, options, tmp_path):
+    env = make_env()
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
+    model = algorithm(policy, env, replay_buffer_class=kind, **small(), **options).learn(48)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    model = algorithm.load(tmp_path / "model", env)
+    model.load_replay_buffer(tmp_path / "buffer")
+    updates = model._n_updates
+    model.learn(48)
+    assert type(model.replay_buffer) is kind
+    assert model.replay_buffer.size() == 32
+    assert model._n_updates > updates > 0
+
+
+def test_its_server_is_private_seeded_and_lasts_from_the_first_add_until_it_is_dropped():
+    gc.collect()
+    before = set(psutil.Process().children())
+    env = noise(VECTOR)
+    steps, batches = play(env, 5), []
+    for _ in range(2):
+        np.random.seed(1)
+        ours = pickle.loads(pickle.dumps(make(ReplayBuffer, env)))
+        assert set(psutil.Process().children()) == before
+        batches.append(fill(ours, steps).sample(20).rewards.tolist())
+        assert len(set(psutil.Process().children()) - before) == 1
+        with pytest.raises(TableNotFoundError):
+            attach("sb3", timeout=0)
+        del ours
+    assert set(psutil.Process().children()) == before
+    assert batches[0] == batches[1]
+
+
+def test_what_cannot_work_is_refused_with_a_remedy():
+    env, goal_env = noise(VECTOR), noise(GOALS)
+    for options, message in [
+        ({"goal_selection_strategy": "final"}, "must be 'future'"),
+        ({"goal_selection_strategy": sb3.her.GoalSelectionStrategy.EPISODE}, "must be 'future'"),
+        ({"n_steps": 2}, "n_steps=1"),
+        ({"n_sampled_goal": -1}, "n_sampled_goal"),
+        ({"table": "replay", "compress": True}, "the table decides"),
+        ({"stack_axis": 0}, "needs a frame_stack"),
+        ({"frame_stack": 2}, "cannot hold 2 frames"),
+        ({"gamma": 2}, "gamma"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            make(HerReplayBuffer, goal_env, env=goal_env, **options)
+    with pytest.raises(ValueError, match="desired_goal"):
+        make(HerReplayBuffer, env, env=env)
+    with pytest.raises(TypeError, match=r"server\.attach"):
+        make(ReplayBuffer, env, table=make_table())
+    with pytest.raises(AttributeError, match="call sample"):
+        make(ReplayBuffer, env).observations  # noqa: B018
+    with pytest.raises(ValueError, match=r"must have shape \(3, 3\)"):
+        fill(make(ReplayBuffer, env), play(noise(IMAGE), 1))
+    huge = noise(spaces.Box(0, 255, (1000, 1000), "uint8"), n_envs=1)
+    with pytest.raises(OutOfSpaceError, match="buffer_size"):
+        fill(make(ReplayBuffer, huge, 10**7), play(huge, 1))
+
+
+@pytest.fixture(scope="module")
+def shared():
+    step = {"observation": VECTOR, "action": TORQUE}
+    one_step = {"signature": step, "items": Transitions()}
+    tables = [
+        make_table("steps", **one_step),
+        make_table("sums", step, items=Transitions(2, 0.5)),
+        make_table("ratio", rate_limiter=rate_limiters.SampleToInsertRatio(1, 6, 6), **one_step),
+        make_table(
+            "goals", step | {"observation": GOALS}, items=Transitions(future="achieved_goal")
+        ),
+        make_table("plain", step),
+        make_table("frames", step, items=Transitions(frame_stack=2)),
+        make_table("myopic", step, items=Transitions(discount=0)),
+    ]
+    with Server(tables) as server:
+        yield server
+
+
+def test_a_learner_trains_on_what_another_process_collects(shared, tmp_path):
+    actor = """
+        import sys, shmreplay
+
+        with shmreplay.attach(sys.argv[1]).stream() as stream:
+            stream.start([20, 20, 20])
+            stream.step([2, -1], 4, [21, 21, 21], False, False)
+            stream.step([2, -1], 4, [22, 22, 22], False, False)
+    """
+    run_python(actor, f"{shared.name}/sums")
+    options = {"replay_buffer_class": ReplayBuffer, **small()}
+    table = shared.attach("sums")
+    model = sb3.SAC("MlpPolicy", noise(VECTOR), replay_buffer_kwargs={"table": table}, **options)
+    batch = model.replay_buffer.sample(100)
+    rows = np.hstack([batch.observations[:, :1], batch.actions, batch.rewards, batch.discounts])
+    assert set(map(tuple, rows.tolist())) == {(20, 1, -0.5, 6, 0.25), (21, 1, -0.5, 4, 0.5)}
+    model.learn(36)
+    assert table.info.num_sampled == 100 + 2 * 8
+    assert 1 < abs(table.get(table.keys()[2:]).data["action"]).max() <= 2
+
+    size = len(table)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert (len(table), model.replay_buffer.size()) == (size, -(-size // 3))
+    model.replay_buffer_kwargs["table"] = "a table that has gone"
+    model.save(tmp_path / "model")
+    assert sb3.SAC.load(tmp_path / "model").predict(np.zeros(3))[0].shape == (2,)
+
+
+def test_hindsight_on_a_shared_table_gives_what_another_buffer_added(shared):
+    env = noise(GOALS)
+    steps = with_halves(ended(play(env, 8)))
+    actor, learner = (
+        make(HerReplayBuffer, env, env=env, table=f"{shared.name}/goals") for _ in range(2)
+    )
+    fill(actor, steps)
+    assert_same_batches(learner, fill(make(sb3.HerReplayBuffer, env, env=env), steps), draws=5000)
+
+
+def test_a_rate_limiter_never_leaves_a_learner_waiting_for_itself(shared, caplog, monkeypatch):
+    env, table = noise(VECTOR), shared.attach("ratio")
+    steps = with_halves(play(env, 12))
+    ours = fill(make(ReplayBuffer, env, table=table), steps[:8])
+    assert len(table) == 12
+    assert len(caplog.records) == 1
+    assert "leaves out its own steps" in caplog.text
+    ours.sample(6)
+    fill(ours, steps[8:])
+    assert len(table) == 18
+    added = distinct_rows(fill(make(buffers.ReplayBuffer, env), steps).sample(1000))
+    stored = distinct_rows(ours._as_samples(table.get(table.keys()).data, None))
+    assert stored.items() <= added.items()
+    ours.sample(12)
+    monkeypatch.setattr(stores, "PATIENCE", 0.01)
+    with pytest.raises(DeadlineExceededError, match="Nobody inserted"):
+        ours.sample(3)
+
+
+@pytest.mark.parametrize(
+    ("table", "space", "options", "message"),
+    [
+        ("plain", VECTOR, {}, "items=Transitions"),
+        ("frames", VECTOR, {}, "stack_axis"),
+        ("myopic", VECTOR, {}, "discount=0"),
+        ("sums", VECTOR, {"n_steps": 3}, r"n_step=3\), not 2"),
+        ("sums", VECTOR, {"gamma": 0.9}, r"discount=0.9\), not 0.5"),
+        ("steps", IMAGE, {}, "the model needs"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused(shared, table, space, options, message):
+    env = noise(space)
+    with pytest.raises((ValueError, SignatureError), match=message):
+        fill(make(ReplayBuffer, env, table=shared.attach(table), **options), play(env, 1))
