@@ -51,6 +51,7 @@ MIXED = spaces.Dict(
         "keys": spaces.MultiBinary(3),
         "dials": spaces.MultiDiscrete([3, 4]),
     }
+    | {dtype: spaces.Box(0, 100, (1,), dtype) for dtype in ("int8", "uint16", "uint64", "float16")}
 )
 
 

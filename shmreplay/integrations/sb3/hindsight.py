@@ -43,9 +43,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         >>> from shmreplay.integrations.sb3 import HerReplayBuffer
         >>> options = {"buffer_size": 100, "replay_buffer_class": HerReplayBuffer}
         >>> model = DQN("MultiInputPolicy", BitFlippingEnv(4), **options)
-        >>> buffer = model.learn(8).replay_buffer
-        >>> buffer.sample(32).observations["desired_goal"].shape
-        torch.Size([32, 4])
+        >>> buffer, obs, action = model.replay_buffer, model.env.reset(), np.array([0])
+        >>> next_obs, reward, _, infos = model.env.step(action)
+        >>> buffer.add(obs, next_obs, action, reward, [True], infos)
+        >>> buffer.size(), buffer.sample(5).rewards[-1].item() == 0  # its goal is what it reached
+        (1, True)
         >>> buffer.reset()
         >>> buffer.truncate_last_trajectory()  # no episode is open, so it does nothing
     """
@@ -83,6 +85,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         self.goal_selection_strategy = her.GoalSelectionStrategy.FUTURE
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = 1 - 1 / (n_sampled_goal + 1)
+        options["n_steps"] = 1  # which a shared table must have too
         super().__init__(
             buffer_size,
             observation_space,
@@ -91,7 +94,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             n_envs,
             optimize_memory_usage,
             handle_timeout_termination,
-            **(options | {"n_steps": 1}),
+            **options,
         )
 
     def _signature(self) -> dict[str, Nest]:

@@ -20,7 +20,7 @@ def spec_of(space: spaces.Space[Any]) -> Spec:
             f"SB3's buffers hold Box, Discrete, MultiDiscrete and MultiBinary spaces, and "
             f"observations that are one Dict of those, not {space}"
         )
-    return Spec(space.shape, space.dtype)
+    return Spec(space.shape or (), space.dtype)
 
 
 class Observations:
@@ -44,7 +44,7 @@ class Observations:
         return self._fit(given, self.signature)
 
     def _fit(self, given: Any, spec: Any) -> Array:
-        array = np.asanyarray(given, spec.dtype)
+        array: Array = np.asanyarray(given, spec.dtype)
         shape = (self._n_envs, *spec.shape)
         if array.shape == shape:
             return array
@@ -85,7 +85,7 @@ class Actions:
             self._bounds = None if is_unit else (space.low, space.high - space.low)
 
     def for_table(self, given: Any) -> Array:
-        action = np.asanyarray(given).reshape(self._step_shape)
+        action: Array = np.asanyarray(given).reshape(self._step_shape)
         if self._bounds:
             low, width = self._bounds
             action = low + (action + 1) / 2 * width

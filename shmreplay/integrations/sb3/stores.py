@@ -117,6 +117,10 @@ class OwnStore(Store):
                 "frame_stack and compress in replay_buffer_kwargs"
             ) from None
 
+    def reset(self) -> None:
+        if self._writer:
+            super().reset()
+
     def __len__(self) -> int:
         return len(self.table) if self._writer else 0
 
