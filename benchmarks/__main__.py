@@ -32,6 +32,7 @@ SECTIONS = {
     "torchrl": "torchrl_cells",
     "checkpoints": "checkpoints",
     "incremental": "incremental",
+    "sb3": "sb3",
     "dreamer": "dreamer",
     "reverb": "reverb_api",
     "ray": "ray_cluster",

@@ -9,7 +9,7 @@ from support import ROOT
 import shmreplay
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = ("gymnasium", "torch", "torchrl", "ray")
+EXTRAS = ("gymnasium", "torch", "torchrl", "ray", "stable_baselines3")
 
 
 def programs(page):

@@ -19,7 +19,8 @@ from docstring_examples import REPLAY, examples_in, parse, run_example
 
 from shmreplay import Handle, Server, Table
 
-EXTRAS = ("gymnasium", "torch", "torchrl", "ray")
+EXTRAS = ("gymnasium", "torch", "torchrl", "ray", "sb3")
+PACKAGES = {"sb3": "stable_baselines3"}  # where an extra is not named after its package
 PUBLIC_MODULES = [
     "shmreplay",
     "shmreplay.checkpointers",
@@ -55,7 +56,8 @@ def shared_server():
 
 def skip_without_extra(name):
     for extra in EXTRAS:
-        if f"integrations.{extra}." in f"{name}." and not importlib.util.find_spec(extra):
+        package = PACKAGES.get(extra, extra)
+        if f"integrations.{extra}." in f"{name}." and not importlib.util.find_spec(package):
             pytest.skip(f"needs {extra}")
 
 
