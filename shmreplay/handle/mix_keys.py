@@ -42,7 +42,8 @@ class MixKeys:
 
     def places(self, keys: Array) -> Array:
         """Returns the place of each key's table, or -1 for what the mix cannot have given."""
-        return self._places_between_edges.take(self._edges.searchsorted(keys, "right"))
+        places: Array = self._places_between_edges.take(self._edges.searchsorted(keys, "right"))
+        return places
 
     def whole_lap_near(self, table_key: int) -> int:
         return min(table_key // self._period, self._whole_laps - 1)
