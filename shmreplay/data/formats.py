@@ -241,7 +241,7 @@ class TransitionFormat(Format):
 
     def _origins(self) -> list[Origin]:
         origins = {
-            self._places[name,]: Origin(Source[name])
+            self._places[name,]: Origin(getattr(Source, name))
             for name in ("reward", "bootstrap_discount", "future_offset")
             if (name,) in self._places
         }
@@ -249,7 +249,7 @@ class TransitionFormat(Format):
             origins[place] = Origin(Source.action, leaf)
         for name, (leaves, places) in self._observed.items():
             for leaf, place in zip(leaves, places, strict=True):
-                source = Source[f"{name}_stack" if leaf in self.layout.stacked else name]
+                source = getattr(Source, f"{name}_stack" if leaf in self.layout.stacked else name)
                 origins[place] = Origin(source, leaf, self.layout.stretches(leaf))
         return [origins[place] for place in range(len(origins))]
 
@@ -318,7 +318,8 @@ def _only_specs(nest: Nest) -> Nest:
     parts = [_only_specs(child) for child in nest]
     if all(part is None for part in parts):
         return None
-    return tuple.__new__(type(nest), parts) if is_namedtuple(nest) else type(nest)(parts)
+    kind: Any = type(nest)
+    return tuple.__new__(kind, parts) if is_namedtuple(nest) else kind(parts)
 
 
 def _concatenate(parts: tuple[Any, ...]) -> Any:
