@@ -51,6 +51,17 @@ def use_objects_and_narrow_floats(queue):
     assert queue.get(queue.keys()).data["function"][0]() == 7
 
 
+def use_compression(server):
+    frames = server.attach("frames")
+    written = np.repeat(np.arange(300) // 100, 64 * 64).astype(np.uint8).reshape(300, 64, 64)
+    frames.extend(written)
+    frames.save("frames", incremental=True)
+    frames.load("frames")
+    assert frames.info.compression_ratio > 10
+    command("peek", f"{server.name}/frames", "--png", "frames.png")
+    assert (frames.sample(300).data == written).all()
+
+
 def use_the_commands(server):
     replay = f"{server.name}/replay"
     assert all(name in command("--help") for name in ("doctor", "export"))
@@ -91,9 +102,11 @@ def main():
         items=Transitions(),
     )
     signature = {"function": Spec((), object), "number": Spec((), "bfloat16")}
-    server = Server([replay, Table.queue("queue", 1, signature=signature)])
+    frames = Table.queue("frames", 300, signature=Spec((64, 64), "uint8"), compress=True)
+    server = Server([replay, Table.queue("queue", 1, signature=signature), frames])
     use_the_collector(server.attach("replay"))
     use_objects_and_narrow_floats(server.attach("queue"))
+    use_compression(server)
     use_the_commands(server)
     atexit.register(save_and_load_at_exit, server.attach("queue"))
 
