@@ -58,13 +58,17 @@ class Replay:
 
     Example:
         >>> from shmreplay.integrations.dreamer import Replay
-        >>> sequences = Replay(length=3, capacity=100)
+        >>> sequences = Replay(length=3, capacity=100, directory="sequences")
+        >>> sequences.load()
         >>> for number in range(3):
         ...     sequences.add({"reward": np.float32(number), "dyn/deter": np.float32(0)})
         >>> batch = sequences.sample(1)
         >>> sequences.update({"stepid": batch["stepid"][:, 1:], "dyn/deter": np.ones((1, 2))})
         >>> sequences.sample(1)["dyn/deter"].tolist()
         [[0.0, 1.0, 1.0]]
+        >>> sequences.save()
+        >>> sequences.stats()["items"]
+        1
     """
 
     def __init__(
