@@ -75,6 +75,8 @@ else:
         "platform",
         "reverb_types",
         "structured_writer",
+        "timestep_dataset",
+        "trajectory_dataset",
         "trajectory_writer",
     )
 

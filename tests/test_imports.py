@@ -11,6 +11,8 @@ REVERB_PATHS = {
     "platform",
     "reverb_types",
     "structured_writer",
+    "timestep_dataset",
+    "trajectory_dataset",
     "trajectory_writer",
 }
 DECLARATIONS = {"checkpointers", "items", "rate_limiters", "selectors", "server", "table"}
