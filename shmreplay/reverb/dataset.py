@@ -5,22 +5,41 @@ No iterator here is a generator or an `islice`, since Ctrl-C would end those for
 
 from __future__ import annotations
 
+import abc
 import collections
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shmreplay import _core
 from shmreplay.common.arguments import whole_number
 from shmreplay.data import nests
-from shmreplay.data.nests import Path
+from shmreplay.data.nests import Nest, Path
+from shmreplay.data.spec import Spec
 from shmreplay.reverb import leaves
+
+
+class DatasetIterator(Iterator[Any]):
+    """An iterator that also has TensorFlow's name for `next`."""
+
+    def get_next(self) -> Any:
+        """Returns `next(self)`, and so raises StopIteration at the end."""
+        return next(self)
 
 
 class Dataset(Iterable[Any]):
     """An iterable whose iterators each start afresh, and read only when asked for an element."""
 
-    def as_numpy_iterator(self) -> Iterator[Any]:
+    @property
+    @abc.abstractmethod
+    def element_spec(self) -> Nest:
+        """A nest with the `Spec` of each leaf of an element."""
+
+    @abc.abstractmethod
+    def __iter__(self) -> DatasetIterator: ...
+
+    def as_numpy_iterator(self) -> DatasetIterator:
         """Returns `iter(self)`, since the elements are NumPy arrays already.
 
         Example:
@@ -31,12 +50,20 @@ class Dataset(Iterable[Any]):
         """
         return iter(self)
 
-    def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+    ) -> Dataset:
         """Returns a dataset whose elements are stacked along a new first axis.
 
         Args:
             batch_size: How many elements make a batch.
             drop_remainder: Whether to drop a last batch that is smaller.
+            num_parallel_calls, deterministic, name: Unused.
 
         Example:
             >>> keys = server.attach("queue").extend([1, 2, 3])
@@ -44,13 +71,19 @@ class Dataset(Iterable[Any]):
             >>> next(iter(dataset.batch(2))).data
             array([1, 2])
         """
-        return _Derived(self._batches, _core.batch_size(batch_size), drop_remainder)
+        size = _core.batch_size(batch_size)
 
-    def take(self, count: int) -> Dataset:
+        return Derived(
+            functools.partial(self._batches, size, drop_remainder),
+            functools.partial(_batched_spec, self, size if drop_remainder else None),
+        )
+
+    def take(self, count: int, name: str | None = None) -> Dataset:
         """Returns a dataset of the first elements.
 
         Args:
             count: At most how many; -1 for all.
+            name: Unused.
 
         Example:
             >>> keys = server.attach("queue").extend([1, 2, 3])
@@ -59,13 +92,16 @@ class Dataset(Iterable[Any]):
             2
         """
         count = whole_number("count", count, -1, 2**63 - 1)
-        return self if count < 0 else _Derived(_Taken, self, count)
+        if count < 0:
+            return self
+        return Derived(functools.partial(_Taken, self, count), functools.partial(_spec_of, self))
 
-    def map(self, map_func: Callable[[Any], Any], *_: Any, **__: Any) -> Dataset:
-        """Returns a dataset of a function's results. Options for parallel calls are ignored.
+    def map(self, map_func: Callable[..., Any], *_: Any, **__: Any) -> Dataset:
+        """Returns a dataset of a function's results. Further arguments, such as `name`, are unused.
 
         Args:
-            map_func: A Python function of one element.
+            map_func: A Python function of one element. An element that is a plain tuple is
+                unpacked into arguments, if the function needs several or takes `*args`.
 
         Example:
             >>> keys = server.attach("queue").extend([1, 2, 3])
@@ -73,13 +109,15 @@ class Dataset(Iterable[Any]):
             >>> list(dataset.map(lambda sample: 10 * int(sample.data)).take(3))
             [10, 20, 30]
         """
-        return _Derived(map, map_func, self)
+        if _takes_parts(map_func):
+            map_func = functools.partial(_call_unpacking, map_func)
+        return Derived(functools.partial(Mapped, map_func, self), _spec_after_map)
 
-    def prefetch(self, buffer_size: int) -> Dataset:
+    def prefetch(self, buffer_size: int, name: str | None = None) -> Dataset:
         """Returns this dataset, since reading ahead would count samples that may never be used.
 
         Args:
-            buffer_size: Unused.
+            buffer_size, name: Unused.
 
         Example:
             >>> dataset = shmreplay.TrajectoryDataset(server.name, "queue", "int64", (), 1)
@@ -88,19 +126,74 @@ class Dataset(Iterable[Any]):
         """
         return self
 
-    def _batches(self, size: int, drop_remainder: bool) -> Iterator[Any]:
+    def _batches(self, size: int, drop_remainder: bool) -> DatasetIterator:
         return _Stacked(self, size, drop_remainder)
 
 
-class _Derived(Dataset):
-    def __init__(self, iterate: Callable[..., Iterator[Any]], *arguments: Any) -> None:
-        self._iterate = functools.partial(iterate, *arguments)
+class Derived(Dataset):
+    """A dataset that is made of another. Its spec is worked out only if it is asked for."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def __init__(self, iterate: Callable[[], DatasetIterator], spec: Callable[[], Nest]) -> None:
+        self._iterate = iterate
+        self._spec = spec
+
+    @property
+    def element_spec(self) -> Nest:
+        return self._spec()
+
+    def __iter__(self) -> DatasetIterator:
         return self._iterate()
 
 
-class Chained(Iterator[Any]):
+def _spec_of(dataset: Dataset) -> Nest:
+    return dataset.element_spec
+
+
+def _batched_spec(dataset: Dataset, size: int | None) -> Nest:
+    return nests.transform(
+        dataset.element_spec, lambda _, spec: Spec((size, *spec.shape), spec.dtype)
+    )
+
+
+def _spec_after_map() -> Nest:
+    raise AttributeError(
+        "there is no element_spec after map(), whose function is not traced; take it before map(), "
+        "or use Spec.like on an element"
+    )
+
+
+def list_to_tuple(node: Nest) -> Nest:
+    """TensorFlow's datasets have no lists."""
+    return tuple(node) if isinstance(node, list) else node
+
+
+def _call_unpacking(function: Callable[..., Any], element: Any) -> Any:
+    return function(*element) if type(element) is tuple else function(element)
+
+
+def _takes_parts(function: Callable[..., Any]) -> bool:
+    """Whether it needs several arguments, or collects its first in `*args`."""
+    try:
+        signature = inspect.signature(function)
+        (first,) = signature.bind(None).arguments
+    except TypeError:
+        return True
+    except ValueError:  # a built-in with no signature
+        return False
+    return signature.parameters[first].kind is inspect.Parameter.VAR_POSITIONAL
+
+
+class Mapped(DatasetIterator):
+    """Yields a function's result for each element."""
+
+    def __init__(self, function: Callable[[Any], Any], dataset: Dataset) -> None:
+        self._results = map(function, dataset)
+
+    def __next__(self) -> Any:
+        return next(self._results)
+
+
+class Chained(DatasetIterator):
     """Yields the elements of the lists that `fetch` returns, until it raises StopIteration."""
 
     def __init__(self, fetch: Callable[[], list[Any]]) -> None:
@@ -113,7 +206,7 @@ class Chained(Iterator[Any]):
         return self._ready.popleft()
 
 
-class _Taken(Iterator[Any]):
+class _Taken(DatasetIterator):
     def __init__(self, dataset: Dataset, count: int) -> None:
         self._elements = iter(dataset)
         self._left = count
@@ -126,7 +219,7 @@ class _Taken(Iterator[Any]):
         return element
 
 
-class _Stacked(Iterator[Any]):
+class _Stacked(DatasetIterator):
     """Batches the elements of any dataset."""
 
     def __init__(self, dataset: Dataset, size: int, drop_remainder: bool) -> None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shmreplay.data.nests import Nest
+from shmreplay.data.spec import Spec
 from shmreplay.replay_sample import ReplaySample, SampleInfo
+from shmreplay.reverb import leaves
 from shmreplay.reverb.cutter import Cutter
-from shmreplay.reverb.dataset import Chained, Dataset
-from shmreplay.reverb.patterns import Config, checked_configs, require_alike
+from shmreplay.reverb.dataset import Chained, Dataset, DatasetIterator, Derived, Mapped
+from shmreplay.reverb.patterns import Config, checked_configs, infer_signature, require_alike
+from shmreplay.reverb.sampler import INFO_SPEC
 
 
 class PatternDataset(Dataset):
@@ -40,21 +45,52 @@ class PatternDataset(Dataset):
         require_alike(self._configs)
         self._clear_buffers = respect_episode_boundaries
         self._is_end_of_episode = is_end_of_episode
+        self._begun: Iterator[Nest] | None = None
+        """The steps for the next iterator, if `element_spec` had to look at the first."""
 
-    def __iter__(self) -> Iterator[Nest]:
-        cutter = Cutter(self._configs)
+    @property
+    def element_spec(self) -> Nest:
+        """A nest with the `Spec` of each leaf of an item.
+
+        If the input has no `element_spec`, this reads its first step, for the next iterator to use.
+        """
+        step_spec = getattr(self._steps, "element_spec", None)
+        if step_spec is None:
+            step_spec = self._spec_of_first_step
+        return infer_signature(self._configs, step_spec)
+
+    @functools.cached_property
+    def _spec_of_first_step(self) -> list[Spec]:
         steps = iter(self._steps)
+        first = list(itertools.islice(steps, 1))
+        self._begun = itertools.chain(first, steps)
+        _, paths, given = leaves.take_apart(first)
+        if not given or any(leaf is None for leaf in given):
+            raise ValueError(
+                "element_spec needs an input that has one, or a first step with no leaf missing"
+            )
+        values = map(leaves.copy_of, given, paths)
+        return [Spec(one.shape, bytes if one.dtype.hasobject else one.dtype) for one in values]
+
+    def __iter__(self) -> DatasetIterator:
+        cutter = Cutter(self._configs)
+        steps, self._begun = self._begun or iter(self._steps), None
 
         def patterns_of_next_step() -> list[Nest]:
             step = next(steps)
             cutter.append(step, False)
-            patterns = _patterns(cutter, False)
-            if self._is_end_of_episode(step):
-                patterns += _patterns(cutter, True)
-                cutter.end_episode(self._clear_buffers)
-            return patterns
+            return patterns_due(cutter, self._is_end_of_episode(step), self._clear_buffers)
 
         return Chained(patterns_of_next_step)
+
+
+def patterns_due(cutter: Cutter, episode_ends: bool, clear_buffers: bool) -> list[Nest]:
+    """Returns the items of the newest step, and ends the episode there if asked to."""
+    patterns = _patterns(cutter, False)
+    if episode_ends:
+        patterns += _patterns(cutter, True)
+        cutter.end_episode(clear_buffers)
+    return patterns
 
 
 def _patterns(cutter: Cutter, episode_ends: bool) -> list[Nest]:
@@ -85,4 +121,7 @@ def pattern_dataset_with_info(
     """
     patterns = PatternDataset(input_dataset, configs, respect_episode_boundaries, is_end_of_episode)
     zeros = SampleInfo(*(dtype.type(0) for dtype in SampleInfo.tf_dtypes()))
-    return patterns.map(lambda data: ReplaySample(zeros, data))
+    return Derived(
+        lambda: Mapped(lambda data: ReplaySample(zeros, data), patterns),
+        lambda: ReplaySample(INFO_SPEC, patterns.element_spec),
+    )

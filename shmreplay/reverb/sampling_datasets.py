@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import sys
-from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -17,22 +16,23 @@ from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array
-from shmreplay.errors import DeadlineExceededError, SignatureError, TableFinishedError
+from shmreplay.errors import SignatureError, TableFinishedError
 from shmreplay.handle.batches import PartialBatch, TableBatches
-from shmreplay.handle.table_handle import TableHandle
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.reverb import leaves, reading
 from shmreplay.reverb.backlog import seconds_of
 from shmreplay.reverb.connection import Connection
-from shmreplay.reverb.dataset import Chained, Dataset
+from shmreplay.reverb.dataset import Chained, Dataset, DatasetIterator, list_to_tuple
+from shmreplay.reverb.sampler import INFO_SPEC, Sampler, reverb_info
 
-Self = TypeVar("Self", bound="_SampleDataset")
+Self = TypeVar("Self", bound="SampleDataset")
 
-_KEY_DTYPE = np.dtype(np.uint64)
 _NO_DEADLINE = Deadline(None)
 
 
-class _SampleDataset(Dataset):
+class SampleDataset(Dataset):
+    """What the datasets of a table's samples have in common."""
+
     _of_steps: ClassVar[bool]
 
     def __init__(
@@ -55,7 +55,7 @@ class _SampleDataset(Dataset):
         self._most = _limit("max_samples", max_samples)
         self._connection = Connection(server_address)
         self._table = table
-        scalars = Schema(nests.transform(dtypes, lambda _, dtype: Spec((), dtype), _list_to_tuple))
+        scalars = Schema(nests.transform(dtypes, lambda _, dtype: Spec((), dtype), list_to_tuple))
         self._numbers, self._names = scalars.numbers, scalars.names
         try:
             flat_shapes = list(nests.match(self._numbers, shapes))
@@ -118,11 +118,13 @@ class _SampleDataset(Dataset):
     @property
     def element_spec(self) -> ReplaySample:
         """A `ReplaySample` with the `Spec` of each leaf of an element."""
-        info = SampleInfo(*(Spec((), dtype) for dtype in SampleInfo.tf_dtypes()))
-        return ReplaySample(info, _core.Structure(self._numbers).unflatten(list(self._specs)))
+        return ReplaySample(INFO_SPEC, _core.Structure(self._numbers).unflatten(list(self._specs)))
 
-    def __iter__(self) -> Iterator[ReplaySample]:
-        sampler = _Sampler(self._connection.table(self._table), self._timeout, self._most)
+    def _sampler(self) -> Sampler:
+        return Sampler(self._connection.table(self._table), self._timeout, self._most)
+
+    def __iter__(self) -> DatasetIterator:
+        sampler = self._sampler()
         unflatten = _core.Structure(self._numbers).unflatten
 
         def elements_of_next_item() -> list[ReplaySample]:
@@ -130,7 +132,7 @@ class _SampleDataset(Dataset):
                 pinned = sampler.draw(1)
             except TableFinishedError:
                 raise StopIteration from None
-            info = SampleInfo(*(field[0] for field in _reverb_info(pinned.info())))
+            info = SampleInfo(*(field[0] for field in reverb_info(pinned.info())))
             (item,) = reading.read_items(sampler.attachment, pinned)
             # As from TensorFlow's NumPy iterator, a leaf with no axes comes as a scalar.
             return [
@@ -160,7 +162,7 @@ class _SampleDataset(Dataset):
         return columns
 
 
-class TrajectoryDataset(_SampleDataset):
+class TrajectoryDataset(SampleDataset):
     """Yields a `ReplaySample` for each sampled item. `batch(n)` reads n items in one call.
 
     Args:
@@ -191,11 +193,11 @@ class TrajectoryDataset(_SampleDataset):
         # Specs with no time axis take a one-step item as it was written.
         return [item.columns if self._fits(item.columns) else self._checked(item.whole())]
 
-    def _batches(self, size: int, drop_remainder: bool) -> Iterator[ReplaySample]:
-        return _TrajectoryBatches(self, size, drop_remainder)
+    def _batches(self, size: int, drop_remainder: bool) -> DatasetIterator:
+        return TrajectoryBatches(self, self._sampler(), size, drop_remainder)
 
 
-class TimestepDataset(_SampleDataset):
+class TimestepDataset(SampleDataset):
     """Yields a `ReplaySample` for each step of each sampled item.
 
     Args:
@@ -230,58 +232,15 @@ class TimestepDataset(_SampleDataset):
         return [self._checked(step) for step in item.steps()]
 
 
-class _Sampler:
-    """Draws for one iterator, under Reverb's rules for ending: a timeout, or `max_samples`."""
-
-    def __init__(self, handle: TableHandle, timeout: float | None, most: int) -> None:
-        self.attachment = handle._attached()
-        self.random = handle._random
-        self._timeout = timeout
-        self._left = most
-
-    def draw(self, most: int) -> _core.Pinned:
-        """Draws from 1 to `most` items, or raises TableFinishedError at the dataset's end."""
-        core = self.attachment.core
-        count = min(most, self._left)
-        timeout = self._timeout
-        while count > 0:
-            try:
-                pinned = core.draw(self.random, count, timeout, piecewise=True, fitting_only=False)
-            except DeadlineExceededError:
-                # The timeout is for one item, and there may be some, though fewer than were asked.
-                count //= 2
-                timeout = 0
-            except TableFinishedError:
-                break
-            else:
-                self._left -= len(pinned)
-                return pinned
-        self._left = 0
-        raise TableFinishedError
-
-    def read_if_ready(self, packer: _core.RowPacker, count: int) -> ReplaySample | None:
-        """Reads exactly `count` items in one call, or returns None where `draw` is needed."""
-        if count > self._left:
-            return None
-        try:
-            batch = self.attachment.core.sample_if_ready(self.random, packer, count, 0, None)
-        except DeadlineExceededError:  # the lock's holder is stopped; the timeout is for `draw`
-            return None
-        if batch is None:
-            return None
-        self._left -= count
-        info, data = batch
-        return ReplaySample(_reverb_info(info), data)
-
-
-class _TrajectoryBatches(TableBatches):
+class TrajectoryBatches(TableBatches, DatasetIterator):
     """The handle's iterator, with pieces that have the dataset's structure and specs."""
 
-    def __init__(self, dataset: TrajectoryDataset, size: int, drop_remainder: bool) -> None:
-        handle = dataset._connection.table(dataset._table)
-        super().__init__(handle._attached(), handle._random, size, drop_remainder, None)
+    def __init__(
+        self, dataset: TrajectoryDataset, sampler: Sampler, size: int, drop_remainder: bool
+    ) -> None:
+        super().__init__(sampler.attachment, sampler.random, size, drop_remainder, None)
         self._dataset = dataset
-        self._sampler = _Sampler(handle, dataset._timeout, dataset._most)
+        self._sampler = sampler
         self._structure = _core.Structure(dataset._numbers)
         self._gathers: bool | None = None
         self._packer: _core.RowPacker | None = None
@@ -298,7 +257,7 @@ class _TrajectoryBatches(TableBatches):
             return piece
         pinned = self._sampler.draw(most)
         data = self._structure.unflatten(self._read(pinned))
-        return ReplaySample(_reverb_info(pinned.info()), data)
+        return ReplaySample(reverb_info(pinned.info()), data)
 
     def _read(self, pinned: _core.Pinned) -> list[Array]:
         attachment, dataset = self._attachment, self._dataset
@@ -322,18 +281,7 @@ class _TrajectoryBatches(TableBatches):
             raise
 
 
-def _reverb_info(info: SampleInfo) -> SampleInfo:
-    """Gives the keys Reverb's type."""
-    key, probability, table_size, priority, times_sampled = info
-    return SampleInfo(key.view(_KEY_DTYPE), probability, table_size, priority, times_sampled)
-
-
 def _limit(name: str, value: int) -> int:
     if whole_number(name, value, -1, sys.maxsize) == 0:
         raise ValueError(f"{name} must be above 0, or -1 for no limit")
     return sys.maxsize if value == -1 else int(value)
-
-
-def _list_to_tuple(node: Nest) -> Nest:
-    """TensorFlow's datasets have no lists."""
-    return tuple(node) if isinstance(node, list) else node
