@@ -1,0 +1,157 @@
+"""The NumPy side of a `tf.data` iterator: calls that return soon, with samples or without.
+
+TensorFlow cannot interrupt a Python call. So none here waits for longer than `SLICE`, and the
+dataset calls again for as long as its iterator is wanted.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from shmreplay import _core
+from shmreplay.common.arguments import Deadline
+from shmreplay.common.threads import call_locked
+from shmreplay.data.attachment import Attachment
+from shmreplay.data.spec import fixed_bytes, is_fixed
+from shmreplay.data.values import Array
+from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.replay_sample import ReplaySample
+from shmreplay.reverb import leaves, reading
+from shmreplay.reverb.sampler import Sampler, reverb_info
+from shmreplay.reverb.sampling_datasets import SampleDataset, TrajectoryBatches, TrajectoryDataset
+
+SLICE = 0.1
+_WAIT_FOR_A_WHOLE_BATCH = 0.005
+_MOST_CHUNK_BYTES = 1 << 20
+_MOST_CHUNK_ITEMS = 1024
+
+# The table serves waiters in order. If a dozen interleaved iterators each waited there for a batch,
+# none could take the few items that are to be had, as Reverb's do. So they wait one at a time.
+_turns: weakref.WeakKeyDictionary[Attachment, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+class Feed(Protocol):
+    def __call__(self) -> list[Array]:
+        """Returns the fields of the info, and then the leaves, with one leading axis.
+
+        Raises DeadlineExceededError if there is nothing yet, and StopIteration at the end.
+        """
+
+
+class SlicedSampler(Sampler):
+    """Raises DeadlineExceededError after each slice of a wait. The next draw goes on with it."""
+
+    def __init__(self, dataset: SampleDataset, patience: float = 0.0) -> None:
+        """`patience` is how long a draw waits for all its items before it makes do with fewer."""
+        super().__init__(dataset._connection.table(dataset._table), dataset._timeout, dataset._most)
+        self._patience = patience
+        self._turn = _turns.setdefault(self.attachment, threading.RLock())
+        self._wait: Deadline | None = None
+
+    def _wait_for_some(self, most: int) -> _core.Pinned | None:
+        wait = self._wait or Deadline(self._timeout)
+        self._wait = None
+        left = wait.left()
+        this_slice = Deadline(SLICE if left is None else min(SLICE, left))
+        try:
+            pinned = call_locked(self._turn, functools.partial(self._in_turn, most), this_slice)
+        except DeadlineExceededError:
+            pinned = self._draw_some(1, 0) if wait.passed() else None
+        if pinned is None and not wait.passed():
+            self._wait = wait
+            raise DeadlineExceededError
+        return pinned
+
+    def _in_turn(self, most: int, deadline: Deadline) -> _core.Pinned | None:
+        return self._draw_some(most, self._patience) or self._draw_some(1, deadline.left())
+
+
+class _SlicedBatches(TrajectoryBatches):
+    """Also returns within a slice while items trickle in, and keeps them for the next call."""
+
+    def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
+        if deadline.passed():
+            raise DeadlineExceededError
+        return super()._draw_piece(most, deadline)
+
+
+def batch_feed(dataset: TrajectoryDataset, size: int, drop_remainder: bool) -> Feed:
+    """Feeds whole batches. It draws nothing beyond the batch that it is asked for."""
+    sampler = SlicedSampler(dataset, _WAIT_FOR_A_WHOLE_BATCH)
+    batches = _SlicedBatches(dataset, sampler, size, drop_remainder)
+
+    def feed() -> list[Array]:
+        info, data = batches._complete_batch(Deadline(SLICE))
+        return [*info, *data]
+
+    return feed
+
+
+def chunk_feed(dataset: SampleDataset, in_flight: int) -> Feed:
+    """Feeds the elements of the items that are to be had now, and of `in_flight` at the most."""
+    most = min(in_flight, _MOST_CHUNK_ITEMS)
+    if not (isinstance(dataset, TrajectoryDataset) and all(map(is_fixed, dataset._specs))):
+        return _UnevenChunks(dataset, most)
+    size = min(most, _items_in_a_chunk(sum(map(fixed_bytes, dataset._specs))))
+    batches = TrajectoryBatches(dataset, SlicedSampler(dataset), size, False)
+    no_deadline = Deadline(None)
+
+    def feed() -> list[Array]:
+        try:
+            info, data = batches._draw_piece(size, no_deadline)
+        except TableFinishedError:
+            raise StopIteration from None
+        return [*info, *data]
+
+    return feed
+
+
+def _items_in_a_chunk(item_bytes: int) -> int:
+    return max(1, _MOST_CHUNK_BYTES // max(1, item_bytes))
+
+
+class _UnevenChunks:
+    """For items that differ in size or in steps. Each chunk is a run of elements of one shape."""
+
+    def __init__(self, dataset: SampleDataset, most: int) -> None:
+        self._dataset = dataset
+        self._sampler = SlicedSampler(dataset)
+        self._most = most
+        self._count = 1
+        """How many items to draw next, going by the size of the last ones."""
+        self._elements: collections.deque[list[Array]] = collections.deque()
+
+    def __call__(self) -> list[Array]:
+        if not self._elements:
+            self._draw()
+        elements = self._elements
+        if not elements:  # the items had no steps
+            raise DeadlineExceededError
+        run = [elements.popleft()]
+        shapes = _shapes(run[0])
+        while elements and _shapes(elements[0]) == shapes:
+            run.append(elements.popleft())
+        if len(run) == 1:
+            return [np.asarray(leaf)[None] for leaf in run[0]]
+        return list(map(leaves.stack_alike, zip(*run, strict=True)))
+
+    def _draw(self) -> None:
+        try:
+            pinned = self._sampler.draw(self._count)
+        except TableFinishedError:
+            raise StopIteration from None
+        items = reading.read_items(self._sampler.attachment, pinned)
+        largest = max(sum(column.nbytes for column in item.columns) for item in items)
+        self._count = min(self._most, 2 * self._count, _items_in_a_chunk(largest))
+        for item, *info in zip(items, *reverb_info(pinned.info()), strict=True):
+            self._elements.extend([*info, *columns] for columns in self._dataset._elements(item))
+
+
+def _shapes(element: list[Array]) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in element]
