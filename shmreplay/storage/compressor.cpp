@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "storage/planes.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -24,6 +26,18 @@ void append_part(std::string& blob, u64 raw_bytes, std::string_view stored) {
   append_number(blob, raw_bytes);
   append_number(blob, stored.size());
   blob += stored;
+}
+
+// Tries both ways on a sample. Only a part that is too long for a dictionary is worth the trial.
+bool gains_from_planes(void* context, std::string_view raw, char* scratch) {
+  constexpr u64 kSampleBytes = 64 << 10;
+  if (raw.size() < planes::kBlockBytes) return false;
+  const auto compressed_size = [&](const char* sample) {
+    return zstd().compressCCtx(context, scratch, 2 * kSampleBytes, sample, kSampleBytes, kLevel);
+  };
+  const std::string_view sample = raw.substr(raw.size() / 2, kSampleBytes);
+  const size_t plain = compressed_size(sample.data());
+  return compressed_size(planes::split(sample).data()) < plain - plain / 16;
 }
 
 }  // namespace
@@ -57,6 +71,12 @@ std::string_view Compressor::compress_part(const RawPart& part, const void* dige
   }
   char* const to = scratch_.get();
   const size_t room = raw.size() - raw.size() / 32 - 1;
+  if (gains_from_planes(context_.get(), raw, to)) {
+    to[0] = planes::kMark;
+    const size_t size = zstd().compressCCtx(context_.get(), to + 1, room - 1,
+                                            planes::split(raw).data(), raw.size(), kLevel);
+    return zstd().isError(size) ? raw : std::string_view{to, size + 1};
+  }
   const size_t size =
       digested
           ? zstd().compress_usingCDict(context_.get(), to, room, raw.data(), raw.size(), digested)

@@ -1,6 +1,7 @@
 #include "storage/stored_blob.hpp"
 
 #include "storage/copy.hpp"
+#include "storage/planes.hpp"
 #include "storage/zstd.hpp"
 
 namespace shmreplay {
@@ -38,10 +39,13 @@ void decode(const StoredPart& part, std::string_view dictionary, char* to) {
     return;
   }
   thread_local const ZstdObject context = owned(zstd().createDCtx(), zstd().freeDCtx);
+  const bool is_in_planes = !part.stored.empty() && part.stored.front() == planes::kMark;
+  const std::string_view frame = part.stored.substr(is_in_planes ? 1 : 0);
   const size_t decoded =
-      zstd().decompress_usingDict(context.get(), to, part.raw_bytes, part.stored.data(),
-                                  part.stored.size(), dictionary.data(), dictionary.size());
+      zstd().decompress_usingDict(context.get(), to, part.raw_bytes, frame.data(), frame.size(),
+                                  dictionary.data(), dictionary.size());
   if (decoded != part.raw_bytes) refuse_damaged("a part does not decode to its size");
+  if (is_in_planes) planes::join(to, part.raw_bytes);
 }
 
 }  // namespace
