@@ -9,7 +9,7 @@ from reverb_support import info, step, write_numbers
 from support import run_python
 
 import shmreplay
-from shmreplay.errors import DeadlineExceededError
+from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
 from shmreplay.integrations.reverb import feeds
 
 FINDING = """
@@ -156,3 +156,29 @@ def test_many_waiting_feeds_still_take_less_than_a_batch(client, fresh):
     for reader in readers:
         reader.join()
     assert left == 0
+
+
+def connecting(address):
+    dataset = shmreplay.TrajectoryDataset(address, "q", ["int64"], [()], 1)
+    return feeds.ConnectingFeed(dataset, lambda dataset: feeds.chunk_feed(dataset, 1))
+
+
+def test_a_feed_waits_for_its_server_in_slices_and_knows_why_it_stopped(
+    server_name, serve, monkeypatch
+):
+    feed = connecting(server_name)
+    monkeypatch.setattr(feeds, "CONNECT_TIMEOUT", 0)
+    with pytest.raises(TableNotFoundError, match="no server has appeared"):
+        connecting(server_name)()
+    with pytest.raises(DeadlineExceededError):
+        feed()
+    server = serve(shmreplay.Table.queue("q", 5), name=server_name)
+    fill(server.localhost_client(), "q", [3])
+    assert feed()[-1].tolist() == [3]
+    attachment = server.attach("q")._attached()
+    server.stop()
+    with pytest.raises(ServerStoppedError):
+        feed()
+    feeds.stopped_on_purpose.add(attachment)
+    with pytest.raises(StopIteration):
+        feed()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.data import nests
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
@@ -21,7 +24,8 @@ from shmreplay.integrations.reverb.specs import (
     without_wrappers,
 )
 from shmreplay.replay_sample import ReplaySample
-from shmreplay.reverb import sampling_datasets
+from shmreplay.reverb import leaves, sampling_datasets
+from shmreplay.reverb.dataset import DatasetIterator
 
 _READY, _NOT_READY = np.array(True), np.array(False)
 
@@ -58,12 +62,16 @@ class _SampleDataset(python_calls.Wrapped):
         flat_shapes = [leaf.shape for leaf in checked._specs]
         place = [tf.convert_to_tensor(text, tf.string) for text in (server_address, table)]
 
-        def fed(make_feed: Callable[[Any], feeds.Feed], size: int | None) -> Any:
-            def begin(address: bytes, name: bytes) -> feeds.Feed:
-                where = (address.decode(), name.decode())
-                return make_feed(numpy_kind(*where, flat_dtypes, flat_shapes, *limits))
+        def begin(
+            make_feed: Callable[[Any], feeds.Feed], address: bytes, name: bytes
+        ) -> feeds.Feed:
+            dataset = numpy_kind(address.decode(), name.decode(), flat_dtypes, flat_shapes, *limits)
+            return feeds.ConnectingFeed(dataset, make_feed)
 
-            return _fed_dataset(begin, place, _with_leading_axis(spec, size))
+        def fed(make_feed: Callable[[Any], feeds.Feed], size: int | None) -> _Batches:
+            return _Batches(
+                functools.partial(begin, make_feed), place, _with_leading_axis(spec, size)
+            )
 
         self._fed = fed
         elements = fed(lambda dataset: feeds.chunk_feed(dataset, in_flight), None).unbatch()
@@ -141,6 +149,35 @@ def _with_leading_axis(spec: Nest, size: int | None) -> Nest:
     return nests.transform(spec, lambda _, leaf: tf.TensorSpec([size, *leaf.shape], leaf.dtype))
 
 
+class _Batches(python_calls.Wrapped):
+    """The batches that the feed from `begin(address, table)` gives."""
+
+    def __init__(self, begin: Callable[..., feeds.Feed], place: list[Any], spec: Nest) -> None:
+        self._begin = lambda: begin(*(text.numpy() for text in place))
+        batches = _fed_dataset(begin, place, spec)
+        super().__init__(tf.data.experimental.to_variant(batches), spec, [batches])
+
+    def as_numpy_iterator(self) -> Any:
+        """Yields the feed's own arrays. A trip through tensors would take many times as long."""
+        places, _, specs = leaves.take_apart(self.element_spec)
+        if not tf.executing_eagerly() or any(spec.dtype == tf.string for spec in specs):
+            return super().as_numpy_iterator()
+        return _NumpyIterator(self._begin(), _core.Structure(places))
+
+
+class _NumpyIterator(DatasetIterator):
+    def __init__(self, feed: feeds.Feed, structure: _core.Structure) -> None:
+        self._feed = feed
+        self._structure = structure
+
+    def __next__(self) -> Any:
+        while True:
+            with contextlib.suppress(DeadlineExceededError):
+                return self._structure.unflatten(self._feed())
+
+    next = __next__
+
+
 def _fed_dataset(begin: Callable[..., feeds.Feed], arguments: list[Any], spec: Nest) -> Any:
     """Makes a dataset of what a feed gives. It asks again whenever the feed had nothing."""
     flagged_spec = (tf.TensorSpec((), tf.bool), spec)
@@ -161,7 +198,10 @@ def _fed_dataset(begin: Callable[..., feeds.Feed], arguments: list[Any], spec: N
             flagged_spec,
         )
         # TensorFlow runs no function that only picks among its arguments, so these cost little.
-        return answers.filter(_flag).map(_sample)
+        # `Dataset.map` would be made parallel, and so read ahead.
+        return python_calls.map_in_place(
+            answers.filter(_flag), lambda flag, *flat: list(flat), spec
+        )
 
     return python_calls.with_state(begin, arguments, make_dataset)
 
@@ -169,8 +209,3 @@ def _fed_dataset(begin: Callable[..., feeds.Feed], arguments: list[Any], spec: N
 @as_written
 def _flag(is_ready: Any, sample: Nest) -> Any:
     return is_ready
-
-
-@as_written
-def _sample(is_ready: Any, sample: Nest) -> Nest:
-    return sample

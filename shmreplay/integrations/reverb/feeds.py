@@ -10,7 +10,8 @@ import collections
 import functools
 import threading
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,9 +21,15 @@ from shmreplay.common.threads import call_locked
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.spec import fixed_bytes, is_fixed
 from shmreplay.data.values import Array
-from shmreplay.errors import DeadlineExceededError, TableFinishedError
+from shmreplay.errors import (
+    DeadlineExceededError,
+    ServerStoppedError,
+    TableFinishedError,
+    TableNotFoundError,
+)
 from shmreplay.replay_sample import ReplaySample
 from shmreplay.reverb import leaves, reading
+from shmreplay.reverb.connection import CONNECT_TIMEOUT
 from shmreplay.reverb.sampler import Sampler, reverb_info
 from shmreplay.reverb.sampling_datasets import SampleDataset, TrajectoryBatches, TrajectoryDataset
 
@@ -42,6 +49,43 @@ class Feed(Protocol):
 
         Raises DeadlineExceededError if there is nothing yet, and StopIteration at the end.
         """
+
+
+stopped_on_purpose: weakref.WeakSet[Attachment] = weakref.WeakSet()
+"""The tables of the servers that this process has stopped, or is stopping."""
+
+
+class ConnectingFeed:
+    """Waits for the server in slices too, and then feeds from what `make_feed` returns."""
+
+    def __init__(self, dataset: SampleDataset, make_feed: Callable[[Any], Feed]) -> None:
+        self._dataset = dataset
+        self._make_feed = make_feed
+        self._deadline = Deadline(CONNECT_TIMEOUT)
+        self._attachment: Attachment | None = None
+        self._feed: Feed | None = None
+
+    def __call__(self) -> list[Array]:
+        try:
+            return (self._feed or self._connect())()
+        except ServerStoppedError:
+            # TensorFlow would log an error for each iterator that was only reading ahead.
+            if self._attachment in stopped_on_purpose:
+                raise StopIteration from None
+            raise
+
+    def _connect(self) -> Feed:
+        connection = self._dataset._connection
+        try:
+            self._attachment = connection.table(self._dataset._table, SLICE)._attached()
+        except DeadlineExceededError:
+            if not self._deadline.passed():
+                raise
+            raise TableNotFoundError(
+                f"no server has appeared at {connection.address!r} in {CONNECT_TIMEOUT:g} s"
+            ) from None
+        self._feed = self._make_feed(self._dataset)
+        return self._feed
 
 
 class SlicedSampler(Sampler):

@@ -73,7 +73,7 @@ class PatternDataset(python_calls.Wrapped):
             )
             return python_calls.map_in_place(
                 counts.flat_map(tf.data.Dataset.range),
-                lambda _: python_calls.call(token, _Cutting.pop, [], dtypes),
+                lambda place: python_calls.call(token, _Cutting.pop, [], dtypes),
                 spec,
             )
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import shmreplay
+from shmreplay.integrations.reverb import feeds
 from shmreplay.integrations.reverb.specs import SampleInfo, tensor_specs
 
 _compress = False
@@ -57,6 +58,11 @@ def _retyped(sample: shmreplay.ReplaySample) -> shmreplay.ReplaySample:
     return sample._replace(info=SampleInfo(*sample.info))
 
 
+def _stop(server: shmreplay.Server) -> None:
+    feeds.stopped_on_purpose.update(server._attachments.values())
+    server.stop()
+
+
 class Server:
     """Has the arguments and methods of `shmreplay.Server`, and also stops when it is collected.
 
@@ -65,13 +71,17 @@ class Server:
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._server = shmreplay.Server(*arguments, **options)
-        weakref.finalize(self, self._server.stop).atexit = False  # it sees to the exit itself
+        weakref.finalize(self, _stop, self._server).atexit = False  # it sees to the exit itself
 
     def localhost_client(self) -> Client:
         """Returns a `reverb.Client` of this server."""
         return Client(f"localhost:{self._server.port}")
 
     in_process_client = localhost_client
+
+    def stop(self) -> None:
+        """Ends the server, and with it this process's iterators of its tables."""
+        _stop(self._server)
 
     def wait(self) -> None:
         """Blocks until the server has ended. The call keeps it from being collected."""
@@ -86,7 +96,7 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._server.stop()
+        self.stop()
 
     def __repr__(self) -> str:
         return repr(self._server)

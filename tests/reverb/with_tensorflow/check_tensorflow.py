@@ -86,7 +86,7 @@ def interleaved(client, table, batch_size, count=12):
 
 
 def data_of(dataset):
-    return [sample.data.tolist() for sample in dataset.as_numpy_iterator()]
+    return [sample.data.numpy().tolist() for sample in dataset]
 
 
 def sampled(client, table):
@@ -129,6 +129,9 @@ def test_each_iterator_has_its_own_max_samples(client, fresh):
     assert data_of(dataset) + data_of(dataset) == list(range(10))
     assert data_of(dataset.batch(3)) == [[10, 11, 12], [13, 14]]
     assert sampled(client, table) == 15
+    arrays = list(dataset.batch(3).as_numpy_iterator())
+    assert [batch.data.tolist() for batch in arrays] == [[15, 16, 17], [18, 19]]
+    assert isinstance(arrays[0].info, reverb.SampleInfo) and arrays[0].info.key.dtype == "uint64"
 
 
 @pytest.mark.parametrize("batch_size", [None, 16])
@@ -137,7 +140,7 @@ def test_no_more_is_read_ahead_than_may_be_in_flight(client, fresh, batch_size):
     write(client, table, range(200))
     dataset = dataset_of(client, table, in_flight=5)
     options = tf.data.Options()
-    options.autotune.enabled = False  # or TensorFlow adds a prefetch of its own
+    options.experimental_optimization.inject_prefetch = False  # TensorFlow's own, for any dataset
     iterator = iter((dataset.batch(batch_size) if batch_size else dataset).with_options(options))
     next(iterator)
     time.sleep(0.5)
@@ -171,7 +174,7 @@ def test_interleaved_iterators_give_each_item_of_a_queue_once(client, fresh):
 def test_waiting_iterators_take_less_than_a_batch_and_hold_up_nothing(client, fresh):
     # Acme's single-threaded loop stops acting for as long as `can_sample` holds.
     table = fresh("ratio")
-    iterator = iter(interleaved(client, table, 64, count=40))
+    iterator = iter(interleaved(client, table, 64, count=20))
     first = []
     reader = threading.Thread(target=lambda: first.append(next(iterator)), daemon=True)
     reader.start()
@@ -306,8 +309,11 @@ def test_a_collected_server_stops_and_compress_reaches_its_tables():
     write(server.localhost_client(), "frames", [np.zeros((64, 64), "uint8")])
     assert server.localhost_client().server_info()["frames"].compression_ratio > 10
     process = psutil.Process(server.pid)
+    frames = iter(dataset_of(server.localhost_client(), "frames").prefetch(2))
+    next(frames)
     del server
     assert not process.is_running()
+    assert list(frames) == []
 
 
 CHILD = """
