@@ -108,9 +108,16 @@ def acme_r2d2() -> tuple[float, float]:
     from acme.agents.jax import r2d2
     from acme.jax import networks
 
-    class Core(hk.DeepRNN):
+    class Core(hk.RNNCore):
         def __init__(self) -> None:
-            super().__init__([hk.LSTM(16), hk.Linear(CUES)])
+            super().__init__()
+            self._layers = hk.DeepRNN([hk.LSTM(16), hk.Linear(CUES)])
+
+        def __call__(self, cue, state):
+            return self._layers(cue, state)
+
+        def initial_state(self, batch_size):
+            return self._layers.initial_state(batch_size)
 
         def unroll(self, cues, state):
             return hk.static_unroll(self, cues, state)

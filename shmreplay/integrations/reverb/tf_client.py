@@ -99,5 +99,6 @@ class TFClient:
 
 
 def _text(string: Any) -> str:
-    """A string tensor reaches Python as bytes, or as an array of them with no axes."""
-    return bytes(string if isinstance(string, bytes) else string.item()).decode()
+    """A string reaches Python as bytes or text, perhaps in an array with no axes."""
+    value = np.asarray(string).item()
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -256,7 +256,8 @@ def test_tf_client_inserts_and_samples_a_first_step(client, fresh):
     assert tf_client.sample(table, [tf.int64]).data[0].numpy().tolist() == 5
     with pytest.raises(ValueError, match="float64"):
         tf_client.insert(data, tf.constant([table]), tf.constant([3.0]))
-    with pytest.raises(tf.errors.InvalidArgumentError):
+    tf_client.update_priorities(table, tf.zeros(2, tf.uint64), tf.zeros(2, tf.float64))
+    with pytest.raises(ValueError if IS_OURS else tf.errors.InvalidArgumentError):
         tf_client.update_priorities(table, tf.zeros(2, tf.uint64), tf.zeros(3, tf.float64))
 
 
