@@ -9,19 +9,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import json
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from benchmarks import reverb_atari
 from benchmarks.results import OURS, Row
-from benchmarks.reverb_environment import reverb_python
+from benchmarks.reverb_environment import reverb_python, tensorflow_python
+from benchmarks.reverb_turns import INSTALLED, answer_turns, load, started
 from benchmarks.timing import interleave
 
 if TYPE_CHECKING:  # Reverb's process runs this file too, and has no shmreplay.
@@ -35,25 +33,48 @@ TRANSITION = {
     "next_obs": ((17,), "float32"),
     "done": ((), "bool"),
 }
-TARGETS = {"insert": 5, "read": 50}
-LABELS = {
-    "insert": "`append` and `create_item`",
-    "read": f"a batch of {BATCH} from `TrajectoryDataset`",
-}
-# For inserts, the steps that a writer keeps, which bound the length of Reverb's chunks. For reads,
-# the workers of an iterator and the samples that each has in flight.
-SET_UPS = {
-    "reverb": {"insert": [[2], [100]], "read": [[1, 2 * BATCH], [2, 2 * BATCH], [1, 8 * BATCH]]},
-    "shmreplay": {"insert": [[2]], "read": [[1, 2 * BATCH]]},
-}
+
+
+class Case(NamedTuple):
+    """A row. Each side has the operations in a turn, and its set-ups."""
+
+    name: str
+    operation: str
+    library: str
+    theirs: tuple[int, list[list[Any]]]
+    ours: tuple[int, list[list[Any]]]
+    target: float | None
+
+
+# An insert's set-up is the steps that a writer keeps, which bound the length of Reverb's chunks.
+# A read's is its pipeline, the workers of an iterator, and the samples that each has in flight.
+DIRECT = [["direct", 1, 2 * BATCH], ["direct", 2, 2 * BATCH], ["direct", 1, 8 * BATCH]]
+ACME = [["acme", 1, 2 * BATCH]]
+SINGLES = [["singles", 1, 3 * BATCH // 32]]
+READ = f"a batch of {BATCH} from `TrajectoryDataset`"
+CASES = (
+    Case(
+        "`append` and `create_item`",
+        "insert",
+        "shmreplay",
+        (2_000, [[2], [100]]),
+        (20_000, [[2]]),
+        5,
+    ),
+    Case(READ, "read", "shmreplay", (60, DIRECT), (3_000, DIRECT[:1]), 50),
+    Case("`tf.data`, straight to NumPy", "read", INSTALLED, (60, DIRECT), (2_000, DIRECT[:1]), 5),
+    Case("`tf.data`, in `tf.function`", "trace", INSTALLED, (60, DIRECT), (500, DIRECT[:1]), 5),
+    Case("`tf.data`, as Acme reads it", "read", INSTALLED, (300, ACME), (600, ACME), 5),
+    Case("`tf.data`, as TF-Agents reads it", "trace", INSTALLED, (20, SINGLES), (20, SINGLES), 5),
+)
 
 
 class Program:
     """What both libraries run."""
 
     def __init__(self, library: str, capacity: int) -> None:
-        self.reverb = reverb = importlib.import_module(library)
-        spec = getattr(reverb, "Spec", None) or importlib.import_module("tensorflow").TensorSpec
+        self.reverb = reverb = load(library)
+        spec = reverb.Spec if library == "shmreplay" else sys.modules["tensorflow"].TensorSpec
         tables = [
             reverb.Table(
                 name,
@@ -79,6 +100,7 @@ class Program:
         ]
         self.writer = functools.cache(self.writer)
         self.iterator = functools.cache(self.iterator)
+        self.traced_reader = functools.cache(self.traced_reader)
         # Reverb reads fastest when each item has chunks of its own.
         self.write(self.writer(2), "read", capacity)
         self.write(self.writer(100), "written", capacity)
@@ -102,87 +124,123 @@ class Program:
             writer.create_item(table, 1.0, transition)
         writer.flush()
 
-    def iterator(self, workers: int, in_flight: int) -> Any:
-        dataset = self.reverb.TrajectoryDataset.from_table_signature(
-            self.client.server_address, "read", in_flight, num_workers_per_iterator=workers
+    def dataset(self, pipeline: str, workers: int, in_flight: int) -> Any:
+        def items() -> Any:
+            return self.reverb.TrajectoryDataset.from_table_signature(
+                self.client.server_address, "read", in_flight, num_workers_per_iterator=workers
+            )
+
+        if pipeline == "direct":
+            return items().batch(BATCH)
+        tf = importlib.import_module("tensorflow")
+        if pipeline == "acme":  # whole batches, from 12 iterators
+            return tf.data.Dataset.range(12).interleave(
+                lambda _: items().batch(BATCH, drop_remainder=True),
+                cycle_length=12,
+                num_parallel_calls=12,
+                deterministic=False,
+            )
+
+        def with_longer_info(sample: Any) -> Any:
+            info = tf.nest.map_structure(lambda field: tf.repeat(field, [2]), sample.info)
+            return sample._replace(info=info)
+
+        # Single items, each through a function, from 32 iterators.
+        singles = tf.data.Dataset.range(32).interleave(
+            lambda _: items().map(with_longer_info),
+            cycle_length=32,
+            num_parallel_calls=tf.data.AUTOTUNE,
+            deterministic=False,
         )
-        return dataset.batch(BATCH).as_numpy_iterator()
+        return singles.batch(BATCH, drop_remainder=True)
+
+    def iterator(self, *set_up: Any) -> Any:
+        return self.dataset(*set_up).as_numpy_iterator()
+
+    def traced_reader(self, *set_up: Any) -> Any:
+        """Makes a `tf.function` that reads a number of batches."""
+        tf = importlib.import_module("tensorflow")
+        batches = iter(self.dataset(*set_up))
+
+        def add_a_reward(total: Any) -> list[Any]:
+            return [total + batches.get_next().data["reward"][-1]]
+
+        @tf.function(input_signature=[tf.TensorSpec((), "int32")], autograph=False)
+        def read(count: Any) -> Any:
+            return tf.while_loop(lambda _: True, add_a_reward, [0.0], maximum_iterations=count)[0]
+
+        return read
+
+    def trace(self, count: int, *set_up: Any) -> None:
+        assert self.traced_reader(*set_up)(count) > 0
+
+    def await_rest(self) -> None:
+        """Waits until nothing is reading ahead any more, which would slow the next turn."""
+        before, now = -1, 0
+        while now != before:
+            time.sleep(0.05)
+            limiter = self.client.server_info()["read"].rate_limiter_info
+            before, now = now, limiter.sample_stats.completed
 
     def insert(self, count: int, keep: int) -> None:
         self.write(self.writer(keep), "written", count)
 
-    def read(self, count: int, workers: int, in_flight: int) -> None:
-        batches = self.iterator(workers, in_flight)
+    def read(self, count: int, *set_up: Any) -> None:
+        batches = self.iterator(*set_up)
         for _ in range(count):
             batch = next(batches)
         assert batch.data["next_obs"].shape == (BATCH, 17)
 
 
 def serve_turns(library: str, capacity: int) -> None:
-    """Answers each line of stdin with the seconds that one operation took."""
     program = Program(library, capacity)
-    print("ready", flush=True)
-    for operation, count, set_up in map(json.loads, sys.stdin):
+
+    def seconds_each(operation: str, count: int, set_up: list[Any]) -> float:
         began = time.perf_counter()
         getattr(program, operation)(count, *set_up)
         each = (time.perf_counter() - began) / count
-        if library == "reverb":
-            time.sleep(0.1)  # its workers go on reading ahead, which must not slow the next turn
-        print(each, flush=True)
+        if library != "shmreplay":
+            program.await_rest()
+        return each
+
+    answer_turns(seconds_each)
     program.iterator.cache_clear()
+    program.traced_reader.cache_clear()
     program.server.stop()
 
 
-@contextlib.contextmanager
-def started(python: str, library: str, capacity: int) -> Iterator[Any]:
-    """Gives a function that has the library's process take one turn."""
-    command = [python, "-m", "benchmarks.reverb_api", library, str(capacity)]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    root = Path(__file__).resolve().parent.parent
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, cwd=root, stderr=log, **pipes) as process,
-    ):
-
-        def answer() -> str:
-            line = process.stdout.readline()
-            if not line:
-                log.seek(0)
-                raise SystemExit(f"the {library} side failed:\n{log.read()[-4000:]}")
-            return line
-
-        def turn(*request: Any) -> float:
-            print(json.dumps(request), file=process.stdin, flush=True)
-            return float(answer())
-
-        answer()
-        yield turn
-
-
 def rows(settings: Settings) -> Iterator[Row]:
-    operations = [operation for operation, name in LABELS.items() if settings.wants(name)]
-    if "Reverb" not in settings.peers or not operations:
+    yield from timed_rows(settings)
+    yield from reverb_atari.rows(settings)
+
+
+def timed_rows(settings: Settings) -> Iterator[Row]:
+    cases = [case for case in CASES if settings.wants(case.name)]
+    if "Reverb" not in settings.peers or not cases:
         return
     capacity, rounds, warm_up = (5_000, 3, 1) if settings.quick else (100_000, 11, 2)
-    counts = {
-        "reverb": {"insert": 2_000, "read": 60},
-        "shmreplay": {"insert": 20_000, "read": 3_000},
+    pythons = {
+        "reverb": reverb_python,
+        "shmreplay": lambda: sys.executable,
+        INSTALLED: tensorflow_python,
     }
-    with (
-        started(reverb_python(), "reverb", capacity) as theirs,
-        started(sys.executable, "shmreplay", capacity) as ours,
-    ):
-        libraries = (("Reverb", "reverb", theirs), (OURS, "shmreplay", ours))
-        for operation in operations:
+    with contextlib.ExitStack() as processes:
+
+        @functools.cache
+        def process(library: str) -> Any:
+            return processes.enter_context(started(pythons[library](), __name__, library, capacity))
+
+        for case in cases:
+            sides = (("Reverb", "reverb", case.theirs), (OURS, case.library, case.ours))
             turns = {
                 f"{side}: {set_up}": functools.partial(
-                    turn, operation, counts[library][operation], set_up
+                    process(library), case.operation, count // (3 if settings.quick else 1), set_up
                 )
-                for side, library, turn in libraries
-                for set_up in SET_UPS[library][operation]
+                for side, library, (count, set_ups) in sides
+                for set_up in set_ups
             }
-            row = Row.of_times("reverb", LABELS[operation], interleave(turns, rounds, warm_up))
-            yield row.against_fastest_peer(TARGETS[operation])
+            row = Row.of_times("reverb", case.name, interleave(turns, rounds, warm_up))
+            yield row.against_fastest_peer(case.target)
 
 
 if __name__ == "__main__":

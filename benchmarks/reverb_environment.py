@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 VARIABLE = "REVERB_PYTHON"
+TENSORFLOW_VARIABLE = "TENSORFLOW_PYTHON"
 ENVIRONMENT = Path(__file__).resolve().parent.parent / ".venv-reverb"
 REQUIREMENTS = ("dm-reverb==0.14.0", "tensorflow==2.15.1", "numpy<2")
 # The versions that both of those have wheels for.
@@ -17,12 +19,33 @@ INTERPRETERS = ("python3.11", "python3.10")
 
 def reverb_python() -> str:
     """Finds a Python that imports `reverb`: $REVERB_PYTHON, or one that is set up on first use."""
-    given = os.environ.get(VARIABLE)
-    if given:
-        found = shutil.which(given)
-        if found is None:
-            raise SystemExit(f"${VARIABLE} is {given!r}, which is not a program")
-        return found
+    return _given(VARIABLE) or _own_python()
+
+
+@functools.cache
+def tensorflow_python() -> str:
+    """Finds a Python with TensorFlow, pytest and shmreplay.
+
+    It is $TENSORFLOW_PYTHON, or else Reverb's own, into which this checkout is installed afresh.
+    """
+    if given := _given(TENSORFLOW_VARIABLE):
+        return given
+    python = _own_python()
+    print(f"Installing shmreplay into {ENVIRONMENT}", file=sys.stderr)
+    wanted = [ENVIRONMENT.parent, "pytest", *REQUIREMENTS]
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+    return python
+
+
+def _given(variable: str) -> str | None:
+    given = os.environ.get(variable)
+    found = shutil.which(given) if given else None
+    if given and found is None:
+        raise SystemExit(f"${variable} is {given!r}, which is not a program")
+    return found
+
+
+def _own_python() -> str:
     python = ENVIRONMENT / "bin" / "python"
     # Written last, so that an installation that was cut off is made again.
     stamp = ENVIRONMENT / "installed.txt"
