@@ -25,6 +25,7 @@ PUBLIC_MODULES = [
     "shmreplay",
     "shmreplay.checkpointers",
     "shmreplay.integrations.dreamer",
+    "shmreplay.integrations.reverb",
     "shmreplay.pattern_dataset",
     "shmreplay.rate_limiters",
     "shmreplay.selectors",
