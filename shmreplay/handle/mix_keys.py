@@ -38,7 +38,8 @@ class MixKeys:
 
     def of_table(self, place: int, table_keys: Array) -> Array:
         """Returns the mix's keys for these items of the table at that place."""
-        return table_keys % self._period + self._start(place)
+        keys: Array = table_keys % self._period + self._start(place)
+        return keys
 
     def places(self, keys: Array) -> Array:
         """Returns the place of each key's table, or -1 for what the mix cannot have given."""

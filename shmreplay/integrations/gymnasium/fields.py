@@ -175,6 +175,7 @@ class Fields:
     def _make_info_picker(self, info: Any) -> InfoPicker:
         """Makes the picker, and keeps it unless the table has yet to infer its signature."""
         attachment, num_envs = self._attachment, self._num_envs
+        declared: Any
         if attachment.config.signature is None:
             declared = Spec((), object)
         elif attachment.schema is None:
