@@ -153,7 +153,8 @@ class _Batches(python_calls.Wrapped):
     """The batches that the feed from `begin(address, table)` gives."""
 
     def __init__(self, begin: Callable[..., feeds.Feed], place: list[Any], spec: Nest) -> None:
-        self._begin = lambda: begin(*(text.numpy() for text in place))
+        self._begin = begin
+        self._place = place
         batches = _fed_dataset(begin, place, spec)
         super().__init__(tf.data.experimental.to_variant(batches), spec, [batches])
 
@@ -162,7 +163,8 @@ class _Batches(python_calls.Wrapped):
         places, _, specs = leaves.take_apart(self.element_spec)
         if not tf.executing_eagerly() or any(spec.dtype == tf.string for spec in specs):
             return super().as_numpy_iterator()
-        return _NumpyIterator(self._begin(), _core.Structure(places))
+        feed = self._begin(*(text.numpy() for text in self._place))
+        return _NumpyIterator(feed, _core.Structure(places))
 
 
 class _NumpyIterator(DatasetIterator):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -41,6 +42,7 @@ _MOST_CHUNK_ITEMS = 1024
 # The table serves waiters in order. If a dozen interleaved iterators each waited there for a batch,
 # none could take the few items that are to be had, as Reverb's do. So they wait one at a time.
 _turns: weakref.WeakKeyDictionary[Attachment, threading.RLock] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_turns.clear)  # the thread whose turn it was is not in the child
 
 
 class Feed(Protocol):
@@ -131,7 +133,7 @@ def batch_feed(dataset: TrajectoryDataset, size: int, drop_remainder: bool) -> F
     batches = _SlicedBatches(dataset, sampler, size, drop_remainder)
 
     def feed() -> list[Array]:
-        info, data = batches._complete_batch(Deadline(SLICE))
+        info, data = call_locked(batches._in_use, batches._complete_batch, Deadline(SLICE))
         return [*info, *data]
 
     return feed

@@ -118,7 +118,7 @@ class Wrapped(tf.data.Dataset):  # type: ignore[misc]
 
     def __init__(self, variant: Any, spec: Nest, inputs: list[Any], parts: Any = None) -> None:
         # A dataset would wrap the nests that it is given as attributes, but not those in a closure.
-        self._parts = lambda: (spec, inputs, parts)
+        self._parts: Callable[[], tuple[Nest, list[Any], Any]] = lambda: (spec, inputs, parts)
         super().__init__(variant)
 
     @property
