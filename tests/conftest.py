@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import secrets
@@ -20,6 +21,27 @@ RUN_VARIABLE = "SHMREPLAY_TEST_RUN"
 # These belong to multiprocessing, and end with the interpreter.
 STANDING_PROCESSES = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 SEGMENTS_BEFORE = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="leave out slow tests, and most cases of sampled ones"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--quick"):
+        return
+    cases_seen = collections.Counter()
+    kept, left_out = [], []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        sampled = item.get_closest_marker("sampled")
+        is_passed_over = sampled and cases_seen[test] % sampled.args[0]
+        cases_seen[test] += 1
+        (left_out if is_passed_over or item.get_closest_marker("slow") else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 def pytest_configure(config):

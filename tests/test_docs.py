@@ -16,10 +16,15 @@ def programs(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def marks_of(program):
+    imports_torch = re.search(r"^\s*(import|from) .*(torch|sb3|stable_baselines3)", program, re.M)
+    return [pytest.mark.slow] if imports_torch else []
+
+
 @pytest.mark.parametrize(
     "program",
     [
-        pytest.param(program, id=f"{page.name}-{number}")
+        pytest.param(program, id=f"{page.name}-{number}", marks=marks_of(program))
         for page in PAGES
         if page.name != "offline.md"  # needs files, which data/test_offline_recipes.py writes
         for number, program in enumerate(programs(page), 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from typing import Any, NamedTuple, NoReturn
 
@@ -166,6 +165,8 @@ class RecordedRows:
 
 
 def _digest(codec: BlobCodec, values: list[Any]) -> Array:
+    import hashlib  # which `import shmreplay` is spared
+
     digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
     for piece in codec.encode(values):
         digest.update(piece if isinstance(piece, bytes) else piece.reshape(-1).view(np.uint8))

@@ -47,6 +47,7 @@ def saved_number(path):
 
 
 @pytest.mark.parametrize("way", ["new path", "same path", "series"])
+@pytest.mark.sampled(3)
 def test_a_killed_saver_leaves_the_last_checkpoint_or_the_new_one(open_table, tmp_path, way):
     replay = open_table(max_size=1)
     path = tmp_path / "saved"
@@ -106,6 +107,7 @@ def left_by(name, folder):
     return [found for found in names if registry.server_id(name) in found]
 
 
+@pytest.mark.slow
 def test_what_a_coordinator_leaves_at_any_point_of_its_life_is_swept(server_name, tmp_path):
     table = make_table(storage=storage.Memmap(tmp_path))
 
@@ -123,6 +125,7 @@ def test_what_a_coordinator_leaves_at_any_point_of_its_life_is_swept(server_name
     assert (point > 15, left_by(server_name, tmp_path)) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_resume_that_is_killed_at_any_point_can_be_repeated(server_name, serve, tmp_path):
     table = make_table(storage=storage.Memmap(tmp_path))
     first = serve(table, name=server_name)

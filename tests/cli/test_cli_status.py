@@ -157,7 +157,7 @@ def test_names_and_stored_text_print_as_text(server):
 
 def test_metrics_follow_the_text_format(server):
     value = r'"((?:[^"\\\n]|\\["\\n])*)"'
-    sample = re.compile(rf"(shmreplay_[a-z_]+){{server={value},table={value}}} (\d+)")
+    sample = re.compile(rf"(shmreplay_[a-z_]+){{server={value},table={value}}} (\d+(?:\.\d+)?)")
     types, samples = {}, {}
     for line in run("metrics").removesuffix("\n").split("\n"):
         assert line.isprintable()
@@ -166,7 +166,7 @@ def test_metrics_follow_the_text_format(server):
         elif not line.startswith("# HELP"):
             name, *labels, number = sample.fullmatch(line).groups()
             assert name == list(types)[-1] and (name, *labels) not in samples
-            samples[(name, *labels)] = int(number)
+            samples[(name, *labels)] = float(number)
     assert types["shmreplay_inserted_total"].endswith(" counter")
     assert samples["shmreplay_max_items", server.name, "counted"] == 5
     escaped = r"[bold red]a\\x1b[2J\\x9b:smile:\n\"b\"\\\\u202e[/]"

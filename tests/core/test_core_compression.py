@@ -207,7 +207,7 @@ def test_a_list_takes_its_fields_at_any_size_and_no_others(empty):
 @pytest.mark.parametrize("name", ["varying", "unsigned"])
 def test_leaves_of_varying_size(empty, name):
     table = empty(name)
-    for number in range(400):
+    for number in range(900):
         pixels = frames([number] * 3)[: number % 4]
         table.insert({"pixels": pixels, "number": np.int64(number), "note": f"é{number}"})
     for sample in table.borrow(200):
@@ -217,7 +217,7 @@ def test_leaves_of_varying_size(empty, name):
         assert not sample.data["pixels"].flags.writeable
     data = table.get(table.keys()[-1:]).data
     pixels = data[0]["pixels"] if name == "unsigned" else data["pixels"][0]
-    np.testing.assert_array_equal(pixels, frames([399] * 3))
+    np.testing.assert_array_equal(pixels, frames([899] * 3))
     assert table.info.compression_ratio > 5
 
 

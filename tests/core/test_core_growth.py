@@ -16,6 +16,7 @@ def cpu_time(call, *arguments):
     return time.thread_time() - began
 
 
+@pytest.mark.slow
 def test_the_cost_of_a_transitions_table_is_linear_in_its_leaves():
     def define(name, leaves):
         signature = {"observation": {f"k{n}": NUMBER for n in range(leaves)}, "action": NUMBER}

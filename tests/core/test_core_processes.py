@@ -140,6 +140,7 @@ def keep_busy(tables, started):
             table.delete(borrowed.info.key)
 
 
+@pytest.mark.slow
 def test_200_kills_of_busy_clients_hang_nobody_and_leak_no_capacity(empty):
     kinds = ("ring", "queue")
     tables = [(length, empty(f"{length} {kind}")) for length in WIDTHS for kind in kinds]

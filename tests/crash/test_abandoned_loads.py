@@ -28,7 +28,7 @@ def test_a_stream_that_has_no_step_yet_takes_no_chunk_of_the_abandoned_shape(ope
 
 def test_smaller_rows_allocate_the_memory_that_it_gave_back(tmp_path):
     code = """
-        import contextlib, sys
+        import contextlib, os, signal, sys
         import numpy as np
         from shmreplay import *
         from shmreplay.checkpoint import loading
@@ -44,6 +44,7 @@ def test_smaller_rows_allocate_the_memory_that_it_gave_back(tmp_path):
             server.attach("replay").extend(np.ones((2, 6 << 20), np.uint8))
             server.attach("replay").save(sys.argv[1])
         with Server([table("replay")]) as server:
+            os.kill(server.pid, signal.SIGSTOP)  # or it might allocate ahead of the filler
             replay = server.attach("replay")
             with contextlib.suppress(InterruptedError):
                 loading.load(replay._attached(), sys.argv[1], progress=give_up)

@@ -96,6 +96,7 @@ def test_nor_do_kills_that_release_memory_on_one_core(tmp_path):
 
 
 @pytest.mark.parametrize("complaint", SABOTAGE)
+@pytest.mark.sampled(3)
 def test_the_soak_notices(complaint):
     patience = "0.5" if complaint == "a hang" else "30"
     command = [sys.executable, "-c", PROGRAM.format(SABOTAGE[complaint])]

@@ -18,6 +18,7 @@ def numbers(pattern, output):
     return [float(found.replace(",", "")) for found in re.search(pattern, output).groups()]
 
 
+@pytest.mark.slow
 def test_it_trains_and_resumes(tmp_path, monkeypatch, capsys):
     options = ["--updates", "2", "--warm-up", "200", "--actors", "1", "--game", "ms_pacman"]
     monkeypatch.setattr(sys, "argv", [EXAMPLE, *options, "--checkpoints", str(tmp_path)])

@@ -75,6 +75,7 @@ START = """
 """
 
 
+@pytest.mark.slow
 def test_a_failure_leaves_an_idle_kernel_alive_and_the_next_call_raises(open_table, tmp_path):
     pytest.importorskip("ipykernel")
     from jupyter_client import KernelManager

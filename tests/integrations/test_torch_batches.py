@@ -163,6 +163,7 @@ def test_loader_workers_draw_differently_from_each_other_and_in_each_epoch(open_
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.slow
 def test_loader_workers_deliver_each_queued_item_once_and_end_at_finish(serve, start):
     signature = {"id": NUMBER, "half": Spec((), "bfloat16"), "run": Spec((None,), "int8")}
     queue = serve(Table.queue("queue", 16, signature=signature)).attach("queue")

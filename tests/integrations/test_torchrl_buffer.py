@@ -61,6 +61,7 @@ def dqn_loss(policy):
     return loss, SoftUpdate(loss, eps=0.9)
 
 
+@pytest.mark.slow
 def test_a_multi_process_collector_writes_and_dqn_and_gae_consume_the_batches(make_buffer):
     buffer = make_buffer(item_ndim=1, batch_size=6, eps=0)
     policy = q_policy()
