@@ -54,6 +54,7 @@ def page_faults():
 @pytest.mark.parametrize(
     "name", ["plain", "undeclared", "episodes", "transitions", "mix", "padded"]
 )
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="ASan gives small objects new pages too")
 def test_batches_in_a_loop_stop_faulting(server, name):
     table = {"mix": "plain", "padded": "episodes"}.get(name, name)
     replay = server.attach(table, seed=0)
