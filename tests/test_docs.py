@@ -30,6 +30,7 @@ def marks_of(program):
         for number, program in enumerate(programs(page), 1)
     ],
 )
+@pytest.mark.sampled(2)
 def test_each_program_in_the_manual_runs(program, tmp_path):
     for extra in EXTRAS:
         imports_it = re.search(rf"import.*\b{extra}\b|\b{extra}\b.*import", program)

@@ -33,6 +33,10 @@ class PatternDataset(Dataset):
         [array([0, 1]), array([2, 3])]
     """
 
+    # Set here, since the first release's pickles lack it.
+    _begun: Iterator[Nest] | None = None
+    """The steps for the next iterator, if `element_spec` had to look at the first."""
+
     def __init__(
         self,
         input_dataset: Iterable[Nest],
@@ -45,8 +49,6 @@ class PatternDataset(Dataset):
         require_alike(self._configs)
         self._clear_buffers = respect_episode_boundaries
         self._is_end_of_episode = is_end_of_episode
-        self._begun: Iterator[Nest] | None = None
-        """The steps for the next iterator, if `element_spec` had to look at the first."""
 
     @property
     def element_spec(self) -> Nest:

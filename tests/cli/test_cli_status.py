@@ -157,7 +157,10 @@ def test_names_and_stored_text_print_as_text(server):
 
 def test_metrics_follow_the_text_format(server):
     value = r'"((?:[^"\\\n]|\\["\\n])*)"'
-    sample = re.compile(rf"(shmreplay_[a-z_]+){{server={value},table={value}}} (\d+(?:\.\d+)?)")
+    # The tables of other tests' servers are listed too, and some of their series have more labels.
+    more = r'((?:,[a-z]+="(?:[^"\\\n]|\\["\\n])*")*)'
+    labels = rf"{{server={value},table={value}{more}}}"
+    sample = re.compile(rf"(shmreplay_[a-z_]+){labels} (-?\d+(?:\.\d+)?)")
     types, samples = {}, {}
     for line in run("metrics").removesuffix("\n").split("\n"):
         assert line.isprintable()
@@ -168,9 +171,9 @@ def test_metrics_follow_the_text_format(server):
             assert name == list(types)[-1] and (name, *labels) not in samples
             samples[(name, *labels)] = float(number)
     assert types["shmreplay_inserted_total"].endswith(" counter")
-    assert samples["shmreplay_max_items", server.name, "counted"] == 5
+    assert samples["shmreplay_max_items", server.name, "counted", ""] == 5
     escaped = r"[bold red]a\\x1b[2J\\x9b:smile:\n\"b\"\\\\u202e[/]"
-    assert samples["shmreplay_max_items", server.name, escaped] == 100
+    assert samples["shmreplay_max_items", server.name, escaped, ""] == 100
 
 
 def test_a_bare_name_finds_the_only_table_of_that_name(server_name, serve, monkeypatch):

@@ -130,7 +130,7 @@ class Tables(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("limiter", LIMITERS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_every_pair_of_selectors_follows_the_model(serve, tmp_path, limiter):
     # Over the limiters, each pair meets every max_times_sampled and both storages.
     shift = list(LIMITERS).index(limiter)

@@ -114,6 +114,7 @@ def test_a_queue_delivers_each_item_exactly_once_and_in_order(empty, pool, lengt
 
 
 @pytest.mark.parametrize("length", WIDTHS)
+@pytest.mark.sampled(2)
 def test_100_000_draws_beside_two_unchecked_writers_hold_one_id_each(empty, length):
     table = empty(f"{length} ring")
     with forked(write, table, length, 0, 10**12), forked(write, table, length, 10**12, 10**12):

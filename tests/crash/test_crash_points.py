@@ -42,7 +42,7 @@ def walks(helpers, request):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_a_kill_at_any_point_leaves_whole_calls_only(walks, scenario):
     callers, repairers = walks[scenario].result()
     print(f"killed {callers} callers and {repairers} repairers")

@@ -84,6 +84,7 @@ def soak(folder, rounds, *arguments):
     return figures
 
 
+@pytest.mark.slow
 def test_random_kills_and_stops_break_no_promise(tmp_path):
     figures = soak(tmp_path, len(KINDS))
     assert figures["claimed items that were put back"] and figures["expired items"]

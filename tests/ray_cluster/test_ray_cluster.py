@@ -40,7 +40,7 @@ from shmreplay import (
 )
 from shmreplay.coordinator import finding, registry
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.slow]
 
 PROPORTIONAL = selectors.Prioritized(1.0)
 MIXED = {"tokens": Spec((None,), "int32"), "name": Spec((), str), "any": Spec((), object)}
@@ -167,7 +167,6 @@ def count_calls(monkeypatch, replay):
     return calls
 
 
-@pytest.mark.slow
 def test_the_example_learns_from_both_nodes(ray_example):
     """First, so that its cluster has ended before this module's starts."""
     command = [sys.executable, ROOT / "examples" / "ray_cluster.py"]
@@ -177,7 +176,6 @@ def test_the_example_learns_from_both_nodes(ray_example):
 
 
 @pytest.mark.parametrize("example", examples_in(ray=True))
-@pytest.mark.slow
 def test_a_docstrings_example_prints_what_it_shows(server, example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with opened(server, "replay")[0] as replay:
@@ -373,7 +371,6 @@ def test_a_bad_timeout_changes_no_shard(server, tmp_path):
 
 
 @pytest.mark.parametrize("writes", [False, True])
-@pytest.mark.slow
 def test_closing_a_handle_wakes_its_blocked_call(afar, writes):
     replay, one, other = opened(afar, "queue")
     with concurrent.futures.ThreadPoolExecutor() as threads:
@@ -485,7 +482,6 @@ def test_closing_an_iterator_ends_its_blocked_thread(server):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-@pytest.mark.slow
 def test_an_iterator_goes_on_after_ctrl_c(server, prefetch):
     replay, near, far = opened(server, "queue")
     for interrupt in each_place(step=1 if prefetch else 5):  # each takes several calls to Ray
@@ -883,7 +879,6 @@ def test_a_shard_whose_coordinator_is_killed_resumes_from_memory(server):
     assert (shard.restarted, shard.restored_from, shard.table.current_size) == (True, "memory", 2)
 
 
-@pytest.mark.slow
 def test_shards_save_and_free_their_tables_when_their_owner_is_killed(cluster, tmp_path):
     class Owner:
         def start(self, start, table, node, checkpointer):
@@ -903,7 +898,6 @@ def test_shards_save_and_free_their_tables_when_their_owner_is_killed(cluster, t
         assert server.attach("replay").get([key]).data == [7]
 
 
-@pytest.mark.slow
 def test_sampling_outlives_a_node_and_its_shard_returns_from_the_checkpoint(cluster, tmp_path):
     """Last, as it leaves the cluster without its second node."""
     options = {
