@@ -63,6 +63,7 @@ def skip_without_extra(name):
 
 
 @pytest.mark.parametrize("example", examples_in(ray=False))
+@pytest.mark.sampled(2)
 def test_the_example_prints_what_it_shows(example, shared_server, tmp_path, monkeypatch):
     skip_without_extra(example.name)
     monkeypatch.chdir(tmp_path)

@@ -36,6 +36,7 @@ def training(*arguments):
     assert list(Path("/dev/shm").glob(f"*{registry.server_id(server)}*")) == []
 
 
+@pytest.mark.slow
 def test_the_example_learns_cartpole():
     with training() as job:
         score = re.search(r"Solved: .* averages ([\d.]+) over 20", job.stdout.read())[1]

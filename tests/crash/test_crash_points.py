@@ -17,7 +17,8 @@ from shmreplay import _core
 
 EVERY_REPAIR = bool(os.environ.get("SHMREPLAY_EVERY_REPAIR"))
 
-pytestmark = pytest.mark.timeout(0 if EVERY_REPAIR else 600)  # the first test waits for the build
+# The first test waits for the build.
+pytestmark = [pytest.mark.timeout(0 if EVERY_REPAIR else 600), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,6 @@ def walks(helpers, request):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.sampled(5)
 def test_a_kill_at_any_point_leaves_whole_calls_only(walks, scenario):
     callers, repairers = walks[scenario].result()
     print(f"killed {callers} callers and {repairers} repairers")

@@ -48,7 +48,7 @@ def walk_stores(name, library):
 
 
 @pytest.mark.parametrize("scenario", CHOSEN)
-@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_a_kill_before_any_store_leaves_whole_calls_only(walks, scenario):
     callers, repairers = walks[scenario].result()
     print(f"killed {callers} callers and {repairers} repairers")

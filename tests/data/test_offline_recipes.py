@@ -258,6 +258,7 @@ def test_pettingzoo_agents_come_and_go(follow):
         assert run["terminated"][-1] == (leaves <= 6)
 
 
+@pytest.mark.slow
 def test_a_jax_loop_and_importance_weights_inside_jit(monkeypatch):
     if importlib.util.find_spec("jax") is None:
         pytest.skip("needs jax")

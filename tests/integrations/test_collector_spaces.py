@@ -125,7 +125,7 @@ def server():
 
 
 @pytest.mark.parametrize("name", SPACES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_space_s_values_are_stored_in_every_table_and_mode(server, name):
     tables = [name, f"{name} items", f"{name} episodes", "none"]
     for table in tables + [f"{name} inferred"] * (name in INFERABLE):

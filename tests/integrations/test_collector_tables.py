@@ -79,7 +79,7 @@ def check_steps(steps):
 
 
 @pytest.mark.parametrize("table", ["plain", "inferred", "unsigned", "transitions"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_every_step_is_stored_once_and_none_joins_an_end_to_a_reset(server, table):
     data = collected(server, table)
     if table == "unsigned":

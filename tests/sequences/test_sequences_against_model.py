@@ -442,6 +442,7 @@ def programs(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("remover", range(len(SELECTORS)), ids=list(map(repr, SELECTORS)))
+@pytest.mark.sampled(2)
 def test_every_item_and_every_row_is_as_in_a_model_that_copies(programs, remover):
     server, made = programs
     for program in made[remover :: len(SELECTORS)]:
