@@ -5,6 +5,8 @@ import re
 import pytest
 from support import run_python, with_own_mounts
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
         import os, sys
         import numpy as np

@@ -21,6 +21,8 @@ from counting import Counting, Remembering, vector  # noqa: E402
 from shmreplay import DeadlineExceededError, Spec, Table, TableFinishedError  # noqa: E402
 from shmreplay.integrations.gymnasium import Collector, WorkerError, collector  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 STEP = {"observation": Counting.observation_space, "action": Spec((), "int64")}
 
 
