@@ -2,12 +2,10 @@
 
 import collections
 import dataclasses
-import multiprocessing
-import os
-import signal
 
 import numpy as np
 import pytest
+from core_support import forked, stop_while_it_holds_the_lock
 from support import NUMBER, audit, make_table
 
 from shmreplay import Episodes, Server, SignatureError, Spec, Table, Transitions, Windows
@@ -238,25 +236,15 @@ def test_a_reader_never_waits_for_a_stopped_updater_and_never_sees_half_a_step(e
     pinned = attachment.core.look_up(keys, None)
     seen = set()
     for _ in range(5):
-        updater = multiprocessing.get_context("fork").Process(
-            target=update_for_ever, args=[table, np.tile(keys, 4)]
-        )
-        updater.start()
-        try:
+        with forked(update_for_ever, table, np.tile(keys, 4)) as updater:
             wanted = len(seen) + 4
             while len(seen) < wanted:
                 data = table.sample(4).data
                 assert_whole(data)
-                seen.add((updater.pid, int(data["first"][0, 0])))
-            while attachment.core.lock_holder() != updater.pid:
-                os.kill(updater.pid, signal.SIGCONT)
                 assert_whole(attachment.format.read(attachment.core, pinned))
-                os.kill(updater.pid, signal.SIGSTOP)
-                os.waitid(os.P_PID, updater.pid, os.WSTOPPED)
+                seen.add((updater.pid, int(data["first"][0, 0])))
+            stop_while_it_holds_the_lock(table, updater)
             while_stopped = attachment.format.read(attachment.core, pinned)
             assert_whole(while_stopped)
-        finally:
-            updater.kill()
-            updater.join()
         np.testing.assert_array_equal(table.get(keys).data["first"], while_stopped["first"])
         assert audit(table) == []
