@@ -8,9 +8,13 @@ namespace shmreplay {
 namespace {
 
 constexpr int kLevel = 1;
+// This level leaves the bytes that match nothing as they are. Coding them takes a quarter of the
+// time, and saves little where rows shrink that many times.
+constexpr int kQuickLevel = -1;
+constexpr u64 kLeastRatioForQuickLevel = 8;
 constexpr u32 kRowsInADraft = 8;
 // Both are prime, so that they meet every environment of a vector.
-constexpr u32 kWidestSpacing = 31, kWidestTrialSpacing = 13;
+constexpr u32 kWidestSpacing = 31, kWidestTrialSpacing = 23;
 // A draft is tried on the rows that are most like it, so it seems better than it will be.
 constexpr i64 kSavingForRenewal = 2;
 
@@ -42,7 +46,7 @@ bool gains_from_planes(void* context, std::string_view raw, char* scratch) {
 
 }  // namespace
 
-Compressor::Digested Compressor::digest(const std::vector<std::string>& parts) {
+Compressor::Digested Compressor::digest(const std::vector<std::string>& parts, int level) {
   u64 raw_bytes = 0;
   for (const std::string& part : parts) raw_bytes += part.size();
   if (raw_bytes == 0) return {};
@@ -55,7 +59,7 @@ Compressor::Digested Compressor::digest(const std::vector<std::string>& parts) {
     digested.parts.push_back(
         part.empty()
             ? ZstdObject(nullptr, zstd().freeCDict)
-            : owned(zstd().createCDict(part.data(), part.size(), kLevel), zstd().freeCDict));
+            : owned(zstd().createCDict(part.data(), part.size(), level), zstd().freeCDict));
   }
   digested.dictionary = std::make_shared<Dictionary>(std::move(bytes));
   return digested;
@@ -122,10 +126,11 @@ void Compressor::add_to_next_draft(const std::vector<RawPart>& parts) {
 void Compressor::end_round(bool may_renew) {
   // Whatever throws below, the next round starts afresh.
   const std::vector<std::string> drafted = std::exchange(next_draft_, {});
-  rows_in_round_ = 0;
+  const bool shrinks_well = raw_bytes_in_round_ >= kLeastRatioForQuickLevel * bytes_in_round_;
+  raw_bytes_in_round_ = bytes_in_round_ = rows_in_round_ = 0;
   // The first rounds are short, so that a writer soon has a dictionary.
   spacing_ = std::min(2 * spacing_ + 1, kWidestSpacing);
-  draft_ = digest(drafted);
+  draft_ = digest(drafted, shrinks_well ? kQuickLevel : kLevel);
   saving_missed_ = std::max<i64>(0, saving_missed_);
   if (!may_renew || !draft_.dictionary) return;
   if (saving_missed_ < kSavingForRenewal * static_cast<i64>(draft_.dictionary->bytes.size()))
@@ -138,6 +143,8 @@ CompressedRow Compressor::compress(const std::vector<RawPart>& parts, u64 packed
                                    bool may_renew) {
   CompressedRow row = compress_with(current_, parts, packed_leaves);
   ++rows_in_round_;
+  for (const RawPart& part : parts) raw_bytes_in_round_ += part.bytes.size();
+  bytes_in_round_ += row.bytes.size();
   const u32 trial_spacing = std::min(spacing_, kWidestTrialSpacing);
   if (draft_.dictionary && rows_in_round_ % trial_spacing == 0) {
     const size_t with_draft = compress_with(draft_, parts, packed_leaves).bytes.size();

@@ -39,7 +39,7 @@ class Compressor {
     }
   };
 
-  static Digested digest(const std::vector<std::string>& parts);
+  static Digested digest(const std::vector<std::string>& parts, int level);
   std::string_view compress_part(const RawPart& part, const void* digested);
   CompressedRow compress_with(const Digested& digested, const std::vector<RawPart>& parts,
                               u64 packed_leaves);
@@ -55,6 +55,7 @@ class Compressor {
   std::vector<std::string> next_draft_;
   u32 spacing_ = 1;
   u32 rows_in_round_ = 0;
+  u64 raw_bytes_in_round_ = 0, bytes_in_round_ = 0;
   i64 saving_missed_ = 0;  // by not having moved to the drafts
 };
 
