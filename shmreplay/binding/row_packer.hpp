@@ -122,7 +122,6 @@ class ParsedPayload {
                 Lead lead, nb::handle blobs);
 
   Payload get() const { return {columns_, blobs_.get(), values_.lead.count()}; }
-  const Lead& lead() const { return values_.lead; }
 
  private:
   void compress(Engine& engine, const RowShape& shape, std::vector<Blob> plain);

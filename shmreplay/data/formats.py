@@ -105,7 +105,7 @@ class PlainFormat(Format):
         return self.row.gather(table, pinned.rows(), self.row.leaves, out, unpickle=unpickle)
 
     def borrow(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
-        if self.row.viewable != self.row.fixed:
+        if self.row.copied:
             return self._borrow_with_copies(table, pinned)
         samples = pinned.borrow(self.row.packer, bool(self.row.variable))
         if not self.row.variable:
@@ -118,15 +118,14 @@ class PlainFormat(Format):
     def _borrow_with_copies(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
         """Gives compressed and mutable leaves as read-only copies, and the others as views."""
         row = self.row
-        copied = tuple(leaf for leaf in row.fixed if leaf not in row.viewable)
-        copies = table.gather(row.list_packer(copied), pinned.rows(), None)
+        copies = table.gather(row.list_packer(row.copied), pinned.rows(), None)
         for copy in copies:
             copy.flags.writeable = False
         samples = []
         borrowed = pinned.borrow(row.list_packer(row.viewable), True)
         for place, (info, (views, blob)) in enumerate(borrowed):
             values = dict(zip(row.viewable, views, strict=True))
-            values.update(zip(copied, (copy[place, ...] for copy in copies), strict=True))
+            values.update(zip(row.copied, (copy[place, ...] for copy in copies), strict=True))
             leaves = row.join([values[leaf] for leaf in row.fixed], blob)
             samples.append(ReplaySample(info, self.output.unflatten(leaves)))
         return samples

@@ -48,6 +48,8 @@ class RowFormat:
         self.in_row = tuple(leaf for leaf in self.fixed if leaf not in compressed)
         self.viewable = tuple(leaf for leaf in self.in_row if leaf not in mutable)
         """The leaves whose bytes in a row never change while it is pinned."""
+        self.copied = tuple(leaf for leaf in self.fixed if leaf in compressed or leaf in mutable)
+        """The other fixed leaves, of which `borrow` and `reserve` give copies."""
         self.has_blobs = bool(self.variable or self.packed)
         self.offsets, self.row_bytes = _arrange(
             {leaf: schema.specs[leaf] for leaf in self.in_row}, last=mutable

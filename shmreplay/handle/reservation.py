@@ -80,10 +80,8 @@ class Reservation:
 
     def _commit(self, reservation: _core.Reservation, views: list[Any]) -> int:
         """Compressed and mutable leaves were filled outside the row, and go in now."""
-        row = self._row
-        rest = tuple(leaf for leaf in row.fixed if leaf not in row.viewable)
-        values = [views[leaf] for leaf in rest]
-        packer = row.list_packer(rest)
+        values = [views[leaf] for leaf in self._row.copied]
+        packer = self._row.list_packer(self._row.copied)
         return reservation.commit(self._random, packer, values, self._priority, self._timeout)
 
     def _copy_assigned(self, item: Nest, views: list[Any]) -> None:

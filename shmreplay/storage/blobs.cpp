@@ -5,6 +5,13 @@
 #include "storage/transaction.hpp"
 
 namespace shmreplay {
+namespace {
+
+u64 raw_bytes_of(const char* arena, u64 blob) {
+  return StoredBlob{{arena + blob, Arena::length(arena, blob)}, {}}.raw_bytes();
+}
+
+}  // namespace
 
 StoredBlob stored_blob_of(Memory& memory, u32 row) {
   const char* const arena = memory.arena_data().data();
@@ -95,8 +102,8 @@ void Blobs::allocate_stored(u32 row, const CompressedRow& compressed) {
 
 // In the transaction that releases the blob.
 void Blobs::count_out_stored(u64 blob) {
-  const StoredBlob stored{{memory_.arena_data().data() + blob, arena.length(blob)}, {}};
-  log_.set(memory_.header.raw_blob_bytes, memory_.header.raw_blob_bytes - stored.raw_bytes());
+  const u64 raw_bytes = raw_bytes_of(memory_.arena_data().data(), blob);
+  log_.set(memory_.header.raw_blob_bytes, memory_.header.raw_blob_bytes - raw_bytes);
   const u64 dictionary = dictionary_of(blob);
   if (!dictionary) return;
   dictionaries_.set_users(dictionary, dictionaries_.users(dictionary) - 1);
@@ -144,8 +151,7 @@ std::string Blobs::audit_stored(const std::vector<u64>& blobs) const {
   u64 raw_bytes = 0;
   for (const u64 blob : blobs) {
     if (dictionary_of(blob)) ++users_by_dictionary[dictionary_of(blob)];
-    const StoredBlob stored{{memory_.arena_data().data() + blob, arena.length(blob)}, {}};
-    raw_bytes += stored.raw_bytes();
+    raw_bytes += raw_bytes_of(memory_.arena_data().data(), blob);
   }
   if (raw_bytes != memory_.header.raw_blob_bytes) return "wrong count of the blobs' raw bytes";
   return dictionaries_.audit(users_by_dictionary);
