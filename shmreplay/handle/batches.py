@@ -25,6 +25,9 @@ _CLOSING_TIME = 1.0
 # How long a consumer gives a thread that was blocked to notice new items.
 _WAKE_UP_TIME = 0.05
 
+# In a prefetching thread, `give_way` raises if the consumer wants to draw by itself.
+_this_thread = threading.local()
+
 
 class Batches(Iterator[ReplaySample]):
     """An iterator of batches, as a handle's `batches()` returns it.
@@ -72,9 +75,20 @@ class Batches(Iterator[ReplaySample]):
     def _timed_out(self) -> DeadlineExceededError:
         """Makes the error that says what the next batch lacks."""
 
+    def _local_tables(self) -> list[Attachment]:
+        """Lists the tables that it draws from, in which the calling thread could hold claims."""
+        return []
+
     def _leave_if_closed(self) -> None:
         if self._closed:
             raise TableFinishedError
+        give_way_to_consumer()
+
+
+def give_way_to_consumer() -> None:
+    """Ends a prefetching thread's wait, as a timeout would, if its consumer has asked for that."""
+    if give_way := getattr(_this_thread, "give_way", None):
+        give_way()
 
 
 class PartialBatch:
@@ -114,6 +128,9 @@ class TableBatches(Batches):
         self._random = random
         self._pieces = PartialBatch()
         self._in_use = threading.RLock()
+
+    def _local_tables(self) -> list[Attachment]:
+        return [self._attachment]
 
     def _timed_out(self) -> DeadlineExceededError:
         core = self._attachment.core
@@ -204,7 +221,11 @@ class PrefetchedBatches(Batches):
 
 
 class _PrefetchQueue:
-    """Passes batches and errors from the thread that fills it to one consumer at a time."""
+    """Passes batches and errors from the thread that fills it to one consumer at a time.
+
+    The core tells a draw that waits for its own thread's claims. The filler might be waiting for
+    the consumer's, so while a table has claims, a consumer that would have to wait draws by itself.
+    """
 
     def __init__(self, source: Batches, room: int) -> None:
         self._source = source
@@ -216,6 +237,10 @@ class _PrefetchQueue:
         """Whether the newest result was an error. Nothing more is drawn until it is taken."""
         self._for_filler = Wakeup()
         self._for_consumer = Wakeup()
+        tables = source._local_tables()
+        self._claimable = [table.core for table in tables if table.config.max_times_sampled == 1]
+        self._drawing = threading.RLock()
+        self._consumer_draws = False
 
     def close(self) -> None:
         self._source.close()
@@ -223,16 +248,22 @@ class _PrefetchQueue:
         self._for_consumer.notify()
 
     def fill(self) -> None:
+        _this_thread.give_way = self._give_way
         while not self._source._closed:
-            if len(self._ready) >= (1 if self._failed else self._room):
+            if self._consumer_draws or len(self._ready) >= (1 if self._failed else self._room):
                 self._for_filler.wait()
                 continue
-            # No local keeps an error: once raised again, it refers to the consumer's iterator.
-            try:
-                self._put(self._source._draw(None if self._blocked else 0))
-            except Exception as error:
-                self._put(error)
+            with self._drawing:
+                # No local keeps an error: once raised again, it refers to the consumer's iterator.
+                try:
+                    self._put(self._source._draw(None if self._blocked else 0))
+                except Exception as error:
+                    self._put(error)
         self._ready.clear()
+
+    def _give_way(self) -> None:
+        if self._consumer_draws:
+            raise DeadlineExceededError
 
     def _put(self, result: ReplaySample | Exception) -> None:
         self._blocked = isinstance(result, DeadlineExceededError)
@@ -244,7 +275,10 @@ class _PrefetchQueue:
     def take(self, deadline: Deadline) -> ReplaySample:
         while not (self._ready or self._source._closed):
             self._for_filler.notify()  # in case Ctrl-C cut the last take short
-            if not deadline.passed():
+            if self._blocked and any(core.counters()["claimed"] for core in self._claimable):
+                if batch := self._draw_as_consumer(deadline):
+                    return batch
+            elif not deadline.passed():
                 self._for_consumer.wait(deadline.left())
             elif self._blocked:
                 raise DeadlineExceededError
@@ -264,3 +298,21 @@ class _PrefetchQueue:
             raise result
         finally:
             del result  # or the error and this frame would keep each other, and the thread, alive
+
+    def _draw_as_consumer(self, deadline: Deadline) -> ReplaySample | None:
+        """Takes the filler's place. Returns None if that has drawn something in the meantime."""
+
+        def draw(deadline: Deadline) -> ReplaySample | None:
+            return None if self._ready else self._source._draw(deadline.left())
+
+        try:
+            self._consumer_draws = True
+            for core in self._claimable:
+                core.wake_waiters()
+            return call_locked(self._drawing, draw, deadline)
+        except StopIteration:
+            self.close()
+            raise
+        finally:
+            self._consumer_draws = False
+            self._for_filler.notify()

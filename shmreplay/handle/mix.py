@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from shmreplay import _core
 from shmreplay.common.arguments import Deadline, real_number, seconds, whole_number
+from shmreplay.data.attachment import Attachment
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import as_array
 from shmreplay.errors import DeadlineExceededError, TableFinishedError
-from shmreplay.handle.batches import Batches, PrefetchedBatches
+from shmreplay.handle.batches import Batches, PrefetchedBatches, give_way_to_consumer
 from shmreplay.handle.mix_sources import LocalSource, MixSource
 from shmreplay.handle.mixer import Mixer
 from shmreplay.handle.table_handle import TableHandle, attach
@@ -243,6 +244,10 @@ class MixBatches(Batches):
         super().__init__(batch_size, drop_last, timeout)
         self._mixer = mixer
 
+    def _local_tables(self) -> list[Attachment]:
+        sources = self._mixer.sources
+        return [source.attachment for source in sources if isinstance(source, LocalSource)]
+
     def _timed_out(self) -> DeadlineExceededError:
         return self._mixer.timed_out(self._batch_size, self._timeout)
 
@@ -263,3 +268,4 @@ class MixBatches(Batches):
         """Ends a wait. TableFinishedError would be taken for the table's own."""
         if self._closed:
             raise StopIteration
+        give_way_to_consumer()

@@ -50,14 +50,14 @@ class MixSource(abc.ABC):
 
 class LocalSource(MixSource):
     def __init__(self, handle: TableHandle, seed: int | None) -> None:
-        self._attachment = handle._attached()
-        self._core = self._attachment.core
+        self.attachment = handle._attached()
+        self._core = self.attachment.core
         self._random = handle._random if seed is None else _core.Random(seed)
-        self.config = self._attachment.config
+        self.config = self.attachment.config
 
     @property
     def format(self) -> Format | None:
-        return self._attachment.format
+        return self.attachment.format
 
     def draw(
         self, most: int, timeout: float | None, while_waiting: Callable[[], None]
@@ -69,7 +69,7 @@ class LocalSource(MixSource):
         return ReplaySample(pinned.info(), self.format.read(self._core, pinned))
 
     def timed_out(self, missing: int, timeout: float | None) -> DeadlineExceededError:
-        return TableBatches(self._attachment, self._random, missing, False, timeout)._timed_out()
+        return TableBatches(self.attachment, self._random, missing, False, timeout)._timed_out()
 
     def update_priorities(self, keys: Array, priorities: Array, timeout: float | None) -> int:
         return self._core.mutate(None, keys, priorities, timeout)
@@ -78,7 +78,7 @@ class LocalSource(MixSource):
         return count <= self._core.largest_batch() and self._core.can_sample(count)
 
     def draw_into(self, count: int, leaves: list[Array]) -> SampleInfo | None:
-        item_format = self._attachment.format
+        item_format = self.attachment.format
         if item_format is None or item_format.batch_packer is None:
             return None
         out = item_format.output.unflatten(leaves)
