@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The set-up that the other scripts share. Source it, then call:
 #
-#   use_environment FOLDER EXTRAS [PIP_ARGUMENT...]
+#   use_environment FOLDER EXTRAS [REQUIREMENT | --config-settings=SETTING]...
 #
 # That changes to the repository's root, makes a virtual environment in FOLDER with $PYTHON
 # (default: python3), installs this checkout with the comma-separated EXTRAS unless it is up to
@@ -32,10 +32,29 @@ use_environment() {
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Building shmreplay and installing it into $folder ..." >&2
     rm -f "$stamp"
-    python -m pip install --quiet --disable-pip-version-check ".${extras:+[$extras]}" "$@" || return
+    install_checkout "$extras" "$@" || return
     printf '%s\n' "$wanted" >"$stamp"
   fi
 }
+
+# Compiles the core while the dependencies download, since each takes about as long as the other.
+install_checkout() (
+  local extras=${1:+[$1]} settings=() requirements=() argument work
+  for argument in "${@:2}"; do
+    if [[ $argument == --* ]]; then settings+=("$argument"); else requirements+=("$argument"); fi
+  done
+  work=$(mktemp -d)
+  trap 'wait && rm -rf "$work"' EXIT
+  printf '%s\n' "${requirements[@]}" >"$work/constraints"
+  pip() { python -m pip --quiet --disable-pip-version-check "$@"; }
+
+  pip install "pip>=26.3" || exit # for --only-deps
+  pip wheel --no-deps --wheel-dir "$work" "${settings[@]}" . &
+  pip install --only-deps --constraint "$work/constraints" ".$extras" || exit
+  wait $! || exit
+  pip install --no-deps --force-reinstall "$work"/*.whl || exit
+  ((${#requirements[@]} == 0)) || pip install "${requirements[@]}"
+)
 
 source_checksums() {
   find pyproject.toml CMakeLists.txt shmreplay -type f ! -name '*.pyc' ! -name '*.so' \
