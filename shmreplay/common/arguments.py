@@ -6,15 +6,23 @@ import operator
 import time
 from typing import Any
 
+import numpy as np
+
 LARGEST_COUNT = 2**31 - 1
 _LONGEST_TIMEOUT = 1e9
 
 
 def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -> int:
-    """Returns the argument called `name` as an int from `least` to `most`, or raises."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    number = operator.index(value)
+    """Returns the argument called `name` as an int from `least` to `most`, or raises.
+
+    A framework's scalar counts too, such as a learner's step in a tensor.
+    """
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
     if not least <= number <= most:
         raise ValueError(f"{name} must be from {least:,} to {most:,}, not {number:,}")
     return number
