@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--without", nargs="+", choices=PEERS, default=[], help="leave these peers out")
     add("--quick", action="store_true", help="only show that everything runs")
     add("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
-    add("--publish", action="store_true", help="put the tables into docs/performance.md")
+    add("--publish", action="store_true", help="put the tables into the manual")
     arguments = parser.parse_args()
     if arguments.publish and (arguments.quick or arguments.match):
         parser.error("--publish needs whole tables at their full size: drop --quick and --match")

@@ -17,7 +17,7 @@ import psutil
 from benchmarks.results import COPY_LOOP, OURS, PEERS, Row, number
 from benchmarks.timing import Figure
 
-MANUAL = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
+MANUAL = Path(__file__).resolve().parent.parent / "docs"
 PACKAGES = (
     "shmreplay",
     "numpy",
@@ -108,15 +108,19 @@ def write(rows: list[Row], folder: Path) -> None:
 
 def publish(rows: list[Row], manual: Path = MANUAL) -> None:
     """Replaces the manual's chart, and each of its tables that the run measured."""
-    page = manual.read_text(encoding="utf-8")
     for mark, table in markdown_tables(rows).items():
-        old = re.search(re.escape(mark) + r"(\|.*\n)*", page)
-        if old is None:
-            print(f"{manual.name} has no line {mark.strip()}, so that table is left out")
-            continue
-        page = page[: old.start()] + mark + table + page[old.end() :]
-    manual.write_text(page, encoding="utf-8")
-    chart(rows, manual.parent)
+        if not any(_replace_table(page, mark, table) for page in manual.glob("*.md")):
+            print(f"No page of the manual has the line {mark.strip()}, so that table is left out")
+    chart(rows, manual)
+
+
+def _replace_table(page: Path, mark: str, table: str) -> bool:
+    text = page.read_text(encoding="utf-8")
+    old = re.search(re.escape(mark) + r"(\|.*\n)*", text)
+    if old is None:
+        return False
+    page.write_text(text[: old.start()] + mark + table + text[old.end() :], encoding="utf-8")
+    return True
 
 
 def chart(rows: list[Row], folder: Path) -> None:

@@ -60,7 +60,7 @@ def test_the_manual_gets_the_fastest_peer_and_no_target(tmp_path):
     assert "MISSED" in report.line(row)
     manual = tmp_path / "page.md"
     manual.write_text("Before\n\n<!-- table: some -->\n| old |\n|---|\n\n| other |\n")
-    report.publish([row], manual)
+    report.publish([row], tmp_path)
     assert manual.read_text(encoding="utf-8").splitlines()[3:] == [
         "| µs | shmreplay | cpprb | TorchRL | Fastest peer | Its time over ours |",
         "|---|---|---|---|---|---|",
