@@ -354,13 +354,15 @@ def test_beside_a_writer_each_run_is_unbroken(server, monkeypatch):
     writer = threading.Thread(target=write)
     writer.start()
     try:
-        while handle.info.num_evicted < 5000 and writer.is_alive():
+        runs_read = 0  # a pass gives none if the writer overtakes it
+        while (runs_read < 40 or handle.info.num_evicted < 5000) and writer.is_alive():
             runs = list(handle.episodes())
+            runs_read += len(runs)
             assert all(
                 (np.diff(run) == 1).all() and run[0] // 100 == run[-1] // 100 for run in runs
             )
             assert len(set(itertools.chain(*runs))) == sum(map(len, runs))
-        assert runs
+        assert writer.is_alive()
     finally:
         done.set()
         writer.join()

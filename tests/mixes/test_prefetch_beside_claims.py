@@ -29,11 +29,18 @@ def source(request, work):
     return work if request.param == "table" else mix({work: 1})
 
 
+def close(batches):
+    """Waits for the thread too, which must not take the items of a later iterator."""
+    batches.close()
+    wait_until(lambda: not batches._thread.is_alive())
+
+
 def test_a_finished_table_ends_for_the_holder_of_the_last_claim(work, source):
     with work.claim(1):
         work.finish()
         batches = source.batches(1, prefetch=2, timeout=PATIENCE)
         assert [batch.data.tolist() for batch in batches] == [[2], [3]]
+        close(batches)
 
 
 def test_a_batch_that_needs_the_room_of_own_claims_is_refused_and_comes_later(work, source):
@@ -44,7 +51,7 @@ def test_a_batch_that_needs_the_room_of_own_claims_is_refused_and_comes_later(wo
     claim.abandon()
     wait_until(lambda: work.info.num_sampled == 2)  # the thread draws ahead again
     assert [next(batches).data.tolist() for _ in range(3)] == [[1], [2], [3]]
-    batches.close()
+    close(batches)
 
 
 def test_the_claims_of_another_thread_are_waited_for(work, source):
@@ -54,8 +61,8 @@ def test_the_claims_of_another_thread_are_waited_for(work, source):
         hasty = source.batches(2, prefetch=1, timeout=0)
         with pytest.raises(DeadlineExceededError, match="table 'work'"):
             next(hasty)
-        hasty.close()
-        wait_until(lambda: not hasty._thread.is_alive())
+        close(hasty)
         batches = source.batches(2, prefetch=1, timeout=PATIENCE)
         other.submit(claim.abandon)
         assert [batch.data.tolist() for batch in batches] == [[1, 2], [3]]
+        close(batches)
