@@ -236,9 +236,12 @@ class Mixer:
         for held, rest, wanted in zip(self._held, kept, counts, strict=True):
             for piece in held.pieces:
                 rows = len(piece.info.key)
-                if wanted:
+                if rows <= wanted:
+                    taken.add(piece)
+                elif wanted == 0:
+                    rest.add(piece)
+                else:
                     taken.add(_rows_of(piece, slice(wanted), item_format))
-                if rows > wanted:
                     rest.add(_rows_of(piece, slice(wanted, None), item_format))
                 wanted = max(0, wanted - rows)
         batch = taken.joined(item_format.concatenate)
