@@ -100,7 +100,12 @@ class Attachment:
         schema = schema or Schema.infer(example, len(lead))
         if not schema.specs:
             raise SignatureError("an item with no leaves cannot fix a table's signature")
-        proposed = self.format_for(schema)
+        try:
+            proposed = self.format_for(schema)
+        except ValueError as error:  # such as for a field of mutable= that the item lacks
+            raise SignatureError(
+                f"this first write cannot fix the signature of table {self.config.name!r}: {error}"
+            ) from None
         row = proposed.row
         lead = row.payload(example, lead).lead
         values = schema.flatten(example)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from shmreplay.data.nests import Path
@@ -19,8 +19,9 @@ def dotted(path: Path) -> str:
 def field_names(argument: str, given: Any) -> list[str]:
     """Reads an argument that lists fields, or names a single one."""
     fields = [given] if isinstance(given, str) else given
-    if not isinstance(fields, Collection) or isinstance(fields, bytes):
-        raise TypeError(f"{argument} must list fields, such as ['extras.state'], not {given!r}")
+    # Of a dict such as {"image": True, "state": False}, iterating would take both.
+    if not isinstance(fields, Collection) or isinstance(fields, bytes | Mapping):
+        raise TypeError(f"{argument} must list fields, such as ['arm.camera'], not {given!r}")
     for field in fields:
         if isinstance(field, bool) or not isinstance(field, str | int):
             raise TypeError(f"{argument} must list dotted paths as strings, not {field!r}")
@@ -43,8 +44,16 @@ def select_leaves(
     selected = set()
     for field in fields:
         if str(field) not in leaves_within:
-            owner = dotted(root) or "signature"
-            names = [dotted(path) for path in paths.values()][:_MOST_NAMES_SHOWN]
-            raise ValueError(f"{argument} names {field!r}, and the {owner}'s leaves are {names}")
+            raise _unknown_field(argument, field, root, list(paths.values()))
         selected.update(leaves_within[str(field)])
     return sorted(selected)
+
+
+def _unknown_field(argument: str, field: str | int, root: Path, paths: list[Path]) -> ValueError:
+    owner = dotted(root) or "signature"
+    if paths == [()]:
+        choices = "is a single leaf, which '' names"
+    else:
+        names = [dotted(path) for path in paths[:_MOST_NAMES_SHOWN]]
+        choices = f"has the leaves {names}" + ", and the paths start there" * bool(root)
+    return ValueError(f"{argument} names {field!r}, but the {owner} {choices}")

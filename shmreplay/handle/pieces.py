@@ -21,7 +21,7 @@ from shmreplay.errors import SignatureError
 _BYTES_AT_ONCE = 2 << 20
 _ENCODED_STEPS_AT_ONCE = 1024
 
-_FLAG = Spec((), bool)
+FLAG = Spec((), bool)
 
 
 class Piece(NamedTuple):
@@ -119,7 +119,7 @@ def without_unit_axis(values: Any, axes: int) -> Any:
 
 def flags_of(values: Any, name: str, shape: tuple[int, ...]) -> Array:
     """Converts a flag for each step to booleans."""
-    return coerce(without_unit_axis(values, len(shape)), _FLAG, name, shape)
+    return coerce(without_unit_axis(values, len(shape)), FLAG, name, shape)
 
 
 def write_pieces(

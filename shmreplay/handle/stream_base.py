@@ -12,19 +12,14 @@ from numpy.typing import NDArray
 from shmreplay import _core
 from shmreplay.common.arguments import whole_number
 from shmreplay.data.attachment import Attachment
-from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array, as_array, as_priorities, coerce
-from shmreplay.errors import ReplayError, ServerStoppedError, TableFinishedError
-from shmreplay.handle.pieces import (
-    flags_of,
-)
+from shmreplay.errors import ReplayError, ServerStoppedError, SignatureError, TableFinishedError
+from shmreplay.handle.pieces import FLAG, flags_of
 
 Keys = NDArray[np.int64]
 AnyStream = TypeVar("AnyStream", bound="Stream")
 
 MOST_ENVIRONMENTS = 65_536
-
-_FLAG = Spec((), bool)
 
 
 class Stream:
@@ -51,15 +46,18 @@ class Stream:
     def _mask(self, where: Any, time: tuple[int, ...] = ()) -> Array | None:
         if where is None:
             return None
-        given = as_array(where)
+        try:
+            given = as_array(where)
+        except ValueError as error:
+            raise SignatureError(f"where must be a mask of booleans: {error}") from error
         if given.dtype.kind in "iu":  # [0, 1] could as well be meant as indices
             raise TypeError(
-                "where must be a mask of booleans, with one for each environment; integers could "
-                "be indices, so pass where.astype(bool)"
+                "where must be a mask of booleans; integers could be indices, so pass "
+                "where.astype(bool)"
             )
         if time:
             return flags_of(given, "where", time + self._lead)
-        return coerce(given, _FLAG, "where", self._lead)
+        return coerce(given, FLAG, "where", self._lead)
 
     def end_episode(
         self, priority: Any = None, *, where: Any = None, timeout: float | None = None

@@ -20,6 +20,7 @@ from shmreplay.data.spec import Spec
 from shmreplay.data.values import Lead, as_priorities, coerce
 from shmreplay.handle.autoreset import FinalSteps, mode_name
 from shmreplay.handle.pieces import (
+    FLAG,
     Piece,
     Pieces,
     flags_of,
@@ -31,7 +32,6 @@ from shmreplay.handle.pieces import (
 from shmreplay.handle.recorded import Flags, RecordedRows
 from shmreplay.handle.stream_base import Keys, Stream
 
-_FLAG = Spec((), bool)
 _REWARD = Spec((), "float32")
 
 
@@ -293,8 +293,8 @@ class TransitionStream(Stream):
             # The core takes plain arguments only, which these will be the second time.
             if self._layout.runs_have_rewards:
                 reward = coerce(reward, _REWARD, "reward", self._lead).copy()
-            terminated = coerce(terminated, _FLAG, "terminated", self._lead).copy()
-            truncated = coerce(truncated, _FLAG, "truncated", self._lead).copy()
+            terminated = coerce(terminated, FLAG, "terminated", self._lead).copy()
+            truncated = coerce(truncated, FLAG, "truncated", self._lead).copy()
             ends = (terminated | truncated) & (True if where is None else where)
             if self._final_steps and ends.any():
                 ended = np.flatnonzero(ends).tolist()
