@@ -29,6 +29,7 @@ TABLES = {
     "inferred": {"signature": "infer"},
     "halves": {"signature": (Counting.observation_space, Spec((), "float32"))},
     "misspelt": {"signature": {"info": {"hlaf": NUMBER, "end": INFO["end"]}}},
+    "lengths": {"signature": ACTED | {"info": {"episode": {"l": NUMBER}, "fresh": NUMBER}}},
     "versions": {"signature": ACTED | {"weights_version": NUMBER}},
     "aged": {
         "signature": ACTED | {"extras": {"weights_version": NUMBER, "value": NUMBER}},
@@ -103,6 +104,20 @@ def test_an_info_is_stored_whole_inferred_or_transformed(server, mode):
 
     observations, halves = recorded(server, "halves", informing(mode), transform=transform)
     assert halves.tolist() == [info["half"] for info in expected_infos(observations)]
+
+
+def test_what_a_vector_wrapper_adds_outlasts_a_same_step_reset(server):
+    class Lengths(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            *results, terminated, truncated, info = self.env.step(actions)
+            ended = terminated | truncated
+            added = {"episode": {"l": ended * [2, 3]}, "_episode": ended} if ended.any() else {}
+            return *results, terminated, truncated, info | added
+
+    data = recorded(server, "lengths", Lengths(informing(AutoresetMode.SAME_STEP)))
+    lengths, steps = data["observation"][:, 0] % 10, data["observation"][:, 2] + 1
+    assert data["info"]["episode"]["l"].tolist() == np.where(steps == lengths, steps, 0).tolist()
+    assert not data["info"]["fresh"].any()
 
 
 def test_a_key_that_no_step_has_is_warned_of_once(server, caplog):

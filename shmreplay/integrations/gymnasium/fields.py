@@ -166,7 +166,9 @@ class Fields:
         return included
 
     def _info_of(self, step: Step) -> Nest:
-        info = step.info if step.final_observation is None else before_reset(step.info, step.ended)
+        info = step.info
+        if step.final_observation is not None:
+            info = before_reset(info, step.ended, step.reset_keys)
         if self._transform:
             return info
         picker = self._info_picker or self._make_info_picker(info)

@@ -6,7 +6,7 @@ A vector environment's info has a column for each key that any environment gave,
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,20 @@ Info = Mapping[Any, Any]
 _OF_AUTORESET = ("final_obs", "_final_obs", "final_info", "_final_info")
 
 
-def before_reset(info: Info, ended: Any) -> Info:
-    """Returns the step's own info. Same-step autoreset puts the reset's in its place."""
+def before_reset(info: Info, ended: Any, reset_keys: Collection[Any] | None) -> Info:
+    """Returns the step's own info. Same-step autoreset puts the reset's in its place.
+
+    A wrapper of the vector environment, such as `RecordEpisodeStatistics`, adds its keys beside the
+    reset's. `reset_keys` tells the two apart, and is None if there is no wrapper.
+    """
     own = {key: value for key, value in info.items() if key not in _OF_AUTORESET}
-    return _merged(own, info["final_info"], ended) if "final_info" in info else own
+    if "final_info" not in info:
+        return own
+    finals = info["final_info"]
+    merged: dict[Any, Any] = _merged(own, finals, ended)
+    if reset_keys is not None:
+        merged |= {key: own[key] for key in own if key not in finals and key not in reset_keys}
+    return merged
 
 
 def _merged(others: Any, finals: Any, ended: Any) -> Any:

@@ -55,6 +55,8 @@ class Step(NamedTuple):
     final_observation: Any
     info: Any
     """As the environment gave it."""
+    reset_keys: frozenset[Any] | None
+    """Those of the first reset's info, if the environment is wrapped."""
     weights_version: int
     stepped: Any
     """False for an environment that this call only reset. None if there is no such one."""
@@ -92,7 +94,9 @@ class Rollout:
         self._num_envs, self._autoreset = count_of(env), autoreset
         size = self._num_envs or 1
         env.action_space.seed(seed + size)  # the environments take the seeds below this one
-        self.observation = env.reset(seed=seed)[0]
+        self.observation, info = env.reset(seed=seed)
+        is_wrapped = isinstance(env, gymnasium.vector.VectorWrapper)
+        self._reset_keys = frozenset(info) if is_wrapped and isinstance(info, Mapping) else None
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._starting: Any = np.ones(size, bool)
         """Where the observation is an episode's first. None if nowhere."""
@@ -135,6 +139,7 @@ class Rollout:
             all_terminated=self._all_terminated(terminated, truncated),
             final_observation=info["final_obs"] if same_step else None,
             info=info,
+            reset_keys=self._reset_keys,
             weights_version=weights_version,
             stepped=stepped,
             size=len(self._lengths) if stepped is None else int(stepped.sum()),
