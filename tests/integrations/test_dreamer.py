@@ -86,6 +86,10 @@ def test_a_late_update_that_starts_inside_its_windows_reaches_every_sequence():
         replay.update({"stepid": batch["stepid"], "priority": np.ones((3, 4))})
     with pytest.raises(ValueError, match="stepid must be"):
         replay.update({"stepid": batch["stepid"][0], "dyn/deter": latents})
+    with pytest.raises(ValueError, match="consecutive"):
+        replay.update({"stepid": batch["stepid"][:, ::2], "dyn/deter": latents[:, :2]})
+    with pytest.raises(ValueError, match="the same steps"):
+        replay.update({"stepid": batch["stepid"], "dyn/deter": latents})
     with pytest.raises(SignatureError, match="extra"):
         replay.add(step(0) | {"extra": 1})
 

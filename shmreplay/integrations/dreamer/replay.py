@@ -222,7 +222,7 @@ class Replay:
 
         Raises:
             SignatureError: A key is not mutable, or does not fit.
-            ValueError: It has a "priority", or its "stepid" is not as `sample` gave it.
+            ValueError: It has a "priority", or its "stepid" does not name the steps of its values.
         """
         if data.get("priority") is not None:
             raise ValueError(
@@ -233,9 +233,16 @@ class Replay:
             raise ValueError("an update needs the 'stepid' of its steps, from the sampled batch")
         keys, starts = read_step_ids(data["stepid"])
         fields = {key: value for key, value in data.items() if key not in ("stepid", "priority")}
+        lead = np.shape(data["stepid"])[:2]
+        for key, value in fields.items():
+            if np.shape(value)[:2] != lead:
+                raise ValueError(
+                    f"{key!r} has shape {np.shape(value)}, and stepid has the leading axes {lead}; "
+                    "take the same steps of both"
+                )
         if fields and self._table is not None:
             self._table.update(keys, fields, start=starts)
-        self._updates += math.prod(np.shape(data["stepid"])[:2])
+        self._updates += math.prod(lead)
 
     def stats(self) -> dict[str, float]:
         """Returns the figures that DreamerV3 logs. The counts run from the last call."""

@@ -30,5 +30,11 @@ def read_step_ids(given: Any) -> tuple[Array, Array]:
             f"stepid must be uint8 of shape [batch, time, 20], as sample() gives it, not "
             f"{ids.dtype} of shape {ids.shape}"
         )
-    first_steps = ids.view(_STEP_ID)[:, 0, 0]
-    return first_steps["key"].astype(np.int64), first_steps["offset"].astype(np.int64)
+    steps = ids.view(_STEP_ID)[..., 0]
+    keys, offsets = steps["key"].astype(np.int64), steps["offset"].astype(np.int64)
+    if np.diff(keys).any() or (np.diff(offsets) != 1).any():
+        raise ValueError(
+            "each row of stepid must be consecutive steps of one sampled sequence; give other "
+            "steps rows of their own"
+        )
+    return keys[:, 0], offsets[:, 0]
