@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import weakref
 
 from shmreplay.checkpointers import default_checkpointer
+from shmreplay.errors import OutOfSpaceError
 from shmreplay.server import Server
 from shmreplay.table import Table
 
@@ -34,7 +36,12 @@ class PrivateServer(Server):
             "resume": False,
             "checkpoints": default_checkpointer()._policy()._asdict(),
         }
-        self._start([table], request)
+        try:
+            self._start([table], request)
+        except OutOfSpaceError:
+            # A dropped model often lies in a cycle of references, and its buffer keeps its room.
+            gc.collect()
+            self._start([table], request)
         finalizer = weakref.finalize(owner, self.stop)
         # The server's own exit handler stops it, after those that were registered later.
         finalizer.atexit = False

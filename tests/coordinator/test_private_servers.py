@@ -1,5 +1,6 @@
 """The server that an integration's buffer owns."""
 
+import gc
 import os
 
 import numpy as np
@@ -58,6 +59,27 @@ def test_it_outlasts_a_forked_owner_and_later_exit_handlers():
     result = run_python(code)
     pid, size = map(int, result.stdout.split())
     assert (size, psutil.pid_exists(pid), result.stderr) == (1, False, "")
+
+
+def test_a_dropped_owner_in_a_cycle_makes_room(monkeypatch):
+    owner = Owner()
+    earlier = PrivateServer(owner, make_table())
+    start = PrivateServer._start
+
+    def start_if_alone(*arguments):
+        if psutil.pid_exists(earlier.pid):
+            raise OutOfSpaceError("no room for two")
+        start(*arguments)
+
+    monkeypatch.setattr(PrivateServer, "_start", start_if_alone)
+    gc.disable()
+    try:
+        owner.itself = owner
+        owner = Owner()
+        with PrivateServer(owner, make_table()) as server:
+            assert len(server.attach("replay")) == 0
+    finally:
+        gc.enable()
 
 
 def test_the_check_for_room_can_be_skipped():
