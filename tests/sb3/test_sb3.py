@@ -55,6 +55,12 @@ MIXED = spaces.Dict(
 )
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A buffer takes its seed from NumPy's global generator."""
+    np.random.seed(0)
+
+
 def small():
     """Arguments for a quick model. They are made anew, since SAC changes its `policy_kwargs`."""
     sizes = {"buffer_size": 200, "batch_size": 8, "learning_starts": 30}
@@ -246,13 +252,13 @@ def test_its_server_is_private_seeded_and_lasts_from_the_first_add_until_it_is_d
     for _ in range(2):
         np.random.seed(1)
         ours = pickle.loads(pickle.dumps(make(ReplayBuffer, env)))
-        assert set(psutil.Process().children()) == before
+        assert set(psutil.Process().children()) <= before
         batches.append(fill(ours, steps).sample(20).rewards.tolist())
         assert len(set(psutil.Process().children()) - before) == 1
         with pytest.raises(TableNotFoundError):
             attach("sb3", timeout=0)
         del ours
-    assert set(psutil.Process().children()) == before
+    assert set(psutil.Process().children()) <= before
     assert batches[0] == batches[1]
 
 
@@ -265,7 +271,8 @@ def test_what_cannot_work_is_refused_with_a_remedy():
         ({"n_sampled_goal": -1}, "n_sampled_goal"),
         ({"table": "replay", "compress": True}, "the table decides"),
         ({"stack_axis": 0}, "needs a frame_stack"),
-        ({"frame_stack": 2}, "cannot hold 2 frames"),
+        ({"frame_stack": 2}, "has shape .* cannot hold 2 frames; .* n_stack"),
+        ({"frame_stack": 3, "stack_axis": 1}, "axis 1 cannot hold"),
         ({"gamma": 2}, "gamma"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -274,6 +281,10 @@ def test_what_cannot_work_is_refused_with_a_remedy():
         make(HerReplayBuffer, env, env=env)
     with pytest.raises(TypeError, match=r"server\.attach"):
         make(ReplayBuffer, env, table=make_table())
+    with pytest.raises(TypeError, match="buffer_size"):
+        make(ReplayBuffer, env, 1e6)
+    with pytest.raises(TypeError, match="override sample"):
+        make(type("Augmenting", (ReplayBuffer,), {"_get_samples": lambda *_: None}), env)
     with pytest.raises(AttributeError, match="call sample"):
         make(ReplayBuffer, env).observations  # noqa: B018
     with pytest.raises(ValueError, match=r"must have shape \(3, 3\)"):

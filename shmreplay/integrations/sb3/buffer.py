@@ -18,8 +18,8 @@ from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
 from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.sb3 import reward_history
-from shmreplay.integrations.sb3.shapes import Actions, Observations
-from shmreplay.integrations.sb3.stores import OwnStore, SharedStore, Store, stacking
+from shmreplay.integrations.sb3.shapes import Actions, Observations, stacking
+from shmreplay.integrations.sb3.stores import OwnStore, SharedStore, Store
 from shmreplay.integrations.sb3.writer import Step
 from shmreplay.items import Transitions
 
@@ -27,6 +27,18 @@ _PICKLE_FORMAT = 1
 _CPU = torch.device("cpu")
 _NO_ARRAYS = "a shmreplay buffer keeps its steps in a table, and has no array {!r}; call sample()"
 _ARRAYS = {"observations", "next_observations", "actions", "rewards", "timeouts", "infos"}
+_NEVER_CALLED = {"_get_samples", "_get_real_samples", "_get_virtual_samples", "_sample_goals"}
+
+
+def _check_overrides(kind: type) -> None:
+    """Refuses a subclass whose changes to the batches would be left out without a word."""
+    for base in kind.__mro__:
+        overridden = sorted(_NEVER_CALLED & vars(base).keys())
+        if overridden and not base.__module__.startswith("stable_baselines3."):
+            raise TypeError(
+                f"{base.__name__} overrides {overridden[0]}, which a shmreplay buffer never calls; "
+                "override sample, and change the batch that super().sample returns"
+            )
 
 
 class _Dones:
@@ -64,6 +76,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     Raises:
         ValueError: An argument is out of range, or is given with a `table` that decides it.
+        TypeError: A subclass overrides a part of SB3's `sample`, such as `_get_samples`.
 
     Example:
         >>> from stable_baselines3 import DQN
@@ -95,6 +108,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         table: TableHandle | str | None = None,
     ) -> None:
+        _check_overrides(type(self))
+        buffer_size = whole_number("buffer_size", buffer_size, 0)
         n_envs = whole_number("n_envs", n_envs, 1)
         # The classes in between would allocate their arrays.
         buffers.BaseBuffer.__init__(
@@ -134,11 +149,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
             return
         assert self.n_steps
+        observation = signature["observation"]
+        frames = stacking(observation, self._frame_stack, self._stack_axis)
         if self._history is not None:
-            signature["observation"] = reward_history.declared(
-                signature["observation"], self.n_steps
-            )
-        frames = stacking(signature["observation"], self._frame_stack, self._stack_axis)
+            signature["observation"] = reward_history.declared(observation, self.n_steps)
+            if frames and not self._observations.is_dict:
+                frames["stacked"] = [reward_history.WHOLE]
         # With a discount of 1, a bootstrap discount is 0 only for a terminal step.
         items = Transitions(self.n_steps, 1.0, future=future, **frames)
         capacity = self.buffer_size * self.n_envs

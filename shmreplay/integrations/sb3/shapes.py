@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from shmreplay.common.arguments import whole_number
 from shmreplay.data.nests import Nest
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array
@@ -63,6 +64,39 @@ class Observations:
 
 def _with_axis(batch: Array) -> Array:
     return batch if batch.ndim > 1 else batch[:, None]
+
+
+def stacking(observation: Nest, frame_stack: int | None, stack_axis: int | None) -> dict[str, Any]:
+    """Returns the arguments of `Transitions` for observations that `VecFrameStack` has stacked.
+
+    Of a dict, only the parts with the most axes count as stacks: its images, if it has any.
+    """
+    if frame_stack is None:
+        if stack_axis is not None:
+            raise ValueError("stack_axis needs a frame_stack: the frames in an observation")
+        return {}
+    frame_stack = whole_number("frame_stack", frame_stack, 1)
+    parts = observation if isinstance(observation, dict) else {None: observation}
+    axes = max(len(spec.shape) for spec in parts.values())
+    stacks = {name: spec.shape for name, spec in parts.items() if len(spec.shape) == axes}
+    if stack_axis is None:
+        first = next(iter(stacks.values()))
+        has_channels_first = axes >= 3 and first[0] <= first[-1]
+        stack_axis = 0 if has_channels_first else -1
+    for name, shape in stacks.items():
+        if stack_axis not in range(-axes, axes) or shape[stack_axis] % frame_stack:
+            part = "the observation" if name is None else f"the observation's {name!r}"
+            raise ValueError(
+                f"{part} has shape {shape}, whose axis {stack_axis} cannot hold {frame_stack} "
+                "frames; give frame_stack the n_stack of VecFrameStack, and stack_axis the axis "
+                "that it stacks"
+            )
+    return {
+        "frame_stack": frame_stack,
+        "stack_axis": stack_axis,
+        "stacked": list(stacks) if isinstance(observation, dict) else None,
+        "frame_padding": "zero",
+    }
 
 
 class Actions:

@@ -23,7 +23,6 @@ from shmreplay.errors import DeadlineExceededError, OutOfSpaceError, SignatureEr
 from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.integrations.private_server import PrivateServer
 from shmreplay.integrations.sb3 import saving
-from shmreplay.integrations.sb3.reward_history import HISTORY
 from shmreplay.integrations.sb3.writer import Step, StepWriter
 from shmreplay.items import Transitions
 from shmreplay.table import Table
@@ -237,26 +236,3 @@ def _items_of(table: TableHandle) -> ItemsConfig:
             f"an SB3 buffer needs table {config.name!r} to have items=Transitions(...)"
         )
     return config.items
-
-
-def stacking(observation: Nest, frame_stack: int | None, stack_axis: int | None) -> dict[str, Any]:
-    """Returns the arguments of `Transitions` for observations that `VecFrameStack` has stacked.
-
-    Of a dict, only the parts with the most axes count as stacks: its images, if it has any.
-    """
-    if frame_stack is None:
-        return {"stack_axis": stack_axis}  # which Transitions refuses, unless it is None
-    names = None
-    if isinstance(observation, dict):
-        axes = {name: len(spec.shape) for name, spec in observation.items() if name != HISTORY}
-        names = [name for name in axes if axes[name] == max(axes.values())]
-    if stack_axis is None:
-        shape = (observation[names[0]] if names else observation).shape
-        has_channels_first = len(shape) >= 3 and shape[0] <= shape[-1]
-        stack_axis = 0 if has_channels_first else -1
-    return {
-        "frame_stack": frame_stack,
-        "stack_axis": stack_axis,
-        "stacked": names,
-        "frame_padding": "zero",
-    }
