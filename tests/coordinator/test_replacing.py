@@ -83,7 +83,8 @@ def test_a_notebook_cell_runs_again_and_leaves_one_server(server_name, tmp_path)
             f"Server([Table.queue('jobs', 10)], name={server_name!r}, replace={replace})\n"
             "attach('jobs').insert(1)"
         )
-        return client.execute(cell, reply=True, timeout=60)["content"]
+        # By default, the kernel would drop a cell that comes right after one that failed.
+        return client.execute(cell, stop_on_error=False, reply=True, timeout=60)["content"]
 
     try:
         client.start_channels(hb=False)
