@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,34 @@ def wait_until(condition, timeout=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return value
+
+
+def retry_if_stalled(attempt, seconds):
+    """For what the product promises only of processes that are not held up for so many seconds.
+
+    A failure that came sooner than that is real. So is one that comes five times in a row.
+    """
+    for attempts_left in reversed(range(5)):
+        began = time.monotonic()
+        try:
+            return attempt()
+        except (Exception, pytest.fail.Exception):
+            if not attempts_left or time.monotonic() - began < seconds:
+                raise
+
+
+def stop_child(pid):
+    """Returns once every thread of this child of ours has stopped."""
+    os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED)
+
+
+def replace_text(path, text):
+    """Changes a file at one stroke, for a record that any other process may be reading."""
+    draft = path.with_name(f"new.{path.name}")
+    draft.touch(0o600)
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def python_command(code, *arguments):

@@ -105,8 +105,8 @@ def test_cpp_includes_point_down():
 
 
 def test_importing_the_package_imports_no_extra_and_nothing_slow():
-    modules = run_python("import sys, shmreplay; print(*sys.modules)").stdout.split()
+    code = "import sys, numpy; print(*sys.modules); import shmreplay; print(*sys.modules)"
+    of_numpy, modules = map(str.split, run_python(code).stdout.splitlines())
     assert "shmreplay._core" in modules
     assert set(modules) & (OPTIONAL | {"optree", "psutil", "cloudpickle"}) == set()
-    of_numpy = run_python("import sys, numpy; print(*sys.modules)").stdout.split()
     assert (set(modules) - set(of_numpy)) & {"logging", "subprocess", "hashlib"} == set()

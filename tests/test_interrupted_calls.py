@@ -17,20 +17,10 @@ from shmreplay import DeadlineExceededError, Server, Table, TableFinishedError
 
 
 @pytest.fixture(scope="module")
-def server():
+def shared_server():
     queues = [Table.queue("queue", 1000, signature=NUMBER), Table.queue("free", 1000)]
     with Server([make_table(), Table.queue("short", 2, signature=NUMBER), *queues]) as server:
         yield server
-
-
-@pytest.fixture
-def empty(server):
-    def attach(name):
-        handle = server.attach(name)
-        handle.reset()
-        return handle
-
-    return attach
 
 
 def in_another_thread(call):
@@ -64,12 +54,12 @@ ITERATORS = {
 
 
 @pytest.mark.parametrize("kind", ITERATORS)
-def test_an_iterator_goes_on_and_loses_at_most_the_batch_in_hand(server, empty, kind):
+def test_an_iterator_goes_on_and_loses_at_most_the_batch_in_hand(shared_server, empty, kind):
     for interrupt in each_place():
         queue = empty("queue")
         queue.extend(np.arange(16))
         queue.finish()
-        iterator = ITERATORS[kind](server, "queue")
+        iterator = ITERATORS[kind](shared_server, "queue")
         found = [next(iterator)]
         interrupt(lambda: found.append(next(iterator)))  # noqa: B023
         found += in_another_thread(lambda: list(iterator))  # noqa: B023
@@ -99,9 +89,9 @@ def test_the_pieces_drawn_before_an_interrupted_call_are_kept(empty):
 
 
 @pytest.mark.parametrize("kind", ITERATORS)
-def test_real_signals_in_a_hot_loop_leave_the_iterator_usable(server, empty, kind):
+def test_real_signals_in_a_hot_loop_leave_the_iterator_usable(shared_server, empty, kind):
     empty("replay").insert(7)
-    iterator = ITERATORS[kind](server, "replay")
+    iterator = ITERATORS[kind](shared_server, "replay")
     with real_interrupts() as interrupt:
         for delay in np.random.default_rng(0).uniform(2e-5, 3e-4, 100):
             interrupt(iterator.__next__, delay)
@@ -121,10 +111,10 @@ def test_a_pattern_dataset_goes_on():
 
 
 @pytest.mark.parametrize("ends_episode", [False, True])
-def test_a_writer_has_all_of_a_step_or_none_of_it(server, empty, ends_episode):
+def test_a_writer_has_all_of_a_step_or_none_of_it(shared_server, empty, ends_episode):
     for interrupt in each_place():
         table = empty("free")
-        writer = server.localhost_client().trajectory_writer(3)
+        writer = shared_server.localhost_client().trajectory_writer(3)
         writer.append({"a": 0, "b": 0})
         writer.append({"a": 1})
         if ends_episode:
@@ -166,10 +156,10 @@ def read_all(queue, writer):
 
 
 @pytest.mark.parametrize("queued", [0, 1])
-def test_a_backlog_neither_loses_nor_repeats_an_item(server, empty, queued):
+def test_a_backlog_neither_loses_nor_repeats_an_item(shared_server, empty, queued):
     for interrupt in each_place():
         queue = empty("short")
-        writer = server.localhost_client().trajectory_writer(1)
+        writer = shared_server.localhost_client().trajectory_writer(1)
         before = list(range(2 + queued))
         for number in before:
             write(writer, number)
@@ -184,10 +174,10 @@ def test_a_backlog_neither_loses_nor_repeats_an_item(server, empty, queued):
         assert read_all(queue, writer) in ([*before, 9], [*before, 5, 9])
 
 
-def test_items_that_a_flush_retries_itself_go_in_once(server, empty):
+def test_items_that_a_flush_retries_itself_go_in_once(shared_server, empty):
     for interrupt in each_place():
         queue = empty("short")
-        writer = server.localhost_client().trajectory_writer(1)
+        writer = shared_server.localhost_client().trajectory_writer(1)
         for number in range(4):
             write(writer, number)
         queue.finish()
@@ -198,7 +188,7 @@ def test_items_that_a_flush_retries_itself_go_in_once(server, empty):
         assert read_all(queue, writer) == [2, 3, 9]
 
 
-def test_a_signal_handlers_flush_never_waits_for_the_call_that_it_interrupted(server, empty):
+def test_a_signal_handlers_flush_never_waits_for_the_call_that_it_interrupted(shared_server, empty):
     refusals = []
 
     def flush_in_handler():
@@ -210,7 +200,7 @@ def test_a_signal_handlers_flush_never_waits_for_the_call_that_it_interrupted(se
 
     for place in itertools.count():
         queue = empty("short")
-        writer = server.localhost_client().trajectory_writer(1)
+        writer = shared_server.localhost_client().trajectory_writer(1)
         write(writer, 0)
         write(writer, 1)
         was_reached = runs_at(place, flush_in_handler, functools.partial(write, writer, 2))

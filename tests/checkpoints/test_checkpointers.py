@@ -7,19 +7,20 @@ import signal
 import stat
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from local_tables import LocalTables
 from saved_tables import files_in
-from support import make_table, python_command, run_python, wait_until, with_own_mounts
+from support import make_table, python_command, run_python, stop_child, wait_until, with_own_mounts
 
 from shmreplay import CheckpointError, Server, ServerStoppedError, attach, checkpoint, checkpointers
 from shmreplay.checkpoint import folders
 from shmreplay.checkpointers import DefaultCheckpointer
-from shmreplay.coordinator import finding, saver
+from shmreplay.coordinator import finding, registry, saver
 from shmreplay.platform import checkpointers_lib
 
 PRELUDE = """
@@ -71,8 +72,9 @@ def test_the_newest_is_the_last_made_whatever_the_clock_said(serve, tmp_path):
         old.attach("replay").insert(2)
     server = serve(make_table("added"), make_table(), checkpointer=both)
     assert (server.restored_from, contents(server), contents(server, "added")) == (newest, [1], [])
+    others = LocalTables(make_table("a"), make_table("b"))
+    checkpoint.save([others.attach(name)._attached() for name in "ab"], tmp_path / "ab")
     with pytest.raises(CheckpointError, match=r"no table 'added'; it has \['a', 'b'\]"):
-        checkpoint.save([serve(make_table(n)).attach(n)._attached() for n in "ab"], tmp_path / "ab")
         server.attach("added").load(tmp_path / "ab")
 
 
@@ -171,8 +173,7 @@ def test_each_requester_gets_a_checkpoint_with_its_own_insert(serve, tmp_path):
 def test_a_requester_notices_the_coordinators_death(serve):
     server = serve(make_table())
     stem = server.attach("replay")._attached().stem[:-2]
-    os.kill(server.pid, signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(server.pid).status() == psutil.STATUS_STOPPED)
+    stop_child(server.pid)
     with ThreadPoolExecutor(1) as thread:
         request = thread.submit(server.checkpoint)
         wait_until(lambda: len(list(Path("/dev/shm").glob(f"{stem}*pipe"))) == 2)
@@ -184,8 +185,7 @@ def test_periodic_checkpoints_go_on_after_a_failure_that_is_reported(serve, tmp_
     root = tmp_path / "series"
     server = serve(make_table(), checkpointer=DefaultCheckpointer(root, every=0.02, keep=1000))
     wait_until(lambda: len(folders.series(str(root))) >= 2)
-    os.kill(server.pid, signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(server.pid).status() == psutil.STATUS_STOPPED)
+    stop_child(server.pid)
     root.rename(tmp_path / "moved")
     root.write_text("in the way")
     os.kill(server.pid, signal.SIGCONT)
@@ -194,7 +194,8 @@ def test_periodic_checkpoints_go_on_after_a_failure_that_is_reported(serve, tmp_
         server.checkpoint()
     server.attach("replay").insert(1)
     root.unlink()
-    assert len(checkpoint.Checkpoint(wait_until(lambda: folders.series(str(root)))[0]).table()) == 1
+    wait_until(lambda: folders.series(str(root)))
+    wait_until(lambda: len(checkpoint.Checkpoint(root).table()) == 1)
 
 
 def test_the_last_checkpoint_of_a_killed_owner_has_every_acknowledged_item(serve, tmp_path):
@@ -223,7 +224,7 @@ def test_the_last_checkpoint_of_a_killed_owner_has_every_acknowledged_item(serve
     assert contents(server) == list(range(acknowledged.result()))
 
 
-def test_a_successor_waits_for_the_last_checkpoint(serve, tmp_path):
+def test_a_successor_waits_for_the_last_checkpoint(server_name, serve, tmp_path):
     code = """
         server = Server([table()], checkpointer=DefaultCheckpointer(sys.argv[1], every=3600))
         server.attach("replay").extend(np.arange(5))
@@ -236,10 +237,12 @@ def test_a_successor_waits_for_the_last_checkpoint(serve, tmp_path):
         slow.suspend()
         owner.kill()
     with ThreadPoolExecutor(1) as thread:
-        starting = thread.submit(serve, make_table(), checkpointer=DefaultCheckpointer(tmp_path))
+        options = {"name": server_name, "checkpointer": DefaultCheckpointer(tmp_path)}
+        starting = thread.submit(serve, make_table(), **options)
         try:
-            with pytest.raises(TimeoutError):
-                starting.result(1)
+            # It takes its name just before it looks for a predecessor.
+            wait_until(lambda: registry.server_id(server_name) in registry.identities())
+            assert not wait([starting], 0.3).done
         finally:
             slow.resume()
         assert contents(starting.result()) == [0, 1, 2, 3, 4]

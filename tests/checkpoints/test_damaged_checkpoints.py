@@ -80,8 +80,8 @@ def test_any_file_that_is_cut_off_grown_flipped_or_missing_is_named(save, name):
     saved.handle.load(saved.path)
 
 
-def test_a_long_file_that_is_flipped_or_cut_off_during_a_load_is_named(open_table, tmp_path):
-    replay = open_table(signature=Spec((1 << 20,), "uint8"), max_size=52)
+def test_a_long_file_that_is_flipped_or_cut_off_during_a_load_is_named(local_table, tmp_path):
+    replay = local_table(signature=Spec((1 << 20,), "uint8"), max_size=52)
     replay.extend(np.ones((52, 1 << 20), np.uint8))
     replay.save(tmp_path)
     replay.reset()

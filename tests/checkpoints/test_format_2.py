@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from added_tables import (
     write_episodes,
 )
 from saved_tables import bytes_written, plain, read_manifest
-from support import NUMBER, make_table
+from support import NUMBER, make_table, wait_until
 
 from shmreplay import CheckpointError, Server, Spec, Table, Transitions, checkpoint
 from shmreplay.checkpoint.episodes import read_runs
@@ -204,14 +205,17 @@ def test_no_save_has_a_row_half_updated(wide, tmp_path):
             other = other + 1  # another row's old value, which a save then finds on the disk
             wide.update(keys, {"one": np.repeat(other[:, None], 250, 1), "other": other})
 
-    updater = threading.Thread(target=update)
-    updater.start()
-    try:
-        for _ in range(3):
-            wide.save(tmp_path, incremental=True)
-            data = checkpoint.Checkpoint(tmp_path).table().read(range(1000))
-            assert (data["one"] == data["other"][:, None]).all()
-    finally:
-        stop.set()
-        updater.join()
-    assert data["other"][0] > 0
+    saved = 0  # the first row's value in the last save
+    with ThreadPoolExecutor(1) as thread:
+        updating = thread.submit(update)
+        try:
+            for _ in range(3):
+                wait_until(lambda saved=saved: wide.get(keys[:1]).data["other"] > saved)
+                wide.save(tmp_path, incremental=True)
+                data = checkpoint.Checkpoint(tmp_path).table().read(range(1000))
+                assert (data["one"] == data["other"][:, None]).all()
+                assert data["other"][0] > saved
+                saved = data["other"][0]
+        finally:
+            stop.set()
+    updating.result()

@@ -29,6 +29,12 @@ STEP = {"observation": Spec((250,), "float32"), "action": NUMBER}
 NOISE = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def same_noise():
+    """Whichever tests ran before."""
+    NOISE.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def noise(count):
     return NOISE.integers(0, 256, (count, 1000), np.uint8)
 
@@ -40,7 +46,7 @@ def assert_holds(path, replay):
 
 
 @pytest.fixture(scope="module")
-def server():
+def shared_server():
     tables = [
         make_table("fifo", ROW, ITEMS, sampler=selectors.Prioritized(1.0)),
         make_table("heap", ROW, ITEMS, remover=selectors.MinHeap()),
@@ -53,19 +59,9 @@ def server():
 
 
 @pytest.fixture
-def emptied(server):
-    def attach(name):
-        replay = server.attach(name, seed=0)
-        replay.reset()
-        return replay
-
-    return attach
-
-
-@pytest.fixture
-def saved(emptied, tmp_path):
+def saved(empty, tmp_path):
     """A table, and the file of one of the parts of its incremental checkpoint."""
-    replay = emptied("random")
+    replay = empty("random")
     replay.extend(noise(400))
     replay.save(tmp_path, incremental=True)
     part = read_manifest(tmp_path)["tables"][0]["groups"][0]["parts"][1]
@@ -97,8 +93,8 @@ def test_every_kind_of_table_comes_back_from_a_copy(serve, tmp_path, first_is_in
 
 
 @pytest.mark.parametrize("name", ["fifo", "heap", "steps"])
-def test_a_hundredth_of_new_rows_and_new_priorities_write_little(emptied, tmp_path, name):
-    replay = emptied(name)
+def test_a_hundredth_of_new_rows_and_new_priorities_write_little(empty, tmp_path, name):
+    replay = empty(name)
 
     def add(count):
         if name != "steps":
@@ -122,8 +118,8 @@ def test_a_hundredth_of_new_rows_and_new_priorities_write_little(emptied, tmp_pa
         assert state(replay) == before
 
 
-def test_the_rows_of_a_whole_save_are_not_written_again(emptied, tmp_path):
-    replay = emptied("fifo")
+def test_the_rows_of_a_whole_save_are_not_written_again(empty, tmp_path):
+    replay = empty("fifo")
     replay.extend(noise(ITEMS))
     replay.save(tmp_path)
     assert bytes_written(replay, tmp_path) < 24 * ITEMS
@@ -132,17 +128,17 @@ def test_the_rows_of_a_whole_save_are_not_written_again(emptied, tmp_path):
     assert read_manifest(tmp_path)["version"] == 1
 
 
-def test_rows_that_are_all_alike_are_not_written_again(emptied, tmp_path):
-    replay = emptied("random")
+def test_rows_that_are_all_alike_are_not_written_again(empty, tmp_path):
+    replay = empty("random")
     replay.extend(np.zeros((400, 1000), np.uint8))
     assert [bytes_written(replay, tmp_path) < 10_000 for _ in range(4)] == [False] + [True] * 3
     assert_holds(tmp_path, replay)
 
 
 @pytest.mark.parametrize(("name", "new_rows"), [("random", 150), ("random", 1), ("tokens", 150)])
-def test_neither_dead_rows_nor_files_pile_up(emptied, tmp_path, monkeypatch, name, new_rows):
+def test_neither_dead_rows_nor_files_pile_up(empty, tmp_path, monkeypatch, name, new_rows):
     monkeypatch.setattr(writers, "_MOST_PARTS", 12)
-    replay = emptied(name)
+    replay = empty(name)
     replay.extend(list(noise(400)))
     for _ in range(20):
         replay.extend(list(noise(new_rows)))
@@ -156,9 +152,9 @@ def test_neither_dead_rows_nor_files_pile_up(emptied, tmp_path, monkeypatch, nam
     assert_holds(tmp_path, replay)
 
 
-def test_another_signature_with_the_same_bytes_inherits_nothing(open_table, saved, tmp_path):
+def test_another_signature_with_the_same_bytes_inherits_nothing(local_table, saved, tmp_path):
     replay, _ = saved
-    other = open_table(name="random", signature=Spec((250,), "int32"), max_size=400)
+    other = local_table(name="random", signature=Spec((250,), "int32"), max_size=400)
     other.extend(replay.get(replay.keys()).data.view(np.int32))
     other.save(tmp_path, incremental=True)
     assert_holds(tmp_path, other)
@@ -194,11 +190,11 @@ def test_damage_is_not_inherited(saved, tmp_path, caplog, role, damage):
 
 @pytest.mark.parametrize("touched", [True, False])
 def test_in_a_large_checkpoint_a_written_file_is_checked_at_once_and_the_rest_in_turn(
-    emptied, tmp_path, monkeypatch, touched
+    empty, tmp_path, monkeypatch, touched
 ):
     monkeypatch.setattr(inheriting, "_ALWAYS_CHECKED_BYTES", 0)
     monkeypatch.setattr(inheriting, "SAVES_BETWEEN_CHECKS", 10**6 if touched else 3)
-    replay = emptied("random")
+    replay = empty("random")
     replay.extend(noise(10))
     replay.save(tmp_path, incremental=True)
     flip_a_byte(file := next(tmp_path.rglob("*.leaf0.npy")))

@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import make_table
+from support import make_table, wait_until
 
 from shmreplay import checkpoint, storage
 from shmreplay.checkpoint import folders
@@ -48,8 +48,8 @@ def saved_number(path):
 
 @pytest.mark.parametrize("way", ["new path", "same path", "series"])
 @pytest.mark.sampled(3)
-def test_a_killed_saver_leaves_the_last_checkpoint_or_the_new_one(open_table, tmp_path, way):
-    replay = open_table(max_size=1)
+def test_a_killed_saver_leaves_the_last_checkpoint_or_the_new_one(local_table, tmp_path, way):
+    replay = local_table(max_size=1)
     path = tmp_path / "saved"
     policy = DefaultCheckpointer(path)._policy()
 
@@ -73,8 +73,10 @@ def test_a_killed_saver_leaves_the_last_checkpoint_or_the_new_one(open_table, tm
     assert outcomes == {None if way == "new path" else 0, 1}
 
 
-def test_a_killed_incremental_saver_leaves_the_last_checkpoint_or_the_new_one(open_table, tmp_path):
-    replay = open_table(max_size=2)
+def test_a_killed_incremental_saver_leaves_the_last_checkpoint_or_the_new_one(
+    local_table, tmp_path
+):
+    replay = local_table(max_size=2)
     replay.extend([0, 1])
     replay.save(tmp_path / "first", incremental=True)
     replay.insert(2)
@@ -117,11 +119,15 @@ def test_what_a_coordinator_leaves_at_any_point_of_its_life_is_swept(server_name
         coordinator.start()
         coordinator.clean_up()
 
+    def is_swept():
+        """At the first try, unless another server's sweep holds the name."""
+        registry.remove_if_dead(registry.server_id(server_name), resumable_too=False)
+        return left_by(server_name, tmp_path) == []
+
     for point in itertools.count():
         if not killed_at(point, live):
             break
-        registry.remove_if_dead(registry.server_id(server_name), resumable_too=False)
-        assert left_by(server_name, tmp_path) == []
+        wait_until(is_swept)
     assert (point > 15, left_by(server_name, tmp_path)) == (True, [])
 
 

@@ -53,7 +53,8 @@ def test_every_acknowledged_item_is_back_after_a_whole_job_is_killed(
             job = [psutil.Process(owner.pid), *psutil.Process(owner.pid).children()]
             coordinator_first = sorted(job, key=lambda member: server_name != member.cmdline()[-1])
             for member in coordinator_first:
-                member.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # it has noticed, and ended
+                    member.kill()
     for member in job:
         with contextlib.suppress(psutil.NoSuchProcess):
             wait_until(lambda member=member: member.status() == psutil.STATUS_ZOMBIE)
@@ -114,15 +115,16 @@ def test_a_resume_without_its_files_says_what_to_do(server_name, serve, tmp_path
     shutil.rmtree(tmp_path / "files")
     with pytest.raises(ValueError, match=r"part of its tables was removed.*shmreplay clean"):
         Server([table], name=server_name, resume=True)
-    assert registry.remove_if_dead(registry.server_id(server_name), resumable_too=True)
+    wait_until(lambda: registry.remove_if_dead(registry.server_id(server_name), resumable_too=True))
     assert serve(table, name=server_name, resume=True).restored_from is None
 
 
 def test_a_file_that_cannot_be_removed_keeps_no_server_from_starting(serve, tmp_path):
     dead = serve(make_table(storage=storage.Memmap(tmp_path)))
-    kill(dead)
     (rows := next(tmp_path.glob("*.rows"))).unlink()
     rows.mkdir()
+    kill(dead)
     serve(make_table())
-    assert not [name for name in os.listdir("/dev/shm") if registry.server_id(dead.name) in name]
+    identity = registry.server_id(dead.name)
+    wait_until(lambda: not any(identity in name for name in os.listdir("/dev/shm")))
     assert list(tmp_path.iterdir()) == [rows]

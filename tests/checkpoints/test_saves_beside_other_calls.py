@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import pytest
+from local_tables import LocalTables
 from support import make_table, run_python
 
 from shmreplay import DeadlineExceededError, Spec, _core, checkpoint
@@ -39,9 +40,9 @@ def test_saving_and_loading_work_at_exit(tmp_path, can_start_threads):
 
 
 def test_a_signal_handler_is_refused_its_threads_path_and_can_save_to_any_other(
-    open_table, tmp_path
+    local_table, tmp_path
 ):
-    replay = open_table()
+    replay = local_table()
     replay.insert(1)
     path, similar = tmp_path / ("x" * 60), tmp_path / ("x" * 61)
     (tmp_path / "alias").symlink_to(tmp_path)
@@ -72,9 +73,9 @@ def test_a_signal_handler_is_refused_its_threads_path_and_can_save_to_any_other(
 
 @pytest.mark.parametrize("way", ["same path", "series"])
 @pytest.mark.parametrize("has_locks", [True, False])
-def test_a_load_beside_a_save_gives_one_of_the_two(serve, tmp_path, monkeypatch, way, has_locks):
+def test_a_load_beside_a_save_gives_one_of_the_two(tmp_path, monkeypatch, way, has_locks):
     table = make_table(signature=Spec((1 << 20,), "uint8"), max_size=16)
-    server = serve(table, table.replace("copy"))
+    server = LocalTables(table, table.replace("copy"))
     replay, copy = server.attach("replay"), server.attach("copy")
     if not has_locks:
         monkeypatch.setattr(locks, "folder_lock", lambda *_: contextlib.nullcontext(True))

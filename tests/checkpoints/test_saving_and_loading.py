@@ -1,11 +1,12 @@
 import os
 import pickle
-import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from local_tables import LocalTables
 from saved_tables import (
     NAMES,
     every_table,
@@ -93,8 +94,8 @@ def test_numpy_alone_reads_every_leaf(filled):
     assert [part.tobytes().decode() for part in parts] == variable["text"].tolist()
 
 
-def test_a_prioritized_table_loads_in_a_new_process(open_table, tmp_path):
-    replay = open_table(sampler=selectors.Prioritized(1.0))
+def test_a_prioritized_table_loads_in_a_new_process(local_table, tmp_path):
+    replay = local_table(sampler=selectors.Prioritized(1.0))
     keys = replay.extend([10, 30], [1.0, 3.0])
     replay.save(tmp_path / "saved")
     code = """
@@ -113,8 +114,8 @@ def test_a_prioritized_table_loads_in_a_new_process(open_table, tmp_path):
     assert run_python(code, tmp_path / "saved").stdout.strip() == str(expected)
 
 
-def test_order_epochs_ties_and_the_limiter_go_on_where_they_were(serve, tmp_path):
-    server = serve(
+def test_order_epochs_ties_and_the_limiter_go_on_where_they_were(tmp_path):
+    server = LocalTables(
         make_table("epoch", sampler=selectors.WithoutReplacement()),
         make_table("heap", sampler=selectors.MinHeap(), max_times_sampled=1),
         make_table().queue("queue", 5, signature=NUMBER),
@@ -139,8 +140,8 @@ def test_order_epochs_ties_and_the_limiter_go_on_where_they_were(serve, tmp_path
     assert queue.sample(5).data.tolist() == [2, 3, 4, 5, 6]
 
 
-def test_a_load_reopens_a_finished_table_and_never_reuses_a_key(open_table, tmp_path):
-    replay = open_table()
+def test_a_load_reopens_a_finished_table_and_never_reuses_a_key(local_table, tmp_path):
+    replay = local_table()
     saved = replay.extend(np.arange(5))
     replay.finish()
     replay.save(tmp_path)
@@ -151,8 +152,8 @@ def test_a_load_reopens_a_finished_table_and_never_reuses_a_key(open_table, tmp_
     assert replay.update_priorities(lost, np.ones(5)) == 0
 
 
-def test_shared_steps_stay_shared(open_table, tmp_path):
-    replay = open_table(signature=Spec((1000,), "uint8"), max_size=500, items=Windows(16))
+def test_shared_steps_stay_shared(local_table, tmp_path):
+    replay = local_table(signature=Spec((1000,), "uint8"), max_size=500, items=Windows(16))
     with replay.stream() as stream:
         stream.extend(np.zeros((515, 1000), np.uint8))
     replay.save(tmp_path)
@@ -162,9 +163,9 @@ def test_shared_steps_stay_shared(open_table, tmp_path):
     assert usage(replay)["rows_in_use"] == rows_in_chunks(replay, 515)
 
 
-def test_a_stream_goes_on_across_a_load(open_table, tmp_path):
+def test_a_stream_goes_on_across_a_load(local_table, tmp_path):
     signature = {"observation": NUMBER, "action": NUMBER}
-    replay = open_table(signature=signature, items=Transitions(frame_stack=2))
+    replay = local_table(signature=signature, items=Transitions(frame_stack=2))
     with replay.stream() as stream:
         stream.start(0)
         stream.step(0, 0.0, 1, False, False)
@@ -197,9 +198,9 @@ def test_items_and_episodes_of_reverbs_writers_are_kept(serve, tmp_path):
     assert fitting == {"n": 7, "text": "fits"}
 
 
-def test_bfloat16_is_saved_as_its_bits(open_table, tmp_path):
+def test_bfloat16_is_saved_as_its_bits(local_table, tmp_path):
     pytest.importorskip("ml_dtypes")
-    replay = open_table(signature=[Spec((), "bfloat16"), Spec((None,), "float8_e5m2")])
+    replay = local_table(signature=[Spec((), "bfloat16"), Spec((None,), "float8_e5m2")])
     replay.insert([1.5, [2.0]])
     before = state(replay)
     replay.save(tmp_path)
@@ -240,8 +241,8 @@ def test_objects_load_only_with_allow_pickle_and_nothing_else_unpickles(serve, t
     assert sign.exists()
 
 
-def test_a_save_holds_one_instant_while_the_table_is_overwritten(open_table, tmp_path):
-    replay = open_table(signature=Spec((1 << 17,), "int64"), max_size=24)
+def test_a_save_holds_one_instant_while_the_table_is_overwritten(local_table, tmp_path):
+    replay = local_table(signature=Spec((1 << 17,), "int64"), max_size=24)
     numbers = iter(range(10**6))
 
     def lap(*_):
@@ -260,9 +261,9 @@ def test_a_save_holds_one_instant_while_the_table_is_overwritten(open_table, tmp
 
 @pytest.mark.parametrize("shape", [(1 << 18,), (None,)])
 def test_saving_and_loading_stream_in_bounded_memory_and_report_progress(
-    open_table, tmp_path, shape
+    local_table, tmp_path, shape
 ):
-    replay = open_table(signature=Spec(shape, "uint8"), max_size=256)
+    replay = local_table(signature=Spec(shape, "uint8"), max_size=256)
     for n in range(256):
         replay.insert(np.full(1 << 18, n, np.uint8))
     saving, loading = [], []
@@ -295,9 +296,9 @@ def test_a_table_with_more_leaves_than_descriptors_is_saved(tmp_path):
     run_python(code, tmp_path)
 
 
-def test_a_load_without_room_beside_the_old_items_says_what_to_do(open_table, tmp_path):
+def test_a_load_without_room_beside_the_old_items_says_what_to_do(local_table, tmp_path):
     kind = storage.SharedMemory(max_bytes=120_000)
-    replay = open_table(signature=Spec((1000,), "uint8"), storage=kind)
+    replay = local_table(signature=Spec((1000,), "uint8"), storage=kind)
     replay.extend(np.ones((100, 1000), np.uint8))
     replay.save(tmp_path)
     before = state(replay)
@@ -309,8 +310,8 @@ def test_a_load_without_room_beside_the_old_items_says_what_to_do(open_table, tm
     assert state(replay) == before
 
 
-def test_saving_destroys_nothing_but_a_checkpoint(open_table, tmp_path, monkeypatch):
-    replay = open_table()
+def test_saving_destroys_nothing_but_a_checkpoint(local_table, tmp_path, monkeypatch):
+    replay = local_table()
     replay.insert(1)
     monkeypatch.chdir(tmp_path)
     for folder, name in (("notes", "notes.txt"), ("app", "manifest.json"), (".", "file")):
@@ -331,28 +332,26 @@ def test_saving_destroys_nothing_but_a_checkpoint(open_table, tmp_path, monkeypa
     assert len(list(Path("notes").glob("shmreplay-*"))) == 1
 
 
-def test_saves_to_one_path_take_turns(open_table, tmp_path):
-    replay = open_table()
+def test_saves_to_one_path_take_turns(local_table, tmp_path):
+    replay = local_table()
     replay.insert(1)
-    path = tmp_path / "saved"
-    others = [threading.Thread(target=replay.save, args=(path,)) for _ in range(3)]
+    path, others = tmp_path / "saved", []
 
     def interfere(done, total):
-        if not others[0].ident:
+        if not others:
             with pytest.raises(DeadlineExceededError, match="another save"):
                 replay.save(path, timeout=0)
-            for other in others:
-                other.start()
+            others.extend(threads.submit(replay.save, path) for _ in range(3))
 
-    checkpoint.save([replay._attached()], path, progress=interfere)
-    for other in others:
-        other.join()
+    with ThreadPoolExecutor(3) as threads:
+        checkpoint.save([replay._attached()], path, progress=interfere)
+    assert [other.exception() for other in others] == [None] * 3
     checkpoint.Checkpoint(path).table().verify()
     assert (os.listdir(tmp_path), len(list(path.glob("shmreplay-*")))) == (["saved"], 1)
 
 
-def test_everything_is_on_disk_before_the_rename_that_shows_it(open_table, tmp_path, monkeypatch):
-    replay = open_table()
+def test_everything_is_on_disk_before_the_rename_that_shows_it(local_table, tmp_path, monkeypatch):
+    replay = local_table()
     replay.insert(1)
     events = []
 

@@ -127,10 +127,11 @@ def test_the_holder_of_a_claim_is_named_until_it_dies(server, tmp_path):
     jobs = server.attach("jobs")
     jobs.extend(np.arange(3))
     script = tmp_path / "grader\x1b.py"
-    script.write_text("import shmreplay, sys\nc = shmreplay.attach(sys.argv[1]).claim(2)\ninput()")
+    script.write_text("import shmreplay, sys\nc = shmreplay.attach(sys.argv[1]).claim(2)\ninput(1)")
     command = [sys.executable, "-u", script, f"{server.name}/jobs", "--token=secret"]
     with running(command, stdin=subprocess.PIPE) as holder:
-        wait_until(lambda: jobs.info.current_claimed == 2)
+        assert holder.stdout.read(1) == "1"  # its prompt, so its call has returned
+        assert jobs.info.current_claimed == 2
         for output in [*views("jobs"), run("ls")]:
             assert f"2 items claimed: 2 by grader\\x1b.py (process {holder.pid})" in output
         for facts in json_views("jobs"):

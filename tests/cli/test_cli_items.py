@@ -40,21 +40,11 @@ class Bomb:
 
 
 @pytest.fixture(scope="module")
-def server():
+def shared_server():
     tables = [make_table(name, signature, 256) for name, signature in SIGNATURES.items()]
     tables += [make_table(name, step, items=items) for name, (step, items) in SEQUENCES.items()]
     with Server([*tables, make_table("numbers", max_size=10)]) as started:
         yield started
-
-
-@pytest.fixture
-def emptied(server):
-    def attach(name):
-        handle = server.attach(name)
-        handle.reset()
-        return handle
-
-    return attach
 
 
 def export_to(folder, target):
@@ -85,8 +75,8 @@ def values(*arguments):
     return [{leaf["name"]: leaf["value"] for leaf in item["data"]} for item in items]
 
 
-def test_peek_gives_the_newest_the_highest_or_those_asked_for(emptied):
-    keys = emptied("numbers").extend(np.arange(12), [9, 9, 1, 2, 8, 3, 7, 1, 1, 1, 1, 1])
+def test_peek_gives_the_newest_the_highest_or_those_asked_for(empty):
+    keys = empty("numbers").extend(np.arange(12), [9, 9, 1, 2, 8, 3, 7, 1, 1, 1, 1, 1])
     assert values("numbers", "-n", 3) == [{"": 11}, {"": 10}, {"": 9}]
     assert values("numbers", "--highest", "-n", 2) == [{"": 4}, {"": 6}]
     assert values("numbers", "-k", keys[5], "-k", keys[2]) == [{"": 5}, {"": 2}]
@@ -97,8 +87,8 @@ def test_peek_gives_the_newest_the_highest_or_those_asked_for(emptied):
     assert "one of them" in error_of("peek", "numbers", "-k", keys[5], "--highest")
 
 
-def test_peek_lists_only_the_keys_that_it_shows(emptied, monkeypatch):
-    emptied("numbers").extend(np.arange(10))
+def test_peek_lists_only_the_keys_that_it_shows(empty, monkeypatch):
+    empty("numbers").extend(np.arange(10))
     list_keys, lengths = _core.Engine.keys, []
 
     def keys(*arguments, **options):
@@ -110,15 +100,15 @@ def test_peek_lists_only_the_keys_that_it_shows(emptied, monkeypatch):
     assert (values("numbers", "-n", 2), lengths) == ([{"": 9}, {"": 8}], [2])
 
 
-def test_an_empty_table_is_said_to_be_empty(server, tmp_path):
+def test_an_empty_table_is_said_to_be_empty(shared_server, tmp_path):
     assert "empty" in run("peek", "empty")
     assert values("empty", "--highest") == []
     assert "no items" in error_of("export", "empty", tmp_path / "items.npz")
     assert list(tmp_path.iterdir()) == []
 
 
-def test_objects_are_never_unpickled(emptied, exported):
-    emptied("ragged").insert({"tokens": np.zeros((0, 2), "int16"), "text": "", "any": Bomb()})
+def test_objects_are_never_unpickled(empty, exported):
+    empty("ragged").insert({"tokens": np.zeros((0, 2), "int16"), "text": "", "any": Bomb()})
     assert "<pickle of " in run("peek", "ragged")
     pickled = base64.b64decode(values("ragged")[0]["any"])
     assert exported("ragged")["data.any"].tobytes() == pickled
@@ -126,16 +116,16 @@ def test_objects_are_never_unpickled(emptied, exported):
         pickle.loads(pickled)
 
 
-def test_peek_prints_valid_json_for_any_number(emptied):
-    emptied("odd").insert({"../up": [np.nan, -np.inf, 0.1], "a": {"b": 1 + 2j}, "a.b": True})
+def test_peek_prints_valid_json_for_any_number(empty):
+    empty("odd").insert({"../up": [np.nan, -np.inf, 0.1], "a": {"b": 1 + 2j}, "a.b": True})
     [item] = run_json("peek", "odd")["items"]
     assert [leaf["value"] for leaf in item["data"]] == [["nan", "-inf", 0.1], [1, 2], True]
     assert "[nan, -inf, 0.1]" in run("peek", "odd")
 
 
-def test_export_holds_every_item_oldest_first(emptied, exported, monkeypatch):
+def test_export_holds_every_item_oldest_first(empty, exported, monkeypatch):
     monkeypatch.setattr(item_sources, "_BATCH_BYTES", 500)
-    handle = emptied("plain")
+    handle = empty("plain")
     observations = np.random.default_rng(0).random((300, 3), "float32")
     keys = handle.extend({"obs": observations, "id": np.arange(300)}, np.arange(300.0))
     handle.sample(7)
@@ -147,9 +137,9 @@ def test_export_holds_every_item_oldest_first(emptied, exported, monkeypatch):
     assert arrays == {}
 
 
-def test_export_keeps_varying_sizes_and_text(emptied, exported):
+def test_export_keeps_varying_sizes_and_text(empty, exported):
     tokens = [np.arange(2 * length, dtype="int16").reshape(-1, 2) for length in (3, 0, 1)]
-    emptied("ragged").extend({"tokens": tokens, "text": ["é\0", "", "ab"], "any": [1, 2, 3]})
+    empty("ragged").extend({"tokens": tokens, "text": ["é\0", "", "ab"], "any": [1, 2, 3]})
     arrays = exported("ragged")
     assert arrays["lengths1.tokens"].tolist() == [3, 0, 1]
     np.testing.assert_array_equal(arrays["data.tokens"], np.concatenate(tokens), strict=True)
@@ -157,15 +147,15 @@ def test_export_keeps_varying_sizes_and_text(emptied, exported):
     assert arrays["data.text"].tobytes().decode() == "é\0ab"
 
 
-def test_sequence_items_are_shown_as_they_are_sampled(emptied, exported):
-    with emptied("windows").stream() as stream:
+def test_sequence_items_are_shown_as_they_are_sampled(empty, exported):
+    with empty("windows").stream() as stream:
         for step in ([1], [2, 3], [4, 5, 6]):
             stream.append(step)
-    with emptied("episodes").stream() as stream:
+    with empty("episodes").stream() as stream:
         stream.extend(np.arange(6).reshape(3, 2))
         stream.end_episode()
         stream.append([6, 7])
-    with emptied("transitions").stream() as stream:
+    with empty("transitions").stream() as stream:
         stream.start(10)
         stream.step(1, 0.5, 11, True, False)
     assert {name: a.tolist() for name, a in exported("windows").items() if "info" not in name} == {
@@ -181,8 +171,8 @@ def test_sequence_items_are_shown_as_they_are_sampled(emptied, exported):
     assert values("transitions")[0]["reward"] == 0.5
 
 
-def test_the_padding_of_a_window_of_objects_is_empty(emptied, exported):
-    with emptied("padded").stream() as stream:
+def test_the_padding_of_a_window_of_objects_is_empty(empty, exported):
+    with empty("padded").stream() as stream:
         stream.append(Bomb())
     assert "bytes>, None]" in run("peek", "padded")
     arrays = exported("padded")
@@ -190,9 +180,9 @@ def test_the_padding_of_a_window_of_objects_is_empty(emptied, exported):
     assert arrays["lengths2.steps"].tolist() == [len(arrays["data.steps"]), 0]
 
 
-def test_items_without_a_signature_are_grouped_by_structure(emptied, exported):
+def test_items_without_a_signature_are_grouped_by_structure(empty, exported):
     items = [{"a": np.ones((2, 2)), "b": np.arange(n)} for n in (1, 2)]
-    keys = emptied("free").extend([items[0], "text", items[1]])
+    keys = empty("free").extend([items[0], "text", items[1]])
     arrays = exported("free")
     assert arrays["info.key"].tolist() == keys[::2].tolist()
     assert arrays["data.a"].shape == (2, 2, 2)
@@ -201,10 +191,10 @@ def test_items_without_a_signature_are_grouped_by_structure(emptied, exported):
     assert values("free", "-n", 2) == [{"a": [[1, 1], [1, 1]], "b": [0, 1]}, {"": "text"}]
 
 
-def test_items_that_do_not_fit_the_signature_are_read_too(server, emptied, exported):
-    handle = emptied("numbers")
+def test_items_that_do_not_fit_the_signature_are_read_too(shared_server, empty, exported):
+    handle = empty("numbers")
     handle.insert(1)
-    client = shmreplay.Client(server.name)
+    client = shmreplay.Client(shared_server.name)
     with client.trajectory_writer(2, validate_items=False) as writer:
         writer.append({"x": 2})
         writer.append({"x": 3})
@@ -215,8 +205,8 @@ def test_items_that_do_not_fit_the_signature_are_read_too(server, emptied, expor
     assert arrays == [[1, 4], [[2, 3]]]
 
 
-def test_a_field_name_cannot_form_a_path_or_hide_another(emptied, exported, tmp_path):
-    emptied("odd").insert({"../up": [0, 0, 0], "a": {"b": 1j}, "a.b": True})
+def test_a_field_name_cannot_form_a_path_or_hide_another(empty, exported, tmp_path):
+    empty("odd").insert({"../up": [0, 0, 0], "a": {"b": 1j}, "a.b": True})
     assert exported("odd")["data.a%2Eb"].tolist() == [True]
     names = [name for name in zipfile.ZipFile(tmp_path / "items.npz").namelist() if "data" in name]
     assert names == ["data.%2E%2E%2Fup.npy", "data.a.b.npy", "data.a%2Eb.npy"]
@@ -230,8 +220,8 @@ def test_bfloat16_is_exported_as_the_same_numbers(open_table, exported):
     assert "[1.5, -3]" in run("peek", "narrow")
 
 
-def test_export_is_of_one_moment_while_writers_go_on(emptied, tmp_path, monkeypatch):
-    handle = emptied("numbers")
+def test_export_is_of_one_moment_while_writers_go_on(empty, tmp_path, monkeypatch):
+    handle = empty("numbers")
     handle.extend(np.arange(10))
     rows = usage(handle)["rows_in_use"]
     add = export.Group.add
@@ -241,9 +231,9 @@ def test_export_is_of_one_moment_while_writers_go_on(emptied, tmp_path, monkeypa
     assert usage(handle)["rows_in_use"] == rows
 
 
-def test_export_takes_far_less_memory_than_the_table(emptied, tmp_path, monkeypatch):
+def test_export_takes_far_less_memory_than_the_table(empty, tmp_path, monkeypatch):
     monkeypatch.setattr(item_sources, "_BATCH_BYTES", 1 << 20)
-    emptied("large").extend(np.broadcast_to(np.uint8(7), (160, 1 << 18)))
+    empty("large").extend(np.broadcast_to(np.uint8(7), (160, 1 << 18)))
     tracemalloc.start()
     try:
         run("export", "large", tmp_path / "items.npz")
@@ -253,8 +243,8 @@ def test_export_takes_far_less_memory_than_the_table(emptied, tmp_path, monkeypa
     assert (tmp_path / "items.npz").stat().st_size > 40 << 20
 
 
-def test_export_replaces_no_file_unasked(emptied, tmp_path):
-    emptied("numbers").insert(1)
+def test_export_replaces_no_file_unasked(empty, tmp_path):
+    empty("numbers").insert(1)
     (path := tmp_path / "notes.npz").write_text("mine")
     assert "--force" in error_of("export", "numbers", path)
     assert path.read_text() == "mine"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cli_support import error_of, kill_coordinator, run, run_json
-from support import make_table
+from support import make_table, replace_text
 from typer.testing import CliRunner
 
 import shmreplay
@@ -23,11 +23,11 @@ def as_another_release(name):
     (path,) = Path("/dev/shm").glob(f"*{registry.server_id(name)}.json")
     text = path.read_text()
     changes = {"layout_version": 999, "tables": [{"name": name, "new": 1}], "newer": 2}
-    path.write_text(json.dumps(json.loads(text) | changes))
+    replace_text(path, json.dumps(json.loads(text) | changes))
     try:
         yield
     finally:
-        path.write_text(text)
+        replace_text(path, text)
 
 
 def assert_refused_by_servers_and_commands(name, tmp_path, *views):

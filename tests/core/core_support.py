@@ -1,5 +1,6 @@
 """What the core's tests share."""
 
+import collections
 import concurrent.futures
 import contextlib
 import multiprocessing
@@ -10,13 +11,16 @@ import threading
 
 import numpy as np
 import psutil
-from support import python_command, wait_until
+from support import python_command, stop_child, wait_until
 
 from shmreplay import Spec
 
 # Rows above 8 KB are copied outside the lock, by another path.
 WIDTHS = {"short": 16, "long": 1200}
 FORK = multiprocessing.get_context("fork")
+# In seconds. A waiter that does not run for about this long drops out of the line until it does.
+BOOKING_LIFE = 0.39
+_blocked_calls = collections.defaultdict(set)  # the futures of those that have not ended, by table
 
 
 def stamped_signature(length):
@@ -55,8 +59,12 @@ def in_thread(call, *arguments, **options):
 
 def blocked(handle, call, *arguments, **options):
     """A future of the call, once it waits in the table's line."""
-    before = len(waiters(handle))
+    futures = _blocked_calls[handle._attached().stem]
+    # An earlier call whose booking has lapsed comes back, and must not be taken for this one.
+    before = max(len(waiters(handle)), sum(not one.done() for one in list(futures)))
     future = in_thread(call, *arguments, **options)
+    futures.add(future)
+    future.add_done_callback(futures.discard)
     wait_until(lambda: len(waiters(handle)) > before or future.done())
     assert not future.done(), future.result()
     return future
@@ -105,8 +113,7 @@ def stop_while_it_holds_the_lock(handle, process):
     core = handle._attached().core
 
     def caught():
-        os.kill(process.pid, signal.SIGSTOP)
-        os.waitpid(process.pid, os.WUNTRACED)
+        stop_child(process.pid)
         if core.lock_holder() == process.pid:
             return True
         os.kill(process.pid, signal.SIGCONT)

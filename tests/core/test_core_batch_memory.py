@@ -4,11 +4,11 @@ import copy
 import os
 import pickle
 import resource
-import threading
 
 import numpy as np
 import psutil
 import pytest
+from core_support import in_thread
 from support import make_table, run_python
 
 from shmreplay import Episodes, Server, Spec, Transitions, mix
@@ -109,22 +109,16 @@ def test_other_arrays_keep_numpys_allocator(server):
 
 
 def test_threads_get_batches_of_their_own(server):
-    wrong = []
-
     def work(mark):
         replay = server.attach("plain")
         for _ in range(100):
             data = replay.sample(2).data
             data[...] = mark
             replay.sample(2)
-            wrong.extend([mark] * bool((data != mark).any()))
+            assert (data == mark).all()
 
-    threads = [threading.Thread(target=work, args=(mark,)) for mark in (201, 202, 203)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not wrong
+    for working in [in_thread(work, mark) for mark in (201, 202, 203)]:
+        working.result(100)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -154,13 +148,15 @@ def test_the_memory_that_is_kept_has_a_bound(server):
 
 def test_a_process_ends_while_batches_are_held_and_made(server):
     code = """
-        import sys, threading, time, shmreplay
+        import sys, threading, shmreplay
         replay = shmreplay.attach(sys.argv[1])
         held = replay.sample(4)
+        is_busy = threading.Event()
         def work():
             while True:
                 replay.sample(4)
+                is_busy.set()
         threading.Thread(target=work, daemon=True).start()
-        time.sleep(0.05)
+        assert is_busy.wait(30)
     """
     assert run_python(code, f"{server.name}/plain").stderr == ""

@@ -91,8 +91,7 @@ def test_a_timeout_keeps_the_pieces_and_leaves_the_iterator_usable(empty, prefet
         except DeadlineExceededError as error:
             return str(error)
 
-    wait_until(lambda: attempt().endswith("2 more items needed"))
-    assert len(queue) == 0
+    wait_until(lambda: attempt().endswith("2 more items needed") and len(queue) == 0)
     queue.extend([4, 5, 6])
     wait_until(lambda: attempt() == [0, 1, 2, 3, 4, 5])
 

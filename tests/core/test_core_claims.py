@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from core_support import FORK, blocked, forked, in_fork, in_thread, state, waiters
+from core_support import BOOKING_LIFE, FORK, blocked, forked, in_fork, in_thread, state, waiters
 from interrupts import each_place
-from support import NUMBER, audit, make_table, usage, wait_until
+from support import NUMBER, audit, make_table, retry_if_stalled, stop_child, usage, wait_until
 
 from shmreplay import (
     DeadlineExceededError,
@@ -112,13 +112,17 @@ def test_a_claim_whose_data_cannot_be_read_is_abandoned(empty):
 
 
 def test_the_items_of_a_killed_process_wake_a_waiter_and_a_stopped_one_keeps_them(queue):
+    has_claimed = FORK.Event()  # the claim shows a little before its call lets go of the lock
+
     def hold():
         with queue.claim(4):
-            time.sleep(100)
+            has_claimed.set()
+            signal.pause()
 
     with forked(hold) as child:
-        wait_until(lambda: holders(queue) == {child.pid: 4})
-        os.kill(child.pid, signal.SIGSTOP)
+        assert has_claimed.wait(30)
+        stop_child(child.pid)
+        assert holders(queue) == {child.pid: 4}
         with pytest.raises(DeadlineExceededError, match="4 items claimed"):
             queue.claim(1, timeout=0.15)
         waiter = blocked(queue, queue.claim, 2)
@@ -205,17 +209,29 @@ def test_a_holder_does_not_wait_behind_a_batch_that_waits_for_its_claim(empty):
 
 
 @pytest.mark.parametrize("finished", [False, True])
-def test_of_two_holders_that_would_wait_for_each_other_the_later_gives_way(queue, finished):
-    with ThreadPoolExecutor(1) as other:
-        own, others = queue.claim(2), other.submit(queue.claim, 2).result(30)
-        if finished:
-            queue.finish()
-        waiter = other.submit(queue.claim, 1)
-        wait_until(lambda: waiters(queue))
-        with pytest.raises(TableFinishedError if finished else ValueError):
-            queue.claim(1)
-        own.abandon()
-        assert (waiter.result(30).data.tolist(), others.commit()) == ([1], 2)
+def test_of_two_holders_that_would_wait_for_each_other_the_later_gives_way(empty, finished):
+    refusal = TableFinishedError if finished else ValueError
+
+    def claim_more(queue, held):
+        try:
+            return queue.claim(1).data.tolist()
+        except refusal:
+            held.abandon()
+            return "gave way"
+
+    def attempt():
+        queue = empty("queue")
+        queue.extend([1, 2, 3, 4])
+        with ThreadPoolExecutor(1) as other:
+            own, others = queue.claim(2), other.submit(queue.claim, 2).result(30)
+            if finished:
+                queue.finish()
+            earlier = other.submit(claim_more, queue, others)
+            wait_until(lambda: waiters(queue))
+            later = claim_more(queue, own)
+        assert (later, earlier.result(), others.commit()) == ("gave way", [1], 2)
+
+    retry_if_stalled(attempt, BOOKING_LIFE)
 
 
 @pytest.mark.parametrize("way", ["claim", "sample", "batches"])
@@ -237,9 +253,11 @@ def test_readers_of_a_finished_table_end_only_after_the_claims_of_others(queue, 
         queue.claim(1)
     reader = blocked(queue, drain)
     core = queue._attached().core
+    began = time.monotonic()
     core.time_lock(True)
     time.sleep(0.05)
-    assert core.time_lock(False)[0] < 20  # it sleeps, and does not spin
+    holds = core.time_lock(False)[0]
+    assert holds < 400 * (time.monotonic() - began)  # it sleeps, and does not spin
     first.abandon()
     wait_until(lambda: len(queue) == 1 and waiters(queue))
     second.commit()

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from core_support import in_thread
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pixel_scenes import SHAPE, frame, frames
@@ -26,11 +27,12 @@ MIXED = {
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def shared_server(tmp_path_factory):
     def table(name, signature, **changes):
         return make_table(name, signature, **({"max_size": 3000, "compress": True} | changes))
 
     step = {"observation": PIXELS, "action": NUMBER}
+    stacks = Transitions(2, frame_stack=3, frame_padding="zero")
     tables = [
         table("plain", ITEM),
         table("small", ITEM, max_size=300),
@@ -44,21 +46,12 @@ def server(tmp_path_factory):
         table("vectors", Spec((17,), "float32")),
         table("windows", ITEM, items=Windows(4, 3, pad=True)),
         table("episodes", ITEM, items=Episodes()),
-        table("transitions", step, items=Transitions(2, frame_stack=3, frame_padding="zero")),
+        table("transitions", step, items=stacks),
+        table("plain transitions", step, items=stacks, compress=False),
         Table.queue("queue", 10, signature=ITEM, compress=True),
     ]
     with Server(tables) as running:
         yield running
-
-
-@pytest.fixture
-def empty(server):
-    def attach(name):
-        handle = server.attach(name, seed=0)
-        handle.reset()
-        return handle
-
-    return attach
 
 
 def items(numbers, **options):
@@ -115,8 +108,8 @@ def values(rng, kind, shape, dtype):
         max_size=4,
     ),
 )
-def test_any_bits_come_back_exactly(server, seed, scenes):
-    table = server.attach("mixed")
+def test_any_bits_come_back_exactly(shared_server, seed, scenes):
+    table = shared_server.attach("mixed")
     table.reset()
     rng = np.random.default_rng(seed)
     written = []
@@ -164,11 +157,10 @@ def test_a_writer_brings_its_dictionary_back_to_a_drained_queue(empty):
 
 def test_a_write_that_the_limiter_admits_bit_by_bit(empty):
     queue = empty("queue")
-    writer = threading.Thread(target=queue.extend, args=[items(range(600))])
-    writer.start()
+    writing = in_thread(queue.extend, items(range(600)))
     batches = queue.batches(3, timeout=30)
     read = [next(batches).data for _ in range(200)]
-    writer.join()
+    writing.result(30)
     assert np.concatenate([data["number"] for data in read]).tolist() == list(range(600))
     for data in read:
         assert_as_written(data)
@@ -221,9 +213,9 @@ def test_leaves_of_varying_size(empty, name):
     assert table.info.compression_ratio > 5
 
 
-def test_reverbs_writers_compress_what_fits_and_what_does_not(server, empty):
+def test_reverbs_writers_compress_what_fits_and_what_does_not(shared_server, empty):
     unsigned, signed = empty("unsigned"), empty("plain")
-    client = shmreplay.Client(server.name)
+    client = shmreplay.Client(shared_server.name)
     with client.trajectory_writer(2) as writer:
         for number in range(900):
             writer.append({"pixels": frame(number), "number": np.int64(number)})
@@ -267,14 +259,8 @@ def test_windows_and_episodes(empty):
 
 
 @pytest.mark.parametrize("autoreset", ["next_step", "same_step"])
-def test_transitions_equal_those_of_a_table_that_does_not_compress(serve, empty, autoreset):
-    compressed = empty("transitions")
-    twin = make_table(
-        signature=compressed.signature,
-        max_size=3000,
-        items=Transitions(2, frame_stack=3, frame_padding="zero"),
-    )
-    plain = serve(twin).attach(twin.name)
+def test_transitions_equal_those_of_a_table_that_does_not_compress(empty, autoreset):
+    compressed, plain = empty("transitions"), empty("plain transitions")
     for table in (compressed, plain):
         rng = np.random.default_rng(0)
         with table.stream(3, autoreset=autoreset) as stream:
@@ -395,10 +381,10 @@ def test_a_table_that_fits_only_compressed_starts_and_the_import_loads_no_codec(
         table = sr.Table.queue("frames", 20_000, signature=sr.Spec((84, 84), "uint8"))
         with pytest.raises(sr.OutOfSpaceError):
             sr.Server([table])
-        with sr.Server([table.replace(compress=True)]) as server:
-            frames = server.attach("frames")
+        with sr.Server([table.replace(compress=True)]) as shared_server:
+            frames = shared_server.attach("frames")
             frames.extend(np.zeros((10_000, 84, 84), np.uint8))
-            noise = np.random.default_rng(0).integers(0, 256, (10_000, 84, 84), np.uint8)
+            noise = np.random.default_rng(0).integers(0, 256, (5_000, 84, 84), np.uint8)
             with pytest.raises(sr.OutOfSpaceError) as refusal:
                 frames.extend(noise)
             kept = refusal.value.keys

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from core_support import in_fork
-from scipy import stats
+from scipy.special import chdtrc  # scipy.stats takes many times as long to import
 from support import make_table
 
 from shmreplay import selectors
@@ -25,7 +25,9 @@ def assert_drawn_from(values, weights, *, but_not):
     counts = np.bincount(values, minlength=len(weights))
 
     def p_value(weights):
-        return stats.chisquare(counts, np.divide(weights, np.sum(weights)) * len(values)).pvalue
+        """Of Pearson's chi-squared test."""
+        expected = np.divide(weights, np.sum(weights)) * len(values)
+        return chdtrc(len(counts) - 1, np.sum((counts - expected) ** 2 / expected))
 
     assert p_value(weights) > 1e-6
     assert p_value(but_not) < 1e-12

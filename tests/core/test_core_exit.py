@@ -38,13 +38,18 @@ PROGRAM = """
         "cast": lambda: plain.update_priorities(np.full(10**5, key), np.ones(10**5, np.float32)),
     }
 
+    all_are_busy = threading.Barrier(len(calls) + 1)
+
     def repeat(call):
+        call()
+        all_are_busy.wait()
         while True:
             call()
 
     for call in calls.values():
         threading.Thread(target=repeat, args=(call,), daemon=True).start()
-    time.sleep(0.05)
+    all_are_busy.wait(30)
+    time.sleep(0.02)
 """
 
 

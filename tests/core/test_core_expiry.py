@@ -34,7 +34,6 @@ TABLES = [
     Table.queue("blobs", 3, signature=STEP | {"text": Spec((None,), "int64")}, version="v"),
     Table.queue("wide", 3, signature=STEP | {"text": Spec((2000,), "int64")}, version="v"),
     Table.queue("inferred", 3, signature="infer", version="v"),
-    make_table("long", max_size=100_000, version=""),
     make_table("reverb", STEP, version="v"),
     make_table("unversioned", STEP, 1000, items=CUTS["overlapping"]),
     *(make_table(dtype, Spec((), dtype), version="") for dtype in DTYPES),
@@ -183,15 +182,16 @@ def test_reverbs_items_expire_unless_they_do_not_fit_the_signature(empty, shared
     assert (len(handle), handle.expire(2**63 - 1), len(handle)) == (3, 2, 1)
 
 
-def test_a_long_pass_goes_in_pieces_and_one_with_nothing_to_do_in_one(empty):
-    handle = empty("long")
+def test_a_long_pass_goes_in_pieces_and_one_with_nothing_to_do_in_one(local_table):
+    # A coordinator would take over a pass that was held up for a second.
+    handle = local_table(max_size=100_000, version="")
     handle.extend(np.random.default_rng(0).permutation(100_000))
     core = handle._attached().core
     core.time_lock(True)
     assert handle.expire(60_000) == 60_000
     assert core.time_lock(True)[0] > 20
     assert (handle.expire(60_000), core.time_lock(False)[0]) == (0, 1)
-    assert contents(handle).min() == 60_000
+    assert contents(handle).min() == 60_000 and audit(handle) == []
 
 
 def test_the_floor_is_saved_and_a_claimed_item_below_it_does_not_survive_a_load(empty, tmp_path):

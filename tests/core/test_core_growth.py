@@ -1,11 +1,11 @@
 """Costs grow no faster than the job. Each limit is a ratio, far from the right and the wrong."""
 
-import threading
 import time
 
 import numpy as np
 import pytest
-from support import NUMBER, make_table
+from core_support import in_thread
+from support import NUMBER, make_table, wait_until
 
 from shmreplay import Server, Spec, Transitions, Windows, selectors
 
@@ -40,8 +40,8 @@ def test_the_cost_of_a_transitions_table_is_linear_in_its_leaves():
         assert times["large"] < 120 * times["small"]  # linear is 20, and quadratic 400
 
 
-def test_a_heap_finds_keys_as_fast_whichever_it_keeps(open_table):
-    table = open_table(max_size=250, remover=selectors.MinHeap())
+def test_a_heap_finds_keys_as_fast_whichever_it_keeps(local_table):
+    table = local_table(max_size=250, remover=selectors.MinHeap())
 
     def look_up_time(period):
         table.reset()
@@ -66,13 +66,18 @@ def test_the_cost_of_a_streams_write_is_linear_in_its_steps(open_table):
 
 
 @pytest.mark.parametrize("items", [None, Windows(1)], ids=["items", "steps"])
-def test_other_threads_run_during_a_long_write_of_small_items(open_table, items):
-    table = open_table(signature=Spec((40,), "float32"), max_size=10_000, items=items)
+def test_other_threads_run_during_a_long_write_of_small_items(local_table, items):
+    table = local_table(signature=Spec((40,), "float32"), max_size=10_000, items=items)
     writer = table.stream() if items else table
     batch = np.zeros((1_030_000, 40), np.float32)  # 165 MB
-    writing = threading.Thread(target=writer.extend, args=(batch,))
-    core, seen = table._attached().core, set()
-    writing.start()
-    while writing.is_alive():
-        seen.add(core.counters()["inserted"])
-    assert any(0 < count < len(batch) for count in seen)
+    core = table._attached().core
+
+    def sees_part_of_a_write():
+        """This thread may get no core during one write. With the GIL held, it would during none."""
+        writing, seen = in_thread(writer.extend, batch), set()
+        while not writing.done():
+            seen.add(core.counters()["inserted"])
+        writing.result()
+        return any(count % len(batch) for count in seen)
+
+    wait_until(sees_part_of_a_write)

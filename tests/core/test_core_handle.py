@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from core_support import blocked, in_fork, in_thread
+from local_tables import LocalTables
 from support import NUMBER, make_table, usage
 
 from shmreplay import (
@@ -207,9 +208,9 @@ def test_100_laps_of_the_ring_take_no_more_rows_than_the_first(empty):
 @pytest.mark.parametrize(
     "sampler", [selectors.Uniform(), selectors.Prioritized(1), selectors.WithoutReplacement()]
 )
-def test_the_same_calls_with_the_same_seed_draw_the_same_items(serve, sampler):
+def test_the_same_calls_with_the_same_seed_draw_the_same_items(sampler):
     table = make_table(sampler=sampler, remover=selectors.Uniform())
-    server = serve(*(table.replace(name) for name in "abcde"))
+    server = LocalTables(*(table.replace(name) for name in "abcde"))
 
     def run(name, seed):
         handle, drawn = server.attach(name, seed=seed), []
@@ -352,9 +353,11 @@ def test_queues_and_stacks_are_made_of_reverbs_parts(make, order):
     assert (info.max_times_sampled, limiter.min_diff, limiter.max_diff) == (1, 0, 5)
 
 
-def test_tables_can_share_one_selector_and_one_limiter(serve):
+def test_tables_can_share_one_selector_and_one_limiter():
     fifo, limiter = selectors.Fifo(), Queue(2)
-    server = serve(*(Table(name, fifo, fifo, 2, limiter, 1, signature=NUMBER) for name in "ab"))
+    server = LocalTables(
+        *(Table(name, fifo, fifo, 2, limiter, 1, signature=NUMBER) for name in "ab")
+    )
     for name, items in [("a", [1, 2]), ("b", [3, 4])]:
         server.attach(name).extend(items, timeout=0)
     assert [server.attach(name).sample(2).data.tolist() for name in "ab"] == [[1, 2], [3, 4]]

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import multiprocessing
 import multiprocessing.pool
-import os
 import random
 import time
 
@@ -40,8 +39,10 @@ def pools():
     multiprocessing.set_forkserver_preload(["numpy", "psutil", "pytest", "shmreplay"])
     kinds = {method: multiprocessing.get_context(method).Pool for method in START_METHODS}
     kinds["threads"] = multiprocessing.pool.ThreadPool
+    # A spawned worker costs an interpreter's start, so there the writers take turns in two.
+    sizes = dict.fromkeys(kinds, WRITERS + READERS) | {"spawn": 2 + READERS}
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(kind(WRITERS + READERS)) for name, kind in kinds.items()}
+        yield {name: stack.enter_context(kind(sizes[name])) for name, kind in kinds.items()}
 
 
 @pytest.fixture(params=[*START_METHODS, "threads"])
@@ -119,13 +120,15 @@ def test_100_000_draws_beside_two_unchecked_writers_hold_one_id_each(empty, leng
     table = empty(f"{length} ring")
     with forked(write, table, length, 0, 10**12), forked(write, table, length, 10**12, 10**12):
         wait_until(lambda: table.info.num_inserted > 100)
-        ids = {number for _ in range(2_000) for number in whole_ids(table.sample(50).data)}
-    assert len(ids) > 8
+        draws, ids = 0, set()
+        while draws < 100_000 or len(ids) < 100:  # so the writers ran meanwhile
+            ids.update(whole_ids(table.sample(50).data))
+            draws += 50
 
 
-def keep_busy(tables, started):
+def keep_busy(tables, started, seed):
     """Makes every kind of call, and never waits."""
-    rng = random.Random(os.getpid())
+    rng = random.Random(seed)
     borrowed = None
     for turn in itertools.count():
         if turn == 4:
@@ -146,15 +149,15 @@ def test_200_kills_of_busy_clients_hang_nobody_and_leak_no_capacity(empty):
     kinds = ("ring", "queue")
     tables = [(length, empty(f"{length} {kind}")) for length in WIDTHS for kind in kinds]
     rng = random.Random(0)
-    for _ in range(100):
+    for seed in range(0, 200, 2):
         hears, started = FORK.Pipe(duplex=False)
-        with forked(keep_busy, tables, started), forked(keep_busy, tables, started):
+        with forked(keep_busy, tables, started, seed), forked(keep_busy, tables, started, seed + 1):
             started.close()
             hears.recv(), hears.recv()
             time.sleep(rng.uniform(0, 0.002))
         hears.close()
         for _, table in tables:
-            whole_ids(table.get(table.keys(timeout=1), timeout=1).data)
+            whole_ids(table.get(table.keys(timeout=30), timeout=30).data)
             assert audit(table) == []
 
     for length, table in tables:

@@ -270,9 +270,9 @@ def test_a_bad_configuration_is_refused_when_it_is_made(make, error, message):
         make()
 
 
-def test_a_minimum_above_max_size_is_a_warning_and_then_an_error_not_a_hang(open_table, caplog):
+def test_a_minimum_above_max_size_is_a_warning_and_then_an_error_not_a_hang(local_table, caplog):
     with caplog.at_level(logging.WARNING, "shmreplay"):
-        table = open_table(max_size=2, rate_limiter=MinSize(3))
+        table = local_table(max_size=2, rate_limiter=MinSize(3))
     assert "can never be sampled" in caplog.text
     table.extend([1, 2, 3])
     for read in (table.sample, table.borrow, lambda size: next(table.batches(size))):

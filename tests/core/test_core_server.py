@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 from core_support import (
+    FORK,
     blocked,
     forked,
     has_ended,
@@ -23,33 +24,45 @@ from core_support import (
     running,
     stop_while_it_holds_the_lock,
 )
-from support import NUMBER, make_table, run_python, usage, wait_until, with_own_mounts
+from support import (
+    NUMBER,
+    make_table,
+    replace_text,
+    retry_if_stalled,
+    run_python,
+    usage,
+    wait_until,
+    with_own_mounts,
+)
 
 import shmreplay
 from shmreplay import Server, ServerStoppedError, Spec, Table, TableNotFoundError
 from shmreplay.coordinator import registry
+from shmreplay.server import MOST_TABLES
 from shmreplay.storage import Memmap, SharedMemory
-
-# Serves one table until a line comes, and then runs that line.
-OWNER = """
-    import os, sys, time
-    from shmreplay import Server, Spec, Table, storage
-    table, name, directory = sys.argv[1:]
-    place = storage.Memmap(directory) if directory else None
-    queue = Table.queue(table, 10, signature=Spec((), "int64"), storage=place)
-    server = Server([queue], name=name or None)
-    print(server.name, server.pid, flush=True)
-    exec(input())
-"""
 
 
 @contextlib.contextmanager
-def owned_server(table, name="", directory=""):
-    """Another process, with its server's name and its coordinator's id."""
-    with running(OWNER, table, name, directory, start_new_session=True) as owner:
-        name, pid = owner.stdout.readline().split()
-        yield owner, name, int(pid)
-    wait_until(lambda: has_ended(int(pid)))
+def owned_server(table, name=None, storage=None, last_act=signal.pause):
+    """Another process, with its server's name and its coordinator's id.
+
+    SIGUSR1 makes that process call `last_act`.
+    """
+
+    def own():
+        os.setsid()
+        server = Server([make_table(table, storage=storage)], name=name)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        sender.send((server.name, server.pid))
+        signal.sigwait([signal.SIGUSR1])
+        last_act()
+
+    receiver, sender = FORK.Pipe(duplex=False)
+    with receiver, forked(own) as owner:
+        sender.close()
+        server_name, pid = receiver.recv()
+        yield owner, server_name, pid
+    wait_until(lambda: has_ended(pid))
 
 
 def files_of(server_name):
@@ -103,13 +116,17 @@ def test_inserts_and_samples_need_nothing_from_the_coordinator(serve):
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
 def test_every_call_raises_soon_after_the_server_has_ended(serve, ending):
-    server = serve(*(Table.queue(name, 1, signature=NUMBER) for name in ("full", "empty")))
-    full, empty = server.attach("full"), server.attach("empty")
-    key = full.insert(1)
-    waits = [blocked(full, full.insert, 2), blocked(empty, empty.sample, 1)]
-    server.stop() if ending == "stop" else kill(server.pid)
-    for wait in waits:
-        assert isinstance(wait.exception(2), ServerStoppedError)
+    def end_beside_waiters():
+        server = serve(*(Table.queue(name, 1, signature=NUMBER) for name in ("full", "empty")))
+        full, empty = server.attach("full"), server.attach("empty")
+        key = full.insert(1)
+        waits = [blocked(full, full.insert, 2), blocked(empty, empty.sample, 1)]
+        server.stop() if ending == "stop" else kill(server.pid)
+        for wait in waits:
+            assert isinstance(wait.exception(2), ServerStoppedError)
+        return server, full, empty, key
+
+    server, full, empty, key = retry_if_stalled(end_beside_waiters, 2)
     for call, *arguments in [
         (empty.insert, 1),
         (empty.extend, [1]),
@@ -129,46 +146,72 @@ def test_every_call_raises_soon_after_the_server_has_ended(serve, ending):
         with pytest.raises(ServerStoppedError, match="stopped" if ending == "stop" else "died"):
             call(*arguments)
     server.stop()
-    assert files_of(server.name) == []
+    wait_until(lambda: files_of(server.name) == [])  # another server's sweep may be at it
 
 
 def test_stop_does_not_wait_for_a_stopped_lock_holder(serve):
-    server = serve(make_table())
-    table = server.attach("replay")
-    keys = np.tile(table.extend(np.arange(100)), 100)
-
-    def update():
+    def update(table, keys):
         while True:
             table.update_priorities(keys, keys)
 
-    with forked(update) as holder:
-        stop_while_it_holds_the_lock(table, holder)
-        inserting = in_thread(table.insert, 1)
-        server.stop()
-        assert isinstance(inserting.exception(2), ServerStoppedError)
-    assert files_of(server.name) == []
+    def attempt():
+        server = serve(make_table())
+        table = server.attach("replay")
+        with forked(update, table, np.tile(table.extend(np.arange(100)), 100)) as holder:
+            stop_while_it_holds_the_lock(table, holder)
+            inserting = in_thread(table.insert, 1)
+            server.stop()
+            assert isinstance(inserting.exception(2), ServerStoppedError)
+        assert files_of(server.name) == []
+
+    retry_if_stalled(attempt, 2)
 
 
-@pytest.mark.parametrize(
-    "last_words",
-    [
-        "pass",
-        "os._exit(1)",
-        "os.kill(os.getpid(), 9)",
-        "os.killpg(0, 15)",
-        "os.execvp('sleep', ['sleep', '100'])",
-        "os.kill(os.getpid(), 9) if os.fork() else sys.stdin.read()",
-    ],
-)
-def test_a_server_frees_everything_when_its_owner_ends_in_any_way(tmp_path, last_words):
-    with owned_server("replay", directory=tmp_path) as (owner, name, pid):
-        table = shmreplay.attach(f"{name}/replay")
-        assert files_of(name)
-        print(last_words, file=owner.stdin, flush=True)
-        wait_until(lambda: has_ended(pid))
-        assert files_of(name) == list(tmp_path.iterdir()) == []
-        with pytest.raises(ServerStoppedError):
-            table.insert(1)
+def die_and_leave_a_fork():
+    """The fork holds the coordinator's pipe open, until the coordinator has ended."""
+    (coordinator,) = psutil.Process().children()
+    if os.fork():
+        signal.raise_signal(signal.SIGKILL)
+    wait_until(lambda: has_ended(coordinator.pid), timeout=60)
+    os._exit(0)
+
+
+LAST_ACTS = {
+    "exit": lambda: os._exit(1),
+    "kill": lambda: signal.raise_signal(signal.SIGKILL),
+    "end the group": lambda: os.killpg(0, signal.SIGTERM),
+    "exec": lambda: os.execvp("sleep", ["sleep", "100"]),
+    "leave a fork": die_and_leave_a_fork,
+}
+
+
+def assert_all_is_freed(name, pid, folder, end_the_owner):
+    table = shmreplay.attach(f"{name}/replay")
+    assert files_of(name) and list(folder.iterdir())
+    end_the_owner()
+    wait_until(lambda: has_ended(pid))
+    assert files_of(name) == list(folder.iterdir()) == []
+    with pytest.raises(ServerStoppedError):
+        table.insert(1)
+
+
+@pytest.mark.parametrize("act", LAST_ACTS)
+def test_a_server_frees_everything_when_its_owner_ends_in_any_way(tmp_path, act):
+    with owned_server("replay", None, Memmap(tmp_path), LAST_ACTS[act]) as (owner, name, pid):
+        assert_all_is_freed(name, pid, tmp_path, lambda: os.kill(owner.pid, signal.SIGUSR1))
+
+
+def test_a_server_frees_everything_when_its_owners_program_ends(tmp_path):
+    program = """
+        import sys
+        from shmreplay import Server, Table, storage
+        server = Server([Table.queue("replay", 10, storage=storage.Memmap(sys.argv[1]))])
+        print(server.name, server.pid, flush=True)
+        sys.stdin.read()
+    """
+    with running(program, tmp_path) as owner:
+        name, pid = owner.stdout.readline().split()
+        assert_all_is_freed(name, int(pid), tmp_path, owner.stdin.close)
 
 
 def test_neither_a_forked_childs_exit_nor_its_stop_nor_ctrl_c_ends_the_server():
@@ -191,13 +234,21 @@ def test_neither_a_forked_childs_exit_nor_its_stop_nor_ctrl_c_ends_the_server():
 
 def test_a_server_outlives_its_object_and_the_thread_that_started_it():
     program = """
-        import gc, threading, time, shmreplay
+        import gc, os, threading, time, warnings, shmreplay
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside NumPy's threads
         thread = threading.Thread(target=shmreplay.Server, args=([shmreplay.Table.queue("q", 5)],))
         thread.start()
         thread.join()
         gc.collect()
-        time.sleep(0.2)  # several of the coordinator's looks at its owner
-        shmreplay.attach("q", timeout=0).insert(1)
+        queue = shmreplay.attach("q", timeout=0)
+        for _ in range(2):  # the coordinator looks at its owner between two reapings
+            if (child := os.fork()) == 0:
+                queue.insert(1)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            while len(queue) and child in [pid for pid, *_ in queue._attached().core.clients()]:
+                time.sleep(0.005)
+        queue.insert(1)
     """
     assert run_python(program).stderr == ""
 
@@ -215,12 +266,14 @@ def test_the_next_server_sweeps_a_killed_job_and_spares_a_live_one(serve, tmp_pa
     live = serve(make_table())
     live.attach("replay").insert(7)
     live_files = files_of(live.name)
-    with owned_server("replay", directory=tmp_path) as (owner, name, pid):
+    with owned_server("replay", storage=Memmap(tmp_path)) as (owner, name, pid):
+        assert files_of(name)
         kill(pid)
         kill(owner.pid)
-    assert files_of(name)
+    wait_until(lambda: not registry.is_live(registry.server_id(name)))  # with its last thread
     serve(make_table())
-    assert files_of(name) == list(tmp_path.iterdir()) == []
+    wait_until(lambda: files_of(name) == [])  # at once, unless another server's sweep was first
+    assert list(tmp_path.iterdir()) == []
     assert files_of(live.name) == live_files
     assert live.attach("replay").sample(1).data == 7
 
@@ -310,8 +363,10 @@ def test_the_most_tables_that_a_server_holds_fit_the_usual_limit_on_open_files()
         with Server([Table.queue(name, 1, signature=Spec((), "int8")) for name in names]) as server:
             for name in names:
                 server.attach(name).insert(1)
+            print(sum(len(server.attach(name)) for name in names))
     """
-    run_python(program, prefix=["sh", "-c", 'ulimit -S -n 1024 && exec "$@"', "sh"])
+    result = run_python(program, prefix=["sh", "-c", 'ulimit -S -n 1024 && exec "$@"', "sh"])
+    assert int(result.stdout) == MOST_TABLES
 
 
 def test_handles_and_servers_leave_no_descriptor_or_mapping_behind():
@@ -321,13 +376,14 @@ def test_handles_and_servers_leave_no_descriptor_or_mapping_behind():
         mappings = [m for m in process.memory_maps(grouped=False) if "shmreplay." in m.path]
         return process.num_fds(), len(mappings)
 
-    before = held()
+    descriptors, mappings = held()
     with Server([make_table()]) as server:
         for _ in range(50):
             with shmreplay.attach(f"{server.name}/replay") as table:
                 table.insert(1)
                 table.borrow(1)
-    assert held() <= before
+    descriptors_after, mappings_after = held()
+    assert descriptors_after <= descriptors and mappings_after <= mappings
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -345,11 +401,11 @@ def test_a_server_of_another_layout_version_is_refused(table_name):
     with owned_server(table_name) as (_, name, _):
         (record,) = (file for file in files_of(name) if file.suffix == ".json")
         text = record.read_text()
-        record.write_text(json.dumps(json.loads(text) | {"layout_version": 999}))
+        replace_text(record, json.dumps(json.loads(text) | {"layout_version": 999}))
         for address in (table_name, f"{name}/{table_name}"):
             with pytest.raises(Exception, match=r"layout version 999.*same release"):
                 shmreplay.attach(address, timeout=0)
-        record.write_text(text)
+        replace_text(record, text)
         (control,) = (file for file in files_of(name) if file.suffix == ".control")
         with control.open("r+b") as header:
             header.seek(8)  # past the magic number

@@ -171,7 +171,7 @@ def test_close_wakes_the_handles_own_blocked_calls_and_no_others(empty, name, ca
     closing.close()
     with pytest.raises(ValueError, match="is closed"):
         woken.result(30)
-    assert len(waiters(other)) == 1
+    assert len(wait_until(lambda: waiters(other))) == 1
     release(other)
     spared.result(30)
     assert len(other) == (4 if call in WRITES else 0)
@@ -210,7 +210,7 @@ def test_a_limiter_that_blocks_both_sides_says_so_and_a_delete_frees_it(empty):
         with pytest.raises(DeadlineExceededError, match=reason):
             call(1, timeout=0)
     writing, reading = blocked(table, table.insert, 2), blocked(table, table.sample, 1)
-    assert [reason in missing for *_, missing in waiters(table)] == [True, True]
+    wait_until(lambda: [reason in missing for *_, missing in waiters(table)] == [True, True])
     table.delete(key)
     assert reading.result(30).info.key == writing.result(30)
 

@@ -23,7 +23,7 @@ class State:
 
 
 @pytest.fixture(scope="module")
-def server():
+def shared_server():
     moves = {"observation": NUMBER, "action": NUMBER, "extras": {"value": VALUE, "age": NUMBER}}
     mixed = {"pixels": Spec((2000,), "uint8"), "latent": Spec((500,), "float32")}
     tables = [
@@ -40,16 +40,6 @@ def server():
     ]
     with Server(tables) as running:
         yield running
-
-
-@pytest.fixture
-def empty(server):
-    def attach(name):
-        handle = server.attach(name, seed=0)
-        handle.reset()
-        return handle
-
-    return attach
 
 
 def steps(count):

@@ -1,5 +1,6 @@
 """Blocking, timeouts, fairness and signals."""
 
+import concurrent.futures
 import functools
 import os
 import signal
@@ -11,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from core_support import (
+    BOOKING_LIFE,
     blocked,
     forked,
     in_thread,
@@ -19,7 +21,7 @@ from core_support import (
     stop_while_it_holds_the_lock,
     waiters,
 )
-from support import NUMBER, make_table, wait_until
+from support import NUMBER, make_table, retry_if_stalled, wait_until
 
 from shmreplay import DeadlineExceededError, Table, TableFinishedError
 from shmreplay.rate_limiters import MinSize, SampleToInsertRatio
@@ -87,7 +89,7 @@ def test_a_write_that_times_out_says_how_many_samples_are_missing(empty, call, t
 def test_a_blocked_read_goes_on_when_its_item_comes(empty, call):
     table = empty("queue")
     reading = blocked(table, READS[call], table)
-    assert waiters(table) == [(os.getpid(), "sample", 1, "1 more item needed")]
+    assert wait_until(lambda: waiters(table)) == [(os.getpid(), "sample", 1, "1 more item needed")]
     table.insert(7)
     reading.result(30)
     assert table.info.num_consumed == 1
@@ -107,8 +109,8 @@ def test_a_blocked_process_sleeps(empty):
     with forked(table.sample, 1) as child:
         wait_until(lambda: waiters(table))
         process = psutil.Process(child.pid)
-        before = sum(process.cpu_times()[:2]), process.num_ctx_switches().voluntary
         began = time.monotonic()
+        before = sum(process.cpu_times()[:2]), process.num_ctx_switches().voluntary
         time.sleep(0.3)
         assert sum(process.cpu_times()[:2]) - before[0] < 0.05
         assert process.num_ctx_switches().voluntary - before[1] < 30 * (time.monotonic() - began)
@@ -194,17 +196,25 @@ def test_deleting_an_unsampled_item_makes_room_for_a_blocked_writer(empty, name,
 
 @pytest.mark.parametrize("prefetch", [0, 1])
 def test_small_batches_do_not_starve_an_older_large_one(empty, prefetch):
-    queue = empty("queue")
-    large = blocked(queue, lambda: next(queue.batches(8, prefetch=prefetch)))
-    small = [blocked(queue, queue.sample, 1) for _ in range(2)]
-    for number in range(7):
-        queue.insert(number)
-        with pytest.raises(DeadlineExceededError, match="older waiters have first claim"):
-            queue.sample(1, timeout=0.01)
-    queue.insert(7)
-    assert large.result(30).data.tolist() == list(range(8))
-    queue.extend([8, 9])
-    assert sorted(waiter.result(30).data[0] for waiter in small) == [8, 9]
+    def attempt():
+        queue = empty("queue")
+        large = blocked(queue, lambda: next(queue.batches(8, prefetch=prefetch)))
+        small = [blocked(queue, queue.sample, 1) for _ in range(2)]
+        try:
+            for number in range(7):
+                queue.insert(number)
+                with pytest.raises(DeadlineExceededError, match="older waiters have first claim"):
+                    queue.sample(1, timeout=0.01)
+            queue.insert(7)
+            wait_until(lambda: large.done() or any(waiter.done() for waiter in small))
+            assert large.result(0).data.tolist() == list(range(8))
+            queue.extend([8, 9])
+            assert sorted(waiter.result(30).data[0] for waiter in small) == [8, 9]
+        finally:
+            queue.finish()  # which leaves no waiter to the next attempt
+            concurrent.futures.wait([large, *small], 30)
+
+    retry_if_stalled(attempt, BOOKING_LIFE)
 
 
 def test_more_waiters_than_there_are_semaphores_are_all_served(empty):

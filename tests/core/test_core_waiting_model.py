@@ -187,8 +187,11 @@ def run(handle, seed):
             settle(handle, config.limiter, calls)
     finally:
         handle.finish()
+    for call in calls:  # first, since a waiter that has not woken yet holds up a call that polls
+        if call.thread:
+            call.thread.result(30)
     for call in calls:
-        call.thread.result(30) if call.thread else call.poll()
+        call.poll()
         assert call.is_done, call
     info = handle.info
     assert info.num_sampled == sum(call.moved for call in calls if not call.writes)

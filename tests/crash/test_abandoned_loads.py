@@ -12,12 +12,12 @@ def give_up(done, total):
     raise InterruptedError
 
 
-def test_a_stream_that_has_no_step_yet_takes_no_chunk_of_the_abandoned_shape(open_table, tmp_path):
-    saved = open_table(signature=Spec((9,), "int64"), max_size=1000, items=Windows(2))
+def test_a_stream_that_has_no_step_yet_takes_no_chunk_of_the_abandoned_shape(local_table, tmp_path):
+    saved = local_table(signature=Spec((9,), "int64"), max_size=1000, items=Windows(2))
     with saved.stream() as stream:
         stream.extend(np.zeros((3, 9), np.int64))
     saved.save(tmp_path / "saved")
-    replay = open_table(signature="infer", max_size=1000, items=Windows(2))
+    replay = local_table(signature="infer", max_size=1000, items=Windows(2))
     with pytest.raises(InterruptedError):
         loading.load(replay._attached(), tmp_path / "saved", progress=give_up)
     with replay.stream() as stream:

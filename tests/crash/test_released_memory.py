@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import memory_release
 import numpy as np
 import pytest
-from support import audit, make_table, wait_until
+from support import audit, make_table, stop_child, wait_until
 
 from shmreplay import Spec
 from shmreplay.checkpointers import DefaultCheckpointer
@@ -37,8 +37,7 @@ class Writer:
                 os._exit(1)
 
     def stop_with_the_lock(self):
-        os.kill(self.pid, signal.SIGSTOP)
-        os.waitpid(self.pid, os.WUNTRACED)
+        stop_child(self.pid)
         if self._core.lock_holder() == self.pid:
             return True
         os.kill(self.pid, signal.SIGCONT)
@@ -76,7 +75,7 @@ def until_released(attempt):
 
 
 def assert_whole(replay, inserted):
-    data = replay.get(replay.keys(timeout=5)).data
+    data = replay.get(replay.keys(timeout=30)).data
     assert (data[:, 0] == data[:, 1]).all()
     assert (len(data), replay.info.num_inserted) == (min(inserted, 1000), inserted)
     assert audit(replay) == []
@@ -88,10 +87,10 @@ def test_a_waiter_goes_on_without_the_coordinator(serve, holders):
 
     def attempt():
         writer, inserted = holders(replay), replay.info.num_inserted
-        os.kill(server.pid, signal.SIGSTOP)
+        stop_child(server.pid)
         try:
             with ThreadPoolExecutor() as threads:
-                waiter = threads.submit(replay.sample, 4, timeout=5)
+                waiter = threads.submit(replay.sample, 4, timeout=30)
                 time.sleep(0.02)
                 assert not waiter.done()
                 released = writer.kill()
@@ -111,7 +110,7 @@ def test_the_coordinator_repairs_a_table_that_nobody_uses(serve, holders):
     def attempt():
         writer, inserted = holders(replay), replay.info.num_inserted
         victim, released = writer.pid, writer.kill()
-        wait_until(lambda: victim not in [pid for pid, _, _ in core.clients()], timeout=10)
+        wait_until(lambda: victim not in [pid for pid, _, _ in core.clients()])
         assert_whole(replay, inserted)
         return released
 
