@@ -1,6 +1,11 @@
 """Every scenario of the crash walk, by name."""
 
 import scenarios_of_additions  # noqa: F401
+import scenarios_of_checkpoints  # noqa: F401
+import scenarios_of_hindsight  # noqa: F401
+import scenarios_of_items  # noqa: F401
+import scenarios_of_memory  # noqa: F401
+import scenarios_of_streams  # noqa: F401
 from crash_scenarios import SCENARIOS
 
 __all__ = ["SCENARIOS"]

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from crash_scenarios import LARGE_TABLES, LONG, MEBIBYTE, SHORT, VARIABLE, item, items, small_table
+from crash_scenarios import LONG, MOVE, SHORT, VARIABLE, item, items, small_table
 from crash_walk import (
     assert_nothing_leaked,
     fork,
@@ -16,9 +16,10 @@ from crash_walk import (
     handle_of,
     was_killed,
 )
+from scenarios_of_memory import LARGE_TABLES, MEBIBYTE
 from support import NUMBER, wait_until
 
-from shmreplay import ServerStoppedError, Table, Windows, _core
+from shmreplay import ServerStoppedError, Table, Transitions, Windows, _core
 
 
 def assert_whole(values):
@@ -44,10 +45,23 @@ def write_and_read_windows(handle, number):
         assert (window == items(window[0, 0] // 10_000, 2)).all()
 
 
+def write_and_read_futures(handle, number):
+    with handle.stream() as writer:
+        writer.start(item(number))
+        for step in (1, 2):
+            writer.step(number + step - 1, 1.0, item(number + step), step == 2, False)
+    data = handle.sample(2).data
+    for action, offset, future in zip(
+        data["action"], data["future_offset"], data["future_observation"], strict=True
+    ):
+        assert (future == item(action + offset)).all()
+
+
 STOPS = {
     "long_rows": (small_table(LONG, 2), write_and_read_rows),
     "blobs": (small_table(VARIABLE, 2), write_and_read_rows),
     "windows": (small_table(SHORT, 2, items=Windows(2)), write_and_read_windows),
+    "futures": (small_table(MOVE, 2, items=Transitions(future="")), write_and_read_futures),
 }
 
 
@@ -94,7 +108,8 @@ def assert_can_look(handle, stopped):
     assert (stopped, True) in [(pid, lives) for pid, lives, _ in core.clients()]
     assert core.waiters() == []
     assert core.usage()["rows_in_use"] > 0
-    assert len(core.survey(10)[0]) <= info.max_size + 1
+    written_at_once = 2 if handle.signature == MOVE else 1  # and not yet made room for
+    assert len(core.survey(10)[0]) <= info.max_size + written_at_once
 
 
 def kill_the_waker_at_each_point():

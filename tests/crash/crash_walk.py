@@ -11,19 +11,15 @@ import itertools
 import mmap
 import multiprocessing
 import os
-import secrets
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from local_tables import local_attachment
 
 from shmreplay import Ragged, Table, TableHandle, _core
-from shmreplay.coordinator import registry
-from shmreplay.data.attachment import Attachment
-from shmreplay.data.schema import Schema
-from shmreplay.engine.table_files import create_table, remove_table
 
 PATIENCE = 60
 
@@ -43,6 +39,8 @@ class Scenario:
     """Above 1 for calls that have many points. Those at which the outcome changes are still met."""
     repairs: bool = False
     """Whether an ordinary run also walks the points of repair."""
+    lasting_part: Callable = lambda data: data
+    """Checks the part of the table's data that each read draws anew, and returns the rest."""
 
 
 @contextlib.contextmanager
@@ -53,6 +51,15 @@ def helper_processes(*initializer):
         yield functools.partial(pool.submit, call_in_helper)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def selected_scenarios(request, test):
+    """The cases of that test which this run has not left out."""
+    return [
+        item.callspec.params["scenario"]
+        for item in request.session.items
+        if getattr(item, "function", None) is test
+    ]
 
 
 def call_in_helper(function, *arguments):
@@ -69,17 +76,7 @@ def kill_at_crash_point(attachment, point):
 def fresh_table(table, first_key=0):
     """A served table whose keys count from `first_key`. Its segments are already unlinked."""
     signal.alarm(2 * PATIENCE)  # ends a helper that hangs in the core
-    config = table._config
-    stem = f"{registry.user_prefix()}walk-{secrets.token_hex(6)}"
-    try:
-        create_table(dataclasses.replace(config, key_floor=first_key, key_span=2), stem, 0)
-        attachment = Attachment(config, stem)
-    finally:
-        remove_table(config, stem)
-    attachment.core.serve(PATIENCE)
-    if config.signature != "infer":
-        attachment.fix_signature(config.signature and Schema.from_json(config.signature))
-    return attachment
+    return local_attachment(table._config, key_floor=first_key, key_span=2)
 
 
 def handle_of(attachment):
@@ -110,7 +107,7 @@ class Trial:
     """One run of a scenario on a new table, up to a point or a number of acknowledged steps."""
 
     def __init__(self, scenario, arm=None, point=0, *, steps=None, batch=None):
-        self._arm = arm
+        self._arm, self._lasting_part = arm, scenario.lasting_part
         self.table = fresh_table(scenario.table)
         self._bystander = scenario.bystander and scenario.bystander(handle_of(self.table))
         if self._bystander:
@@ -144,7 +141,7 @@ class Trial:
         if self._bystander:
             next(self._bystander, None)
         assert_nothing_leaked(core)
-        return contents(self.table)
+        return contents(self.table, self._lasting_part)
 
 
 def assert_nothing_leaked(core):
@@ -155,12 +152,13 @@ def assert_nothing_leaked(core):
     assert core.counters()["reserved"] == core.counters()["claimed"] == 0
 
 
-def contents(attachment):
+def contents(attachment, lasting_part):
     """All that users can learn of the table, as values that compare."""
     core = attachment.core
     fields = _core.Snapshot(core, PATIENCE).fields()
     del fields["tie_rank"]  # a killed update may have changed a priority and not its rank
     data = handle_of(attachment).get(fields["key"]).data if len(fields["key"]) else None
+    data = data if data is None else lasting_part(data)
     state = {"data": data, "finished": core.finished(), "signature": core.signature()}
     return plain(fields | core.counters() | state)
 

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 from crash_scenarios import (
+    MOVE,
     PRIORITIZED,
     SELECTORS,
     SHORT,
@@ -216,8 +217,6 @@ def update_shared_steps(handle, count):
 
 # Recorded steps, which bring rows that a stream has to put together.
 
-MOVE = {"observation": SHORT, "action": NUMBER}
-
 
 @scenario(small_table(max_size=3, items=Windows(3, 2, pad=True, tails=True)), stride=2)
 def stream_episodes_with_tails(handle):
@@ -233,7 +232,7 @@ def stream_episodes_with_tails(handle):
     ),
     stride=3,
 )
-def stream_recorded_stacks(handle):
+def stream_recorded_stacks_with_breaks(handle):
     """The second row ends with a break, and the last does not continue its stack."""
     observations = [[1, 1, 1], [1, 1, 2], [5, 6, 7]]
     next_observations = [[1, 1, 2], [1, 2, 3], [9, 9, 8]]
@@ -241,17 +240,6 @@ def stream_recorded_stacks(handle):
     writer = handle.stream()
     yield
     writer.extend(*rows, [False, False, True], [False] * 3, breaks="truncate")
-    yield
-
-
-@scenario(small_table(MOVE, 1, items=Transitions(future="")), stride=2)
-def stream_hindsight(handle):
-    """Only the last transition stays, and it has only one future."""
-    writer = handle.stream()
-    writer.start(item(1))
-    writer.step(1, 1.0, item(2), False, False)
-    yield
-    writer.step(2, 2.0, item(3), True, False)
     yield
 
 

@@ -105,8 +105,8 @@ class Round:
             while os.getppid() == supervisor:
                 turn(worker)
                 self._book.calls[seat] += 1
-        except BaseException:
-            self._book.failed[seat] = 1
+        except BaseException as error:
+            self._book.note_failure(seat, error)
             traceback.print_exc()
         finally:
             os._exit(1)
@@ -171,7 +171,8 @@ class Round:
         for seat in seats:
             code = os.waitstatus_to_exitcode(os.waitpid(self._pids.pop(seat), 0)[1])
             if code != -signal.SIGKILL or self._book.failed[seat]:
-                raise Fault(f"{self._name(seat)} failed, and ended with {code}")
+                reason = self._book.reasons[seat].decode(errors="replace")
+                raise Fault(f"{self._name(seat)} failed, and ended with {code}. {reason}")
             self._figures["kills"] += 1
             self._consumers_killed += SEATS[seat][1] in (Worker.consume, Worker.consume_in_a_mix)
         self._watch_memory()

@@ -191,6 +191,42 @@ class RecordedStacks(StackedTransitions):
             yield len(stream.extend(*rows, random.random()))
 
 
+class Hindsight(Kind):
+    """Episodes span chunks. Each observation holds its id, and that of its episode's last."""
+
+    items = Transitions(future="")
+    ring_size = queue_size = 128
+    most_ids = 80
+
+    def __init__(self):
+        self.signature = {"observation": Spec((2, 4), "int64"), "action": Spec((), "int64")}
+
+    @staticmethod
+    def observation(number, last):
+        return values([number, last], 4)
+
+    def write(self, handle, ids, random):
+        with handle.stream() as stream:
+            stream.start(self.observation(ids[0], ids[-1]))
+            for number in ids[1:]:
+                observation, is_last = self.observation(number, ids[-1]), bool(number == ids[-1])
+                yield len(
+                    stream.step(number - 1, 1.0, observation, is_last, False, random.random())
+                )
+
+    def id_of(self, item):
+        number, last = item["action"], item["observation"][1, 0]
+        require_equal(item["observation"], self.observation(number, last))
+        require_equal(item["next_observation"], self.observation(number + 1, last))
+        reached = number + item["future_offset"]
+        if not number < reached <= last:
+            raise Fault(
+                f"item {number} has the future {reached}, in an episode that ends at {last}"
+            )
+        require_equal(item["future_observation"], self.observation(reached, last))
+        return number
+
+
 @functools.cache
 def background(scene):
     return np.random.default_rng(scene).integers(0, 256, 1024, np.uint8)
@@ -269,6 +305,7 @@ KINDS = {
     # A ring of either spans huge pages, which a reset or a load gives back.
     "large": Rows(16_384),
     "large-blobs": LargeBlobs(),
+    "hindsight": Hindsight(),
 }
 
 

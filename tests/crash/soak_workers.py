@@ -23,6 +23,7 @@ from shmreplay import mix
 
 IDS_PER_SEAT = 1 << 24
 LARGEST_BATCH = 4
+REASON_BYTES = 500
 
 
 def shared_zeros(shape, dtype):
@@ -36,8 +37,14 @@ class Book:
     def __init__(self, round_number, seats):
         self._first_id = (round_number + 1) * seats * IDS_PER_SEAT
         self.calls, self.ids_used, self.failed = shared_zeros((3, seats), np.int64)
+        self.reasons = shared_zeros((seats,), f"S{REASON_BYTES}")
         marks = shared_zeros((3, seats * IDS_PER_SEAT), np.uint8)
         self._acknowledged, self._reads, self._committed = marks
+
+    def note_failure(self, seat, error):
+        """The worker may be killed before it has printed its traceback."""
+        self.reasons[seat] = repr(error).encode()[:REASON_BYTES]
+        self.failed[seat] = 1
 
     def new_ids(self, seat, count):
         first = int(self.ids_used[seat])

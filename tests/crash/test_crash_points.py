@@ -11,7 +11,8 @@ import crash_scenarios
 import crash_stops
 import pytest
 from all_scenarios import SCENARIOS
-from crash_walk import Scenario, helper_processes, walk
+from crash_walk import Scenario, helper_processes, selected_scenarios, walk
+from scenarios_of_memory import LARGE_TABLES
 
 from shmreplay import _core
 
@@ -34,11 +35,7 @@ def walk_points(name):
 @pytest.fixture(scope="module")
 def walks(helpers, request):
     """Starts the walks of all the selected tests, so that both helpers are kept busy."""
-    chosen = [
-        test.callspec.params["scenario"]
-        for test in request.session.items
-        if getattr(test, "function", None) is test_a_kill_at_any_point_leaves_whole_calls_only
-    ]
+    chosen = selected_scenarios(request, test_a_kill_at_any_point_leaves_whole_calls_only)
     return {name: helpers(walk_points, name) for name in chosen}
 
 
@@ -88,7 +85,7 @@ def test_the_coordinator_completes_an_expiry_that_died_between_its_pieces(helper
     assert 800 > after_the_kill > at_last == 10
 
 
-@pytest.mark.parametrize("table", crash_scenarios.LARGE_TABLES)
+@pytest.mark.parametrize("table", LARGE_TABLES)
 def test_a_view_outlasts_a_kill_while_a_stopped_server_frees_its_pages(helpers, table):
     assert helpers(crash_stops.kill_the_dismantler_at_each_point, table).result() >= 5
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from all_scenarios import SCENARIOS
-from crash_walk import helper_processes, walk
+from crash_walk import helper_processes, selected_scenarios, walk
 
 EVERY_STORE = bool(os.environ.get("SHMREPLAY_EVERY_STORE"))
 CHOSEN = list(SCENARIOS) if EVERY_STORE else ["extend", "sample_consuming_prioritized"]
@@ -24,12 +24,13 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def walks(tmp_path_factory):
+def walks(tmp_path_factory, request):
     library = tmp_path_factory.mktemp("stores") / "kill_at_store.so"
     source = Path(__file__).with_name("kill_at_store.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    chosen = selected_scenarios(request, test_a_kill_before_any_store_leaves_whole_calls_only)
     with helper_processes() as start:
-        yield {name: start(walk_stores, name, library) for name in CHOSEN}
+        yield {name: start(walk_stores, name, library) for name in chosen}
 
 
 def walk_stores(name, library):
