@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shmreplay.data.attachment import Attachment
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import is_fixed, least_shape
@@ -64,6 +65,9 @@ class Uploads(Batches):
     def close(self) -> None:
         super().close()
         self._source.close()
+
+    def _local_tables(self) -> list[Attachment]:
+        return self._source._local_tables()
 
     def _timed_out(self) -> DeadlineExceededError:
         return self._source._timed_out()
