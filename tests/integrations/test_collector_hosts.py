@@ -88,7 +88,9 @@ def test_a_failure_leaves_an_idle_kernel_alive_and_the_next_call_raises(open_tab
     client = manager.client()
 
     def error_of(cell):
-        return client.execute(cell, reply=True, timeout=30)["content"].get("ename")
+        # By default, the kernel would drop a cell that comes right after one that failed.
+        reply = client.execute(cell, stop_on_error=False, reply=True, timeout=60)
+        return reply["content"].get("ename")
 
     try:
         client.start_channels(hb=False)
