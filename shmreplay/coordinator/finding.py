@@ -60,7 +60,8 @@ def open_table(server: Record, table: str) -> Attachment:
 def find_table(name: str, timeout: float | None) -> tuple[Record, Attachment]:
     """Waits for the table that "TABLE" or "SERVER/TABLE" means, and attaches to it."""
     if not isinstance(name, str):
-        raise TypeError(f"a table is found by its name, not by a {type(name).__name__}")
+        remedy = "; of a table on Ray, pass handle.local()" if hasattr(name, "local") else ""
+        raise TypeError(f"a table is found by its name, not by a {type(name).__name__}{remedy}")
 
     def attempt() -> tuple[Record, Attachment] | None:
         server, table = _resolve(name)

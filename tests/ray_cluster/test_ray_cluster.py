@@ -396,6 +396,7 @@ def test_bad_arguments_are_refused(server):
         (SignatureError, "in out", lambda: replay.sample(2, out=np.zeros(3, np.int64))),
         (ValueError, "never be sampled", lambda: server.attach("never").sample(1)),
         (ValueError, r"local\(\).stream", lambda: server.attach("windows").insert(1)),
+        (TypeError, r"pass handle\.local\(\)", lambda: shmreplay.attach(replay)),
         (TableNotFoundError, "'uniform'", lambda: server.attach("unifrom")),
     ]:
         with pytest.raises(error, match=message):

@@ -151,8 +151,8 @@ class SharedStore(Store):
     ) -> None:
         if not isinstance(table, TableHandle | str):
             raise TypeError(
-                f"table must be a live table's name or handle, as server.attach(name) gives, not "
-                f"a {type(table).__name__}"
+                "table must be a live table's name or handle, as server.attach(name) gives or, on "
+                f"Ray, its local(); not a {type(table).__name__}"
             )
         super().__init__(n_envs)
         self._given, self._signature = table, signature
