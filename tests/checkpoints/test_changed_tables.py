@@ -5,13 +5,13 @@ import dataclasses
 
 import numpy as np
 import pytest
+from local_tables import LocalTables
 from saved_tables import state
 from support import NUMBER, audit, make_table, usage
 
 from shmreplay import (
     CheckpointError,
     Episodes,
-    Server,
     Spec,
     Table,
     Transitions,
@@ -60,8 +60,7 @@ TABLES = [
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(TABLES) as running:
-        yield running
+    return LocalTables(*TABLES)
 
 
 @pytest.fixture

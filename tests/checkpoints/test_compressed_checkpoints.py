@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 import xxhash
+from local_tables import LocalTables
 from saved_tables import bytes_written, plain, read_manifest, state, write_manifest
 from support import NUMBER, audit, make_table
 
-from shmreplay import CheckpointError, Server, Spec, Transitions, Windows, _core, checkpoint
+from shmreplay import CheckpointError, Spec, Transitions, Windows, _core, checkpoint
 
 FRAME = Spec((40, 40), "uint8")
 FIXED = {"frame": FRAME, "depth": FRAME, "n": NUMBER}
@@ -68,10 +69,10 @@ def server():
         ):
             tables.append(make_table(name, signature, size, items=items, compress=compress))
     tables.append(make_table("misnamed", "infer", compress=["pixels"]))
-    with Server(tables) as running:
-        for kind in KINDS:
-            fill(running.attach(kind), kind, range(COUNT))
-        yield running
+    local = LocalTables(*tables)
+    for kind in KINDS:
+        fill(local.attach(kind), kind, range(COUNT))
+    return local
 
 
 def contents(replay, newest=0):

@@ -10,19 +10,20 @@ import shutil
 import numpy as np
 import pytest
 import xxhash
+from local_tables import LocalTables
 from saved_tables import every_table, fill, read_manifest, state, write_manifest
 from support import usage
 
-from shmreplay import CheckpointError, Server, Spec, checkpoint
+from shmreplay import CheckpointError, Spec, checkpoint
 
 DAMAGED = ["fixed", "variable", "described", "transitions"]
 
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(every_table()) as running:
-        fill(running)
-        yield running
+    tables = LocalTables(*every_table())
+    fill(tables)
+    return tables
 
 
 class Saved:

@@ -21,6 +21,7 @@ from added_tables import (
     without_future,
     write_episodes,
 )
+from local_tables import LocalTables
 from saved_tables import bytes_written, plain, read_manifest
 from support import NUMBER, make_table, wait_until
 
@@ -48,9 +49,9 @@ def other_tables():
 
 @pytest.fixture(scope="module")
 def written():
-    with Server(added_tables()) as server:
-        fill_added(server)
-        yield server
+    tables = LocalTables(*added_tables())
+    fill_added(tables)
+    return tables
 
 
 @pytest.fixture(scope="module")
