@@ -182,9 +182,9 @@ def test_reverbs_items_expire_unless_they_do_not_fit_the_signature(empty, shared
     assert (len(handle), handle.expire(2**63 - 1), len(handle)) == (3, 2, 1)
 
 
-def test_a_long_pass_goes_in_pieces_and_one_with_nothing_to_do_in_one(local_table):
+def test_a_long_pass_goes_in_pieces_and_one_with_nothing_to_do_in_one(local_table, storage):
     # A coordinator would take over a pass that was held up for a second.
-    handle = local_table(max_size=100_000, version="")
+    handle = local_table(max_size=100_000, version="", storage=storage)
     handle.extend(np.random.default_rng(0).permutation(100_000))
     core = handle._attached().core
     core.time_lock(True)
