@@ -14,6 +14,7 @@ from shmreplay.coordinator import finding, registry
 from shmreplay.errors import ServerStoppedError
 
 _POLL = 0.02
+_LONGEST_WAIT_FOR_A_NAME = 5.0
 
 
 def stop(name: str, timeout: float) -> None:
@@ -82,12 +83,7 @@ def clean(names: list[str], dry_run: bool, as_json: bool) -> None:
         if server["state"] == "dead" and (name in names or not names)
     ]
     if not dry_run:
-        # One that has been resumed meanwhile is left alone.
-        dead = [
-            server
-            for server in dead
-            if registry.remove_if_dead(registry.server_id(server["name"]), resumable_too=True)
-        ]
+        dead = [server for server in dead if _remove(server["name"])]
         if not names:
             registry.sweep()  # of those that died before they had written a record
     if as_json:
@@ -99,3 +95,20 @@ def clean(names: list[str], dry_run: bool, as_json: bool) -> None:
         text.say(f"{verb} {server['name']} ({text.size(server['bytes'])}){loss}.")
     if not dead:
         text.say("Nothing was removed." if refusals else "No dead server has left anything.")
+
+
+def _remove(name: str) -> bool:
+    """Frees what a dead server left. Returns False if it has been resumed or removed meanwhile."""
+    identity = registry.server_id(name)
+    deadline = Deadline(_LONGEST_WAIT_FOR_A_NAME)
+    # Every server that starts holds the names of the dead ones for a moment.
+    while not registry.remove_if_dead(identity, resumable_too=True):
+        if registry.is_live(identity) or registry.read(identity) is None:
+            return False
+        if deadline.passed():
+            raise TimeoutError(
+                f"another process has held the name of server {name!r} for {deadline.timeout:g} s, "
+                "perhaps a server that was stopped as it started; let that go on, and clean again"
+            )
+        time.sleep(_POLL)
+    return True

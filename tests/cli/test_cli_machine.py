@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from cli_support import COMMAND, HOSTILE, error_of, kill_coordinator, run, run_json, running
-from support import make_table, run_python, with_own_mounts
+from support import make_table, run_python, wait_until, with_own_mounts
 
 from shmreplay import ServerStoppedError, Spec, __version__
 from shmreplay.cli import doctor, targets
@@ -67,6 +67,16 @@ def test_clean_removes_dead_servers_only(server_name, serve):
     assert f"Removed {server_name}" in run("clean", server_name)
     assert not [name for name in os.listdir("/dev/shm") if registry.server_id(server_name) in name]
     live.attach("replay").insert(1)
+
+
+def test_clean_does_not_pass_over_a_server_whose_name_is_held(server_name, serve, monkeypatch):
+    kill_coordinator(serve(make_table(), name=server_name))
+    held = wait_until(lambda: registry.NameLock.take(registry.server_id(server_name)))
+    with monkeypatch.context() as patch:
+        patch.setattr("shmreplay.cli.ending._LONGEST_WAIT_FOR_A_NAME", 0.05)
+        assert "has held the name" in error_of("clean", server_name)
+    del held
+    assert f"Removed {server_name}" in run("clean", server_name)
 
 
 def test_a_small_dev_shm_is_diagnosed_and_a_bare_clean_empties_it():
