@@ -360,6 +360,7 @@ class Pinned:
         """The anchors and the lengths of transitions."""
     def rows_at(self, places: _Array) -> _Array:
         """The rows at [batch, n] places of the runs: a stack's padding before a run, 0 after it."""
+    def take_seed(self, random: Random) -> None: ...
     def seed(self) -> int:
         """For the draw of future observations."""
     def borrow(self, packer: RowPacker, with_blobs: bool) -> list[ReplaySample]: ...

@@ -235,6 +235,9 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
       .def("runs", anchors_and_lengths)
       .def("rows_at", rows_at, "places"_a)
       .def("seed", [](const Pinned& self) { return self.seed ? *self.seed : system_random_bits(); })
+      .def(
+          "take_seed", [](Pinned& self, HandleRandom& random) { self.seed = random.batch_seed(); },
+          "random"_a)
       .def("borrow", borrow, "packer"_a, "with_blobs"_a);
 }
 

@@ -579,7 +579,9 @@ class TableHandle:
             [1.0]
         """
         attachment = self._attached()
-        return self._read(attachment, attachment.core.look_up(as_array(keys), timeout))
+        pinned = attachment.core.look_up(as_array(keys), timeout)
+        pinned.take_seed(self._random)  # for the draw of future observations
+        return self._read(attachment, pinned)
 
     def episodes(self, *, timeout: float | None = None) -> Iterator[Nest]:
         """Iterates over a sequence table's steps, each once, as unbroken runs of one episode.

@@ -124,11 +124,12 @@ def test_goals_are_drawn_anew_and_follow_the_seed(server):
 
     def goals(seed):
         own = server.attach("whole", seed=seed)
-        return [own.sample(8).data["future_observation"].tolist() for _ in range(2)]
+        batches = [own.sample(8), own.sample(8), own.get(np.repeat(own.keys(), 8))]
+        return [batch.data["future_observation"].tolist() for batch in batches]
 
-    first, second = goals(1)
+    first, second, looked_up = goals(1)
     assert first != second
-    assert goals(1) == [first, second] != goals(2)
+    assert goals(1) == [first, second, looked_up] != goals(2)
 
 
 def test_a_future_observation_has_only_the_fields_named(server):
