@@ -1,6 +1,7 @@
 import contextlib
 import os
 import secrets
+import signal
 
 import hypothesis
 import pytest
@@ -14,6 +15,9 @@ pytest_plugins = ["leftovers", "selection"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A shell ignores Ctrl-C in the jobs that it runs in the background, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Keeps Ray on the loopback address. Ray reads this as it is imported, and TorchRL imports it.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
