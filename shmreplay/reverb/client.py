@@ -221,7 +221,7 @@ class Client:
 
         Args:
             max_sequence_length: The most steps that an item can have.
-            delta_encoded: Unused, as nothing is compressed.
+            delta_encoded: Unused. A table's `compress` decides how items are stored.
             chunk_length, max_in_flight_items: `create_item` waits while more items than their sum
                 are held back by rate limiters.
 

@@ -77,6 +77,31 @@ def gathers_as(item_format: Format, specs: list[Spec]) -> bool:
     )
 
 
+def gather_alike(
+    attachment: Attachment, pinned: _core.Pinned, specs: list[Spec]
+) -> list[Array] | None:
+    """Reads items whose signature lets sizes vary as one batch, if they agree and fit these specs.
+
+    None of the items may be foreign.
+    """
+    schema = item_schema(attachment)
+    if not schema or len(schema.specs) != len(specs):
+        return None
+    if any(is_boxed(spec.dtype) for spec in schema.specs):
+        return None
+    assert attachment.format
+    columns = attachment.format.gather(attachment.core, pinned, None, True)
+    for place, (column, spec) in enumerate(zip(columns, specs, strict=True)):
+        if isinstance(column, Ragged):
+            rows = list(column)
+            if isinstance(rows[0], Ragged) or len({row.shape for row in rows}) > 1:
+                return None
+            columns[place] = leaves.stack_alike(rows)
+        if not leaves.fits(columns[place].dtype, columns[place].shape[1:], spec):
+            return None
+    return columns
+
+
 def _row(leaf: Any, row: int) -> Array:
     value = leaf[row] if isinstance(leaf, Ragged) else leaf[row, ...]
     if isinstance(value, Ragged):  # the steps of a window or an episode, which vary in size

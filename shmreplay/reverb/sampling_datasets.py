@@ -249,6 +249,10 @@ class TrajectoryBatches(TableBatches, DatasetIterator):
     def __next__(self) -> ReplaySample:
         # Unlike the handle's, it works after a fork, and a timeout ends it.
         with self._in_use:
+            if self._packer and not (self._pieces.count or self._ended):
+                batch = self._sampler.read_if_ready(self._packer, self._batch_size)
+                if batch:  # the usual case, and so the short way
+                    return batch
             return self._complete_batch(_NO_DEADLINE)
 
     def _draw_piece(self, most: int, deadline: Deadline) -> ReplaySample:
@@ -267,8 +271,11 @@ class TrajectoryBatches(TableBatches, DatasetIterator):
             self._gathers = reading.gathers_as(item_format, dataset._specs)
             if self._gathers and item_format.direct:
                 self._packer = item_format.row.packer_as(dataset._numbers)
-        if self._gathers and Form.foreign not in pinned.forms().tobytes():
-            return item_format.gather(attachment.core, pinned, None, True)
+        if Form.foreign not in pinned.forms().tobytes():
+            if self._gathers:
+                return item_format.gather(attachment.core, pinned, None, True)
+            if columns := reading.gather_alike(attachment, pinned, dataset._specs):
+                return columns
         items = [dataset._elements(item)[0] for item in reading.read_items(attachment, pinned)]
         return list(map(leaves.stack, zip(*items, strict=True), dataset._names))
 

@@ -7,11 +7,13 @@ from shmreplay import Server, Spec, Table
 
 STEP = {"obs": Spec((2,), "float32"), "reward": Spec((), "float64")}
 PAIR = {"obs": Spec((2, 2), "float32"), "reward": Spec((2,), "float64")}
+RUN = {"obs": Spec((None, 2), "float32"), "reward": Spec((None,), "float64")}
 KINDS = {
     "queue": lambda name: Table.queue(name, 1000),
     "short_queue": lambda name: Table.queue(name, 2),
     "step_queue": lambda name: Table.queue(name, 1000, signature=STEP),
     "pair_queue": lambda name: Table.queue(name, 1000, signature=PAIR),
+    "run_queue": lambda name: Table.queue(name, 1000, signature=RUN),
     "plain": lambda name: make_table(name, None, 3),
 }
 OF_EACH_KIND = 16

@@ -175,3 +175,26 @@ def test_bad_dataset_arguments_are_refused(client):
             of_signature(client, table, **options)
     with pytest.raises(ValueError, match="structure of dtypes"):
         reverb.TrajectoryDataset(client.server_address, "queue0", {"a": "int8"}, {"b": ()}, 1)
+
+
+def test_items_that_may_vary_are_batched_if_they_agree_and_fit(client, fresh):
+    table = fresh("run_queue")
+    with client.writer(3) as writer:
+        for number, length in enumerate([2, 2, 3, 3, 2, 3, 3, 3]):
+            for place in range(length):
+                writer.append(step(10 * number + place))
+            writer.create_item(table, length, 1.0)
+
+    def batches(length):
+        dtypes, shapes = ["float32", "float64"], [(length, 2), (length,)]
+        dataset = reverb.TrajectoryDataset(client.server_address, table, dtypes, shapes, 1)
+        return iter(dataset.batch(2))
+
+    obs, reward = next(batches(2)).data
+    assert obs[..., 1].tolist() == reward.tolist() == [[0, 1], [10, 11]]
+    of_any_length = batches(None)
+    assert next(of_any_length).data[1].tolist() == [[20, 21, 22], [30, 31, 32]]
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        next(of_any_length)
+    with pytest.raises(reverb.SignatureError):
+        next(batches(2))

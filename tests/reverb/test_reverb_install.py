@@ -9,8 +9,10 @@ from reverb_support import info, step, write_numbers
 from support import run_python
 
 import shmreplay
+from shmreplay.common.arguments import Deadline
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
 from shmreplay.integrations.reverb import feeds
+from shmreplay.reverb.sampling_datasets import TrajectoryBatches
 
 FINDING = """
 import importlib.util, multiprocessing, os, subprocess, sys
@@ -106,6 +108,23 @@ def test_a_timeout_spans_the_slices_of_a_wait(client, fresh):
     began = time.monotonic()
     assert until_the_end(feed) == [[0, 1, 2, 3], [4]]
     assert time.monotonic() - began >= 0.25
+
+
+def test_a_batch_that_was_ready_starts_the_timeout_afresh(client, fresh):
+    table, day = fresh("step_queue"), 24 * 3600
+    dtypes, shapes = ["float32", "float64"], [(2,), ()]
+    dataset = shmreplay.TrajectoryDataset(
+        client.server_address, table, dtypes, shapes, 1, rate_limiter_timeout_ms=1000 * day
+    )
+    sampler = feeds.SlicedSampler(dataset)
+    batches = TrajectoryBatches(dataset, sampler, 1, False)
+    client.insert(step(0), {table: 1.0})
+    next(batches)
+    sampler._wait = Deadline(0)  # as if a wait had all but used up its day
+    client.insert(step(1), {table: 1.0})
+    assert next(batches).data[1].tolist() == [1]
+    with pytest.raises(DeadlineExceededError):
+        next(batches)
 
 
 def test_a_chunk_is_within_what_may_be_in_flight_and_max_samples(client, fresh):

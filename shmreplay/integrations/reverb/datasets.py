@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,21 +15,23 @@ from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
 from shmreplay.errors import DeadlineExceededError
 from shmreplay.integrations.reverb import feeds, python_calls
+from shmreplay.integrations.reverb.rows import Rows, with_leading_axis
 from shmreplay.integrations.reverb.specs import (
+    ReplaySample,
     SampleInfo,
     as_written,
     tensor_specs,
     tf,
+    with_fast_packing,
     without_wrappers,
 )
-from shmreplay.replay_sample import ReplaySample
 from shmreplay.reverb import leaves, sampling_datasets
 from shmreplay.reverb.dataset import DatasetIterator
 
 _READY, _NOT_READY = np.array(True), np.array(False)
 
 
-class _SampleDataset(python_calls.Wrapped):
+class _SampleDataset(Rows):
     _numpy_kind: ClassVar[type[sampling_datasets.SampleDataset]]
 
     def __init__(
@@ -57,7 +58,7 @@ class _SampleDataset(python_calls.Wrapped):
         # The address and the table may be tensors, whose values come only with the iteration.
         checked = numpy_kind("", "", without_wrappers(dtypes), without_wrappers(shapes), *limits)
         info, data = tensor_specs(checked.element_spec, named=False)
-        spec = ReplaySample(SampleInfo(*info), data)
+        spec = with_fast_packing(ReplaySample(SampleInfo(*info), data))
         flat_dtypes = [leaf.dtype for leaf in checked._specs]
         flat_shapes = [leaf.shape for leaf in checked._specs]
         place = [tf.convert_to_tensor(text, tf.string) for text in (server_address, table)]
@@ -69,13 +70,17 @@ class _SampleDataset(python_calls.Wrapped):
             return feeds.ConnectingFeed(dataset, make_feed)
 
         def fed(make_feed: Callable[[Any], feeds.Feed], size: int | None) -> _Batches:
-            return _Batches(
-                functools.partial(begin, make_feed), place, _with_leading_axis(spec, size)
+            batch_spec = with_fast_packing(with_leading_axis(spec, size))
+            return _Batches(functools.partial(begin, make_feed), place, batch_spec)
+
+        def make_batches(size: int, drop_remainder: bool) -> _Batches:
+            return fed(
+                lambda dataset: feeds.batch_feed(dataset, size, drop_remainder),
+                size if drop_remainder else None,
             )
 
-        self._fed = fed
-        elements = fed(lambda dataset: feeds.chunk_feed(dataset, in_flight), None).unbatch()
-        super().__init__(tf.data.experimental.to_variant(elements), spec, [elements])
+        chunks = fed(lambda dataset: feeds.chunk_feed(dataset, in_flight), None)
+        super().__init__(chunks, spec, None if numpy_kind._of_steps else make_batches)
 
     @classmethod
     @as_written
@@ -115,26 +120,6 @@ class TrajectoryDataset(_SampleDataset):
 
     _numpy_kind = sampling_datasets.TrajectoryDataset
 
-    @as_written
-    def batch(
-        self,
-        batch_size: Any,
-        drop_remainder: Any = False,
-        num_parallel_calls: Any = None,
-        deterministic: bool | None = None,
-        name: str | None = None,
-    ) -> Any:
-        """Does as `tf.data.Dataset.batch`, but draws each batch in one call."""
-        is_known = isinstance(batch_size, numbers.Integral) and isinstance(drop_remainder, bool)
-        if not is_known or batch_size < 1:
-            options = (num_parallel_calls, deterministic, name)
-            return super().batch(batch_size, drop_remainder, *options)
-        size = int(batch_size)
-        return self._fed(
-            lambda dataset: feeds.batch_feed(dataset, size, drop_remainder),
-            size if drop_remainder else None,
-        )
-
 
 class TimestepDataset(_SampleDataset):
     """A `tf.data` dataset with the arguments and elements of `shmreplay.TimestepDataset`.
@@ -143,10 +128,6 @@ class TimestepDataset(_SampleDataset):
     """
 
     _numpy_kind = sampling_datasets.TimestepDataset
-
-
-def _with_leading_axis(spec: Nest, size: int | None) -> Nest:
-    return nests.transform(spec, lambda _, leaf: tf.TensorSpec([size, *leaf.shape], leaf.dtype))
 
 
 class _Batches(python_calls.Wrapped):
@@ -180,32 +161,62 @@ class _NumpyIterator(DatasetIterator):
     next = __next__
 
 
-def _fed_dataset(begin: Callable[..., feeds.Feed], arguments: list[Any], spec: Nest) -> Any:
-    """Makes a dataset of what a feed gives. It asks again whenever the feed had nothing."""
-    flagged_spec = (tf.TensorSpec((), tf.bool), spec)
-    dtypes = [leaf.dtype for leaf in tf.nest.flatten(flagged_spec)]
-    nothing = [_NOT_READY, *(np.empty(0, dtype.as_numpy_dtype) for dtype in dtypes[1:])]
+class _Answers:
+    """One iterator's feed, with a flag before each result that says whether it had samples."""
 
-    def ask(feed: feeds.Feed) -> list[Array]:
+    def __init__(self, feed: feeds.Feed, dtypes: list[Any]) -> None:
+        self._feed = feed
+        self._nothing = [_NOT_READY, *(np.empty(0, dtype.as_numpy_dtype) for dtype in dtypes)]
+        self._ended = False
+
+    def next(self) -> list[Array]:
         try:
-            return [_READY, *feed()]
+            return [_READY, *self._feed()]
         except DeadlineExceededError:
-            return nothing
+            return self._nothing
+        except StopIteration:
+            self._ended = True
+            return self._nothing
+
+    def stop_if_ended(self) -> Array:
+        if self._ended:
+            raise StopIteration
+        return _READY
+
+
+def _fed_dataset(begin: Callable[..., feeds.Feed], arguments: list[Any], spec: Nest) -> Any:
+    """Makes a dataset of what a feed gives.
+
+    It is a series of runs, each of which lasts until the feed has nothing. Only between two does
+    it look whether the iterator is still wanted, since that takes longer than a draw.
+    """
+    dtypes = [leaf.dtype for leaf in tf.nest.flatten(spec)]
 
     @as_written
-    def make_dataset(token: Any) -> Any:
+    def one_run(token: Any) -> Any:
         answers = python_calls.map_in_place(
-            python_calls.repeat_until_dropped(token),
-            lambda token: python_calls.call(token, ask, [], dtypes),
-            flagged_spec,
+            tf.data.Dataset.from_tensors(token).repeat(),
+            lambda token: python_calls.call(token, _Answers.next, [], [tf.bool, *dtypes]),
+            (tf.TensorSpec((), tf.bool), spec),
         )
         # TensorFlow runs no function that only picks among its arguments, so these cost little.
         # `Dataset.map` would be made parallel, and so read ahead.
         return python_calls.map_in_place(
-            answers.filter(_flag), lambda flag, *flat: list(flat), spec
+            answers.take_while(_flag), lambda flag, *flat: list(flat), spec
         )
 
-    return python_calls.with_state(begin, arguments, make_dataset)
+    @as_written
+    def all_runs(token: Any) -> Any:
+        starts = python_calls.map_in_place(
+            python_calls.repeat_until_dropped(token),
+            lambda token: [python_calls.call(token, _Answers.stop_if_ended, [], tf.bool)],
+            tf.TensorSpec((), tf.bool),
+        )
+        return starts.flat_map(as_written(lambda _: one_run(token)))
+
+    return python_calls.with_state(
+        lambda *values: _Answers(begin(*values), dtypes), arguments, all_runs
+    )
 
 
 @as_written

@@ -100,6 +100,12 @@ class SlicedSampler(Sampler):
         self._turn = _turns.setdefault(self.attachment, threading.RLock())
         self._wait: Deadline | None = None
 
+    def read_if_ready(self, packer: _core.RowPacker, count: int) -> ReplaySample | None:
+        batch = super().read_if_ready(packer, count)
+        if batch:
+            self._wait = None  # the next wait has the whole timeout
+        return batch
+
     def _wait_for_some(self, most: int) -> _core.Pinned | None:
         wait = self._wait or Deadline(self._timeout)
         self._wait = None

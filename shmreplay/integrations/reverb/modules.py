@@ -35,6 +35,7 @@ _PATHS = (
 _REPLACEMENTS: dict[str, Any] = {
     "Client": serving.Client,
     "PatternDataset": pattern_dataset.PatternDataset,
+    "ReplaySample": specs.ReplaySample,
     "SampleInfo": specs.SampleInfo,
     "Server": serving.Server,
     "Table": serving.Table,

@@ -12,8 +12,13 @@ import numpy as np
 from shmreplay.data import nests
 from shmreplay.data.nests import Nest
 from shmreplay.integrations.reverb import python_calls
-from shmreplay.integrations.reverb.specs import SampleInfo, as_written, tensor_specs, tf
-from shmreplay.replay_sample import ReplaySample
+from shmreplay.integrations.reverb.specs import (
+    ReplaySample,
+    SampleInfo,
+    as_written,
+    tensor_specs,
+    tf,
+)
 from shmreplay.reverb.cutter import Cutter
 from shmreplay.reverb.dataset import list_to_tuple
 from shmreplay.reverb.pattern_dataset import patterns_due

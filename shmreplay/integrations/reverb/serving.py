@@ -10,7 +10,7 @@ from typing import Any
 
 import shmreplay
 from shmreplay.integrations.reverb import feeds
-from shmreplay.integrations.reverb.specs import SampleInfo, tensor_specs
+from shmreplay.integrations.reverb.specs import ReplaySample, SampleInfo, tensor_specs
 
 _compress = False
 
@@ -49,13 +49,13 @@ class Client(shmreplay.Client):
         return {name: _with_tensor_specs(info) for name, info in tables.items()}
 
     def sample(self, *arguments: Any, **options: Any) -> Iterator[Any]:
-        """Does as `shmreplay.Client.sample`, and gives each sample a `reverb.SampleInfo`."""
+        """Does as `shmreplay.Client.sample`, with the types that `reverb` names."""
         for item in super().sample(*arguments, **options):
             yield list(map(_retyped, item)) if isinstance(item, list) else _retyped(item)
 
 
-def _retyped(sample: shmreplay.ReplaySample) -> shmreplay.ReplaySample:
-    return sample._replace(info=SampleInfo(*sample.info))
+def _retyped(sample: shmreplay.ReplaySample) -> ReplaySample:
+    return ReplaySample(SampleInfo(*sample.info), sample.data)
 
 
 def _stop(server: shmreplay.Server) -> None:

@@ -9,8 +9,7 @@ import numpy as np
 
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
-from shmreplay.integrations.reverb.specs import SampleInfo, as_written, tf
-from shmreplay.replay_sample import ReplaySample
+from shmreplay.integrations.reverb.specs import ReplaySample, SampleInfo, as_written, tf
 from shmreplay.reverb.client import Client
 
 

@@ -7,6 +7,7 @@ import collections
 import gc
 import itertools
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -32,6 +33,7 @@ NUMBER = tf.TensorSpec((), tf.int64, "number")
 NESTED = Step(
     NUMBER, {"list": [tf.TensorSpec((None,), tf.float32)], "text": tf.TensorSpec((), tf.string)}
 )
+PAIRS = {"number": NUMBER, "pair": tf.TensorSpec((2, 3), tf.float32)}
 
 
 def uniform(name, limiter):
@@ -40,6 +42,7 @@ def uniform(name, limiter):
 
 
 KINDS = {
+    "pairs": lambda name: reverb.Table.queue(name, 100, signature=PAIRS),
     "queue": lambda name: reverb.Table.queue(name, 1000, signature=NUMBER),
     "short": lambda name: reverb.Table.queue(name, 3, signature=NUMBER),
     "nested": lambda name: reverb.Table.queue(name, 100, signature=NESTED),
@@ -51,7 +54,7 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def client():
-    server = reverb.Server([make(f"{kind}{n}") for kind, make in KINDS.items() for n in range(12)])
+    server = reverb.Server([make(f"{kind}{n}") for kind, make in KINDS.items() for n in range(16)])
     yield server.localhost_client()
     gc.collect()
     server.stop()
@@ -120,6 +123,81 @@ def test_a_timeout_ends_the_batches_of_a_queue(client, fresh, size, drop_remaind
     began = time.monotonic()
     assert data_of(batches) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]][: 3 - drop_remainder]
     assert time.monotonic() - began >= 0.25
+
+
+def reshaping(sample):
+    number, pair = sample.data["number"], sample.data["pair"]
+    moved = tf.stack(tf.unstack(pair[..., ::-1], axis=-1), -1)[None, 1:]
+    spread = tf.broadcast_to(tf.expand_dims(pair, -1), (4, 2, 3, 2))
+    return tf.repeat(number, [2]), {"same": pair, "moved": moved, "spread": spread, "constant": 7}
+
+
+def arithmetic(sample):
+    number, pair = sample.data["number"], sample.data["pair"]
+    counts = tf.cast(10 * number - [1, 2, 3], tf.float32)
+    return tf.concat([tf.reshape(pair, [-1]), counts], -1)
+
+
+def branching(sample):
+    if sample.data["number"] % 2 == 0:  # which needs AutoGraph
+        return sample.data["pair"][0]
+    return sample.data["pair"][1]
+
+
+OFFSET = tf.constant([1, 2, 3], tf.int64)
+# Each function, and whether it is applied to whole batches.
+MAPS = {
+    "reshaping": (reshaping, True),
+    "arithmetic": (arithmetic, True),
+    "picking": (lambda sample: (sample.data["pair"], sample.data["number"]), True),
+    "capturing": (lambda sample: (sample.data["number"] + OFFSET, OFFSET), True),
+    "branching": (branching, False),
+    "squeezing": (lambda sample: tf.squeeze(sample.data["pair"][:1]), False),
+    "summing": (lambda sample: tf.reduce_sum(sample.data["pair"]), False),
+    "indexing": (lambda sample: sample.data["pair"][:, sample.data["number"] - 3], False),
+    "varying": (lambda sample: tf.tile([1], [sample.data["number"]])[:1], False),
+}
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_map_gives_what_it_would_for_each_element(client, fresh, name):
+    function, is_on_batches = MAPS[name]
+    table, random = fresh("pairs"), np.random.default_rng(0)
+    items = {"number": np.array([1, 2, 3, 4, 5]), "pair": random.random((5, 2, 3), "float32")}
+    source = tf.data.Dataset.from_tensor_slices(items)
+    write(client, table, 2 * list(source.as_numpy_iterator()))
+    expected = source.map(lambda item: reverb.ReplaySample((), item)).map(function)
+    mapped = dataset_of(client, table, in_flight=2, max_samples=5).map(function)
+    if IS_OURS:
+        assert hasattr(mapped, "_chunks") == is_on_batches
+    for ours, theirs in ((mapped, expected), (mapped.batch(3), expected.batch(3))):
+        assert ours.element_spec == theirs.element_spec
+        np.testing.assert_equal(list(ours.as_numpy_iterator()), list(theirs.as_numpy_iterator()))
+
+
+def test_each_element_gets_its_own_random_numbers_and_its_interleave_index(client, fresh):
+    table = fresh("uniform")
+    write(client, table, [5])
+    noise = dataset_of(client, table).map(lambda _: tf.random.uniform((), dtype=tf.float64))
+    assert len(set(next(iter(noise.batch(8))).numpy())) == 8
+
+    def numbered(index):
+        pairs = dataset_of(client, table).map(lambda sample: (sample.data, index))
+        return pairs.map(lambda number, index: 10 * number + index)
+
+    numbers = tf.data.Dataset.range(3).interleave(numbered, 3).batch(6)
+    assert next(iter(numbers)).numpy().tolist() == [50, 51, 52, 50, 51, 52]
+
+
+def test_eager_elements_have_the_types_of_their_specs(client, fresh):
+    table = fresh("nested")
+    write(client, table, 4 * [Step(3, {"list": [np.ones(2, "float32")], "text": "a"})])
+    dataset = interleaved(client, table, 2, count=1).prefetch(1)
+    sample = next(iter(dataset))
+    tf.nest.assert_same_structure(sample, dataset.element_spec)
+    assert isinstance(sample, reverb.ReplaySample) and isinstance(sample.data, Step)
+    assert (sample.data.number[1], sample.data.more["text"][1]) == (3, b"a")
+    assert pickle.loads(pickle.dumps(dataset.element_spec)) == dataset.element_spec
 
 
 def test_each_iterator_has_its_own_max_samples(client, fresh):
