@@ -6,7 +6,6 @@ Reverb is tried in several set-ups, and its fastest counts.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import sys
@@ -18,7 +17,6 @@ import numpy as np
 
 from benchmarks import reverb_atari
 from benchmarks.results import OURS, Row
-from benchmarks.reverb_environment import reverb_python, tensorflow_python
 from benchmarks.reverb_turns import INSTALLED, answer_turns, load, started
 from benchmarks.timing import interleave
 
@@ -51,6 +49,8 @@ class Case(NamedTuple):
 DIRECT = [["direct", 1, 2 * BATCH], ["direct", 2, 2 * BATCH], ["direct", 1, 8 * BATCH]]
 ACME = [["acme", 1, 2 * BATCH]]
 SINGLES = [["singles", 1, 3 * BATCH // 32]]
+CONSTANTS = [["constants", *SINGLES[0][1:]]]
+FLOOR = "the same, with a constant in place of our table and the function"
 READ = f"a batch of {BATCH} from `TrajectoryDataset`"
 CASES = (
     Case(
@@ -63,9 +63,10 @@ CASES = (
     ),
     Case(READ, "read", "shmreplay", (60, DIRECT), (3_000, DIRECT[:1]), 50),
     Case("`tf.data`, straight to NumPy", "read", INSTALLED, (60, DIRECT), (2_000, DIRECT[:1]), 5),
-    Case("`tf.data`, in `tf.function`", "trace", INSTALLED, (60, DIRECT), (500, DIRECT[:1]), 5),
-    Case("`tf.data`, as Acme reads it", "read", INSTALLED, (300, ACME), (600, ACME), 5),
-    Case("`tf.data`, as TF-Agents reads it", "trace", INSTALLED, (20, SINGLES), (20, SINGLES), 5),
+    Case("`tf.data`, in `tf.function`", "trace", INSTALLED, (60, DIRECT), (3_000, DIRECT[:1]), 5),
+    Case("`tf.data`, as Acme reads it", "read", INSTALLED, (300, ACME), (1_000, ACME), 5),
+    Case("`tf.data`, as TF-Agents reads it", "trace", INSTALLED, (20, SINGLES), (150, SINGLES), 5),
+    Case(FLOOR, "trace", INSTALLED, (20, SINGLES), (150, CONSTANTS), None),
 )
 
 
@@ -103,7 +104,8 @@ class Program:
         self.traced_reader = functools.cache(self.traced_reader)
         # Reverb reads fastest when each item has chunks of its own.
         self.write(self.writer(2), "read", capacity)
-        self.write(self.writer(100), "written", capacity)
+        if library != INSTALLED:  # which only reads
+            self.write(self.writer(100), "written", capacity)
 
     def writer(self, keep: int) -> Any:
         writer = self.client.trajectory_writer(num_keep_alive_refs=keep)
@@ -145,9 +147,17 @@ class Program:
             info = tf.nest.map_structure(lambda field: tf.repeat(field, [2]), sample.info)
             return sample._replace(info=info)
 
+        def mapped_items(_: Any) -> Any:
+            return items().map(with_longer_info)
+
+        # What TensorFlow alone takes to split batches, interleave their rows and batch them again.
+        if pipeline == "constants":
+            chunk = next(iter(mapped_items(0).batch(in_flight, drop_remainder=True)))
+            constants = tf.data.Dataset.from_tensors(chunk).repeat().unbatch()
+
         # Single items, each through a function, from 32 iterators.
         singles = tf.data.Dataset.range(32).interleave(
-            lambda _: items().map(with_longer_info),
+            mapped_items if pipeline == "singles" else lambda _: constants,
             cycle_length=32,
             num_parallel_calls=tf.data.AUTOTUNE,
             deterministic=False,
@@ -219,22 +229,16 @@ def timed_rows(settings: Settings) -> Iterator[Row]:
     if "Reverb" not in settings.peers or not cases:
         return
     capacity, rounds, warm_up = (5_000, 3, 1) if settings.quick else (100_000, 11, 2)
-    pythons = {
-        "reverb": reverb_python,
-        "shmreplay": lambda: sys.executable,
-        INSTALLED: tensorflow_python,
-    }
-    with contextlib.ExitStack() as processes:
-
-        @functools.cache
-        def process(library: str) -> Any:
-            return processes.enter_context(started(pythons[library](), __name__, library, capacity))
-
+    libraries = dict.fromkeys(["reverb", *(case.library for case in cases)])
+    with started(__name__, libraries, capacity) as processes:
         for case in cases:
             sides = (("Reverb", "reverb", case.theirs), (OURS, case.library, case.ours))
             turns = {
                 f"{side}: {set_up}": functools.partial(
-                    process(library), case.operation, count // (3 if settings.quick else 1), set_up
+                    processes[library],
+                    case.operation,
+                    count // (3 if settings.quick else 1),
+                    set_up,
                 )
                 for side, library, (count, set_ups) in sides
                 for set_up in set_ups

@@ -7,6 +7,7 @@ its DQN or R2D2. Memory is the growth of the process, and of our table's shared 
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ import psutil
 
 from benchmarks import atari_recordings
 from benchmarks.results import OURS, Row
-from benchmarks.reverb_environment import reverb_python
 from benchmarks.reverb_turns import answer_turns, load, started
 from benchmarks.timing import Figure
 
@@ -29,6 +29,12 @@ STACKED = (*atari_recordings.FRAME, atari_recordings.STACK)
 # The steps that an item spans, and those from one item to the next. Both are Acme's defaults.
 ITEMS = {"5-step transitions": (6, 1), "sequences of 121, every 40 steps": (121, 40)}
 WARM_UP_STEPS = 1000
+
+
+@functools.lru_cache(1)
+def first_steps(game: str, count: int) -> list[atari_recordings.Step]:
+    """They are all in memory from the start, so that reading them adds nothing to the growth."""
+    return list(atari_recordings.steps_of(game, count))
 
 
 def memory_a_step(reverb: Any, game: str, kind: str, steps: int) -> float:
@@ -45,7 +51,7 @@ def memory_a_step(reverb: Any, game: str, kind: str, steps: int) -> float:
     table = reverb.Table("replay", *selectors, room, limiter, signature=signature, **options)
     server = reverb.Server([table])
     writer = server.localhost_client().trajectory_writer(span)
-    recorded = atari_recordings.recording(game).steps()
+    recorded = iter(first_steps(game, WARM_UP_STEPS + steps))
 
     def write(count: int) -> int:
         """Returns the bytes in use afterwards."""
@@ -91,14 +97,13 @@ def rows(settings: Settings) -> Iterator[Row]:
     if "Reverb" not in settings.peers or not cases:
         return
     steps = 2_000 if settings.quick else 8_000
-    with (
-        started(reverb_python(), __name__, "reverb") as theirs,
-        started(sys.executable, __name__, "shmreplay") as ours,
-    ):
+    with started(__name__, ["shmreplay", "reverb"]) as processes:
+        sides = {OURS: processes["shmreplay"], "Reverb": processes["reverb"]}
         for game, kind in cases:
             atari_recordings.path_of(game)  # Reverb's environment has no emulator
-            sides = {OURS: ours, "Reverb": theirs}
-            figures = {side: Figure.of([turn(game, kind, steps)]) for side, turn in sides.items()}
+            for side in sides.values():  # nothing is timed, so they write side by side
+                side.begin_turn(game, kind, steps)
+            figures = {name: Figure.of([float(side.answer())]) for name, side in sides.items()}
             row = Row("reverb-atari", f"{game}, {kind}", "bytes a step", figures)
             yield row.with_ratio(OURS, "Reverb", at_most=1)
 

@@ -8,9 +8,11 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from benchmarks.reverb_environment import reverb_python, tensorflow_python
 
 INSTALLED = "installed"
 """The library that `import reverb` gives after `install(compress=True)`."""
@@ -30,27 +32,46 @@ def answer_turns(take_turn: Callable[..., float]) -> None:
         print(take_turn(*request), flush=True)
 
 
+class Side:
+    """A library's process. Calling it has it take one turn, and gives the figure."""
+
+    def __init__(self, library: str, process: subprocess.Popen[str], log: IO[str]) -> None:
+        self._library, self._process, self._log = library, process, log
+
+    def begin_turn(self, *request: Any) -> None:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+
+    def answer(self) -> str:
+        line = self._process.stdout.readline()
+        if not line:
+            self._log.seek(0)
+            raise SystemExit(f"the {self._library} side failed:\n{self._log.read()[-4000:]}")
+        return line
+
+    def __call__(self, *request: Any) -> float:
+        self.begin_turn(*request)
+        return float(self.answer())
+
+
 @contextlib.contextmanager
-def started(python: str, module: str, library: str, *arguments: object) -> Iterator[Any]:
-    """Gives a function that has the library's process take one turn."""
-    command = [python, "-m", module, library, *map(str, arguments)]
+def started(module: str, libraries: Iterable[str], *arguments: object) -> Iterator[dict[str, Side]]:
+    """Runs the module once for each library. They set up side by side, and are then all at rest."""
+    pythons = {
+        "reverb": reverb_python,
+        "shmreplay": lambda: sys.executable,
+        INSTALLED: tensorflow_python,
+    }
+    # All are found first, since that can install into an environment that another one uses.
+    found = {library: pythons[library]() for library in libraries}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     root = Path(__file__).resolve().parent.parent
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, cwd=root, stderr=log, **pipes) as process,
-    ):
-
-        def answer() -> str:
-            line = process.stdout.readline()
-            if not line:
-                log.seek(0)
-                raise SystemExit(f"the {library} side failed:\n{log.read()[-4000:]}")
-            return line
-
-        def turn(*request: Any) -> float:
-            print(json.dumps(request), file=process.stdin, flush=True)
-            return float(answer())
-
-        answer()
-        yield turn
+    sides = {}
+    with contextlib.ExitStack() as stack:
+        for library, python in found.items():
+            command = [python, "-m", module, library, *map(str, arguments)]
+            log = stack.enter_context(tempfile.TemporaryFile("w+"))
+            process = stack.enter_context(subprocess.Popen(command, cwd=root, stderr=log, **pipes))
+            sides[library] = Side(library, process, log)
+        for side in sides.values():
+            side.answer()
+        yield sides

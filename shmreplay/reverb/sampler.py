@@ -13,6 +13,7 @@ from shmreplay.replay_sample import ReplaySample, SampleInfo
 INFO_SPEC = SampleInfo(*(Spec((), dtype) for dtype in SampleInfo.tf_dtypes()))
 
 _KEY_DTYPE = np.dtype(np.uint64)
+_new = tuple.__new__  # a namedtuple's own constructor is written in Python
 
 
 class Sampler:
@@ -60,10 +61,12 @@ class Sampler:
             return None
         self._left -= count
         info, data = batch
-        return ReplaySample(reverb_info(info), data)
+        return _new(ReplaySample, (reverb_info(info), data))
 
 
 def reverb_info(info: SampleInfo) -> SampleInfo:
     """Gives the keys Reverb's type."""
     key, probability, table_size, priority, times_sampled = info
-    return SampleInfo(key.view(_KEY_DTYPE), probability, table_size, priority, times_sampled)
+    return _new(
+        SampleInfo, (key.view(_KEY_DTYPE), probability, table_size, priority, times_sampled)
+    )
