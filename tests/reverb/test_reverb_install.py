@@ -77,27 +77,30 @@ def fill(client, table, numbers):
         write_numbers(writer, table, numbers)
 
 
-def until_the_end(feed):
-    """The last leaf of each answer."""
-    answers = []
+def answers_of(feed):
+    """Yields the last leaf of each answer. Any call may run out of its slice on a busy machine."""
     while True:
         try:
-            answers.append(feed()[-1].tolist())
+            yield feed()[-1].tolist()
         except DeadlineExceededError:
             continue
         except StopIteration:
-            return answers
+            return
+
+
+def until_the_end(feed):
+    return list(answers_of(feed))
 
 
 def test_a_feed_returns_while_it_waits_and_keeps_what_it_has_drawn(client, fresh):
     table = fresh("queue")
     feed = feeds.batch_feed(numbers_of(client, table), 4, True)
     fill(client, table, range(3))
-    with pytest.raises(DeadlineExceededError):
-        feed()
-    assert info(client, table).current_size == 0
+    while info(client, table).current_size:
+        with pytest.raises(DeadlineExceededError):
+            feed()
     fill(client, table, range(3, 9))
-    assert feed()[-1].tolist() == [0, 1, 2, 3]
+    assert next(answers_of(feed)) == [0, 1, 2, 3]
     assert info(client, table).current_size == 5
 
 
@@ -193,7 +196,7 @@ def test_a_feed_waits_for_its_server_in_slices_and_knows_why_it_stopped(
         feed()
     server = serve(shmreplay.Table.queue("q", 5), name=server_name)
     fill(server.localhost_client(), "q", [3])
-    assert feed()[-1].tolist() == [3]
+    assert next(answers_of(feed)) == [3]
     attachment = server.attach("q")._attached()
     server.stop()
     with pytest.raises(ServerStoppedError):

@@ -1,0 +1,1 @@
+"""The task and the agents of `reverb_agents.py`."""
