@@ -42,6 +42,7 @@ class Case(NamedTuple):
     theirs: tuple[int, list[list[Any]]]
     ours: tuple[int, list[list[Any]]]
     target: float | None
+    rounds: int = 11
 
 
 # An insert's set-up is the steps that a writer keeps, which bound the length of Reverb's chunks.
@@ -49,9 +50,11 @@ class Case(NamedTuple):
 DIRECT = [["direct", 1, 2 * BATCH], ["direct", 2, 2 * BATCH], ["direct", 1, 8 * BATCH]]
 ACME = [["acme", 1, 2 * BATCH]]
 SINGLES = [["singles", 1, 3 * BATCH // 32]]
-CONSTANTS = [["constants", *SINGLES[0][1:]]]
-FLOOR = "the same, with a constant in place of our table and the function"
 READ = f"a batch of {BATCH} from `TrajectoryDataset`"
+TRACED = "`tf.data`, in `tf.function`"
+TF_AGENTS = "`tf.data`, as TF-Agents reads it"
+SUSTAINED = ", with the time to read ahead"
+QUIET_TIME = 0.05
 CASES = (
     Case(
         "`append` and `create_item`",
@@ -63,10 +66,12 @@ CASES = (
     ),
     Case(READ, "read", "shmreplay", (60, DIRECT), (3_000, DIRECT[:1]), 50),
     Case("`tf.data`, straight to NumPy", "read", INSTALLED, (60, DIRECT), (2_000, DIRECT[:1]), 5),
-    Case("`tf.data`, in `tf.function`", "trace", INSTALLED, (60, DIRECT), (3_000, DIRECT[:1]), 5),
-    Case("`tf.data`, as Acme reads it", "read", INSTALLED, (300, ACME), (1_000, ACME), 5),
-    Case("`tf.data`, as TF-Agents reads it", "trace", INSTALLED, (20, SINGLES), (150, SINGLES), 5),
-    Case(FLOOR, "trace", INSTALLED, (20, SINGLES), (150, CONSTANTS), None),
+    Case(TRACED, "trace", INSTALLED, (60, DIRECT), (500, DIRECT[:1]), 5),
+    Case("`tf.data`, as Acme reads it", "read", INSTALLED, (300, ACME), (600, ACME), 5),
+    Case(TF_AGENTS, "trace", INSTALLED, (20, SINGLES), (20, SINGLES), 5),
+    # In the rows above, TensorFlow can prefetch all of a turn's batches before its clock starts.
+    Case(TRACED + SUSTAINED, "sustain", INSTALLED, (100, DIRECT), (2_000, DIRECT[:1]), None, 5),
+    Case(TF_AGENTS + SUSTAINED, "sustain", INSTALLED, (40, SINGLES), (150, SINGLES), None, 5),
 )
 
 
@@ -147,17 +152,9 @@ class Program:
             info = tf.nest.map_structure(lambda field: tf.repeat(field, [2]), sample.info)
             return sample._replace(info=info)
 
-        def mapped_items(_: Any) -> Any:
-            return items().map(with_longer_info)
-
-        # What TensorFlow alone takes to split batches, interleave their rows and batch them again.
-        if pipeline == "constants":
-            chunk = next(iter(mapped_items(0).batch(in_flight, drop_remainder=True)))
-            constants = tf.data.Dataset.from_tensors(chunk).repeat().unbatch()
-
         # Single items, each through a function, from 32 iterators.
         singles = tf.data.Dataset.range(32).interleave(
-            mapped_items if pipeline == "singles" else lambda _: constants,
+            lambda _: items().map(with_longer_info),
             cycle_length=32,
             num_parallel_calls=tf.data.AUTOTUNE,
             deterministic=False,
@@ -184,13 +181,32 @@ class Program:
     def trace(self, count: int, *set_up: Any) -> None:
         assert self.traced_reader(*set_up)(count) > 0
 
-    def await_rest(self) -> None:
-        """Waits until nothing is reading ahead any more, which would slow the next turn."""
-        before, now = -1, 0
-        while now != before:
-            time.sleep(0.05)
-            limiter = self.client.server_info()["read"].rate_limiter_info
-            before, now = now, limiter.sample_stats.completed
+    def sustained_seconds_each(self, count: int, *set_up: Any) -> float:
+        """Does as `trace`, but also times the reading ahead that follows, and counts every draw."""
+        drawn_before, began = self.items_drawn(), time.perf_counter()
+        self.trace(count, *set_up)
+        while self.items_drawn() == drawn_before:  # a buffer that has shrunk is not refilled
+            self.trace(count, *set_up)
+        seconds = self.await_rest() - began
+        return seconds * BATCH / (self.items_drawn() - drawn_before)
+
+    def items_drawn(self) -> int:
+        return self.client.server_info()["read"].rate_limiter_info.sample_stats.completed
+
+    def await_rest(self) -> float:
+        """Waits until nothing is reading ahead any more, which would slow the next turn.
+
+        Returns the last time at which the reading is known to have gone on.
+        """
+        drawn = self.items_drawn()
+        busy_at = changed_at = looked_at = time.perf_counter()
+        while looked_at - changed_at < QUIET_TIME:
+            time.sleep(QUIET_TIME / 5)
+            drawn_before, drawn = drawn, self.items_drawn()
+            if drawn != drawn_before:
+                busy_at, changed_at = looked_at, time.perf_counter()
+            looked_at = time.perf_counter()
+        return busy_at
 
     def insert(self, count: int, keep: int) -> None:
         self.write(self.writer(keep), "written", count)
@@ -206,6 +222,8 @@ def serve_turns(library: str, capacity: int) -> None:
     program = Program(library, capacity)
 
     def seconds_each(operation: str, count: int, set_up: list[Any]) -> float:
+        if operation == "sustain":
+            return program.sustained_seconds_each(count, *set_up)
         began = time.perf_counter()
         getattr(program, operation)(count, *set_up)
         each = (time.perf_counter() - began) / count
@@ -228,7 +246,7 @@ def timed_rows(settings: Settings) -> Iterator[Row]:
     cases = [case for case in CASES if settings.wants(case.name)]
     if "Reverb" not in settings.peers or not cases:
         return
-    capacity, rounds, warm_up = (5_000, 3, 1) if settings.quick else (100_000, 11, 2)
+    capacity, warm_up = (5_000, 1) if settings.quick else (100_000, 2)
     libraries = dict.fromkeys(["reverb", *(case.library for case in cases)])
     with started(__name__, libraries, capacity) as processes:
         for case in cases:
@@ -243,6 +261,7 @@ def timed_rows(settings: Settings) -> Iterator[Row]:
                 for side, library, (count, set_ups) in sides
                 for set_up in set_ups
             }
+            rounds = 3 if settings.quick else case.rounds
             row = Row.of_times("reverb", case.name, interleave(turns, rounds, warm_up))
             yield row.against_fastest_peer(case.target)
 
