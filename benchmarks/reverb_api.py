@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -232,6 +233,8 @@ def serve_turns(library: str, capacity: int) -> None:
         return each
 
     answer_turns(seconds_each)
+    if library == "reverb":
+        os._exit(0)  # all that it holds is in this process, and needs no freeing item by item
     program.iterator.cache_clear()
     program.traced_reader.cache_clear()
     program.server.stop()
