@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class TFClient:
         """Samples one item, and returns its first step as a nest like `data_dtypes`."""
         info_dtypes = SampleInfo.tf_dtypes()
         dtypes = [*info_dtypes, *tf.nest.flatten(data_dtypes)]
-        flat = tf.numpy_function(self._sample, [table], dtypes, name=name or f"{self._name}_sample")
+        flat = _operation(self._sample, [table], dtypes, name or f"{self._name}_sample")
         info, data = flat[: len(info_dtypes)], flat[len(info_dtypes) :]
         return ReplaySample(
             SampleInfo(*(tf.ensure_shape(field, ()) for field in info)),
@@ -69,7 +69,7 @@ class TFClient:
         if not tables.shape.is_compatible_with(priorities.shape):
             raise ValueError("priorities and tables must have the same shape")
         inputs = [tables, priorities, *data]
-        return tf.numpy_function(self._insert, inputs, [], name=name or f"{self._name}_insert")
+        return _operation(self._insert, inputs, [], name or f"{self._name}_insert")
 
     def _insert(self, tables: Array, priorities: Array, *data: Any) -> None:
         self._client.insert(data, dict(zip(map(_text, tables), priorities, strict=True)))
@@ -85,7 +85,7 @@ class TFClient:
             tf.convert_to_tensor(priorities, tf.float64),
         ]
         name = name or f"{self._name}_update_priorities"
-        return tf.numpy_function(self._update_priorities, inputs, [], name=name)
+        return _operation(self._update_priorities, inputs, [], name)
 
     def _update_priorities(self, table: Any, keys: Array, priorities: Array) -> None:
         if keys.ndim != 1 or keys.shape != priorities.shape:
@@ -95,6 +95,16 @@ class TFClient:
             )
         updates = dict(zip(keys.tolist(), priorities.tolist(), strict=True))
         self._client.mutate_priorities(_text(table), updates)
+
+
+def _operation(function: Callable[..., Any], inputs: list[Any], dtypes: Any, name: str) -> Any:
+    """Runs the function, or adds it to the graph. Either way it refuses input as Reverb's do."""
+    try:
+        return tf.numpy_function(function, inputs, dtypes, name=name)
+    except (TypeError, ValueError) as error:
+        if not tf.executing_eagerly():  # the graph could not be built
+            raise
+        raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
 
 
 def _text(string: Any) -> str:

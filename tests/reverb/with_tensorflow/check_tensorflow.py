@@ -335,8 +335,14 @@ def test_tf_client_inserts_and_samples_a_first_step(client, fresh):
     with pytest.raises(ValueError, match="float64"):
         tf_client.insert(data, tf.constant([table]), tf.constant([3.0]))
     tf_client.update_priorities(table, tf.zeros(2, tf.uint64), tf.zeros(2, tf.float64))
-    with pytest.raises(ValueError if IS_OURS else tf.errors.InvalidArgumentError):
+    with pytest.raises(tf.errors.InvalidArgumentError):
         tf_client.update_priorities(table, tf.zeros(2, tf.uint64), tf.zeros(3, tf.float64))
+
+
+def test_tf_client_refuses_a_step_that_contradicts_the_signature(client, fresh):
+    tf_client, tables = reverb.TFClient(client.server_address), tf.constant([fresh("queue")])
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf_client.insert([tf.constant(1.5)], tables, tf.ones(1, tf.float64))
 
 
 def test_a_timestep_dataset_gives_steps_and_counts_items(client, fresh):
