@@ -4,7 +4,7 @@
     workers  <---------------------- the newest network -------------------------  learner
 
 Run it again, and it goes on from its last checkpoint. A minute shows the rates and the memory;
-learning to play takes millions of steps. Needs: pip install 'shmreplay[atari,torch]'
+learning to play takes millions of steps. Needs: pip install ".[atari,torch]"
 """
 
 import argparse

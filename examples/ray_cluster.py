@@ -4,7 +4,7 @@ Actors on each node write to that node's shard through shared memory. A learner 
 shards, fits a linear model and writes priorities back. The actors of a node see only half of the
 features, so the fit succeeds only if both shards are sampled.
 
-    pip install 'shmreplay[ray]'
+    pip install ".[ray]"
     python examples/ray_cluster.py
 """
 
