@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import collections
 import itertools
+import runpy
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,12 @@ from benchmarks.results import OURS, Row, factor
 from benchmarks.settings import Settings
 from benchmarks.timing import Figure, Turn, interleave
 from benchmarks.workloads import ALPHA, BETA, VECTOR, Workload, priorities
-from examples.ray_cluster import local_cluster, on_node, ray
 from shmreplay.coordinator import finding
 from shmreplay.integrations.ray import ClusterHandle, ShardedServer
+
+# By its path, since one of the peers installs a package that is named `examples` too.
+_EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "ray_cluster.py"))
+local_cluster, on_node, ray = (_EXAMPLE[name] for name in ("local_cluster", "on_node", "ray"))
 
 PEER = "cpprb actor"
 AHEAD = 16
