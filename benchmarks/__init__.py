@@ -1,1 +1,1 @@
-"""Run each module from the repository's root: `python -m benchmarks.NAME`."""
+"""Run each module from the repository's root: `python -m benchmarks.FOLDER.NAME`."""

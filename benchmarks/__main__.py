@@ -8,9 +8,9 @@ import os
 import time
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.results import PEERS, Row
-from benchmarks.settings import Settings
+from benchmarks.harness import report
+from benchmarks.harness.results import PEERS, Row
+from benchmarks.harness.settings import Settings
 
 # Each section's module, in the order in which they run. Those that fork come first, while no peer
 # has started a thread.
@@ -78,7 +78,7 @@ def main() -> None:
             continue
         print(f"\n## {section}", flush=True)
         began = time.monotonic()
-        for row in importlib.import_module(f"benchmarks.{module}").rows(settings):
+        for row in importlib.import_module(f"benchmarks.sections.{module}").rows(settings):
             rows.append(row)
             print(report.line(row), flush=True)
         print(f"({time.monotonic() - began:.0f} s)", flush=True)

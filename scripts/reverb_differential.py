@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from benchmarks.reverb_environment import reverb_python
+from benchmarks.peers.reverb_environment import reverb_python
 
 PROGRAMS = Path(__file__).with_name("reverb_programs.py")
 PATIENCE_MS = 20

@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.reverb_environment import tensorflow_python  # noqa: E402
+from benchmarks.peers.reverb_environment import tensorflow_python  # noqa: E402
 
 CHECKS = "tests/reverb/with_tensorflow/check_tensorflow.py"
 

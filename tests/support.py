@@ -123,3 +123,10 @@ def with_own_mounts(**sizes_by_folder):
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
     return prefix
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

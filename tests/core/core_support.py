@@ -10,7 +10,6 @@ import subprocess
 import threading
 
 import numpy as np
-import psutil
 from support import python_command, stop_child, wait_until
 
 from shmreplay import Spec
@@ -99,13 +98,6 @@ def running(code, *arguments, **options):
             yield process
         finally:
             process.kill()
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def stop_while_it_holds_the_lock(handle, process):

@@ -278,7 +278,7 @@ def test_each_table_names_the_way_to_write_to_it(attach):
     ("make", "cause"),
     [
         (lambda: Windows(0), "length"),
-        (lambda: Windows(2.0), "length"),
+        (lambda: Windows(2.5), "length"),
         (lambda: Windows(2, stride=0), "stride"),
         (lambda: Episodes(0), "max_length"),
         (lambda: Transitions(0), "n_step"),

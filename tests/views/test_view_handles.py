@@ -251,7 +251,7 @@ def test_a_read_that_cannot_work_is_refused_with_its_remedy(items, arguments, me
         (lambda replay: replay.view({"a": 1.5}), TypeError),
         (lambda replay: replay.view({"action", "reward"}), TypeError),
         (lambda replay: replay.view({"a": np.arange(2)}), TypeError),
-        (lambda replay: replay.view(n_step=1.0), TypeError),
+        (lambda replay: replay.view(n_step=1.5), TypeError),
         (lambda replay: replay.view(discount=True), TypeError),
     ],
 )

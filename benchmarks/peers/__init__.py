@@ -1,0 +1,1 @@
+"""The other buffers, each at its fastest."""
