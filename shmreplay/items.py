@@ -30,6 +30,9 @@ class Items(abc.ABC):
 
     def __post_init__(self) -> None:
         self._config()
+        for name, value in vars(self).items():
+            if isinstance(value, float) and name != "discount":  # a size such as 1e3
+                object.__setattr__(self, name, int(value))
 
     @staticmethod
     def _from_config(config: ItemsConfig) -> Items:

@@ -38,10 +38,12 @@ class Table(Sealed):
 
     Args:
         name: What `attach` finds it by.
-        sampler: Which item a sample takes: one of `selectors`.
-        remover: Which item makes way when the table is full: one of `selectors`.
-        max_size: The most items that it holds.
-        rate_limiter: When inserts and samples wait: one of `rate_limiters`.
+        sampler: Which item a sample takes: one of `selectors`. The default is `Uniform()`.
+        remover: Which item makes way when the table is full: one of `selectors`. The default
+            is `Fifo()`.
+        max_size: The most items that it holds. It is required; `1e6` will do.
+        rate_limiter: When inserts and samples wait: one of `rate_limiters`. The default is
+            `MinSize(1)`.
         max_times_sampled: An item is removed once it has been sampled this often. 0 is never,
             and so is a negative number, as in Reverb.
         extensions: Must be empty. It keeps Reverb's order of arguments.
@@ -64,7 +66,6 @@ class Table(Sealed):
         >>> table = Table(
         ...     "replay",
         ...     sampler=selectors.Prioritized(0.6),
-        ...     remover=selectors.Fifo(),
         ...     max_size=100_000,
         ...     rate_limiter=rate_limiters.MinSize(1000),
         ...     signature={"obs": Spec((3,), "float32"), "reward": Spec((), "float32")},
@@ -78,10 +79,10 @@ class Table(Sealed):
     def __init__(
         self,
         name: str,
-        sampler: Selector,
-        remover: Selector,
-        max_size: int,
-        rate_limiter: RateLimiter,
+        sampler: Selector | None = None,
+        remover: Selector | None = None,
+        max_size: int | float | None = None,
+        rate_limiter: RateLimiter | None = None,
         max_times_sampled: int = 0,
         extensions: Sequence[Any] = (),
         signature: Any = None,
@@ -92,6 +93,14 @@ class Table(Sealed):
         mutable: Fields = (),
         version: str | None = None,
     ) -> None:
+        if max_size is None:
+            raise TypeError(f"a table needs its size, as in Table({name!r}, max_size=1_000_000)")
+        if isinstance(max_size, int | float) and max_size > LARGEST_COUNT:
+            raise _TooLargeError(f"max_size must be at most {LARGEST_COUNT:,}, not {max_size:,}")
+        max_size = whole_number("max_size", max_size, 1)
+        sampler = selectors.Uniform() if sampler is None else sampler
+        remover = selectors.Fifo() if remover is None else remover
+        rate_limiter = rate_limiters.MinSize(1) if rate_limiter is None else rate_limiter
         options = _leaf_options(compress, mutable, version)
         self._arguments: dict[str, Any] = {
             "name": name,
@@ -109,8 +118,6 @@ class Table(Sealed):
         }
         if extensions:
             raise ValueError("extensions must be empty: they are plug-ins of Reverb's own server")
-        if isinstance(max_size, int) and max_size > LARGEST_COUNT:
-            raise _TooLargeError(f"max_size must be at most {LARGEST_COUNT:,}, not {max_size:,}")
         storage = SharedMemory() if storage is None else storage
         if not isinstance(storage, SharedMemory | Memmap):
             raise TypeError(f"storage must be storage.SharedMemory or Memmap, not {storage!r}")
@@ -122,7 +129,7 @@ class Table(Sealed):
             name=checked_name("a table", name),
             sampler=_require("sampler", sampler, Selector, "selectors.Uniform()")._config(),
             remover=_require("remover", remover, Selector, "selectors.Fifo()")._config(),
-            max_size=whole_number("max_size", max_size, 1),
+            max_size=max_size,
             max_times_sampled=max(0, times),
             limiter=limiter._config,
             signature=_describe(signature, items, options),
@@ -147,7 +154,7 @@ class Table(Sealed):
     def queue(
         cls,
         name: str,
-        max_size: int,
+        max_size: int | float,
         extensions: Sequence[Any] = (),
         signature: Any = None,
         *,
@@ -190,7 +197,7 @@ class Table(Sealed):
     def stack(
         cls,
         name: str,
-        max_size: int,
+        max_size: int | float,
         extensions: Sequence[Any] = (),
         signature: Any = None,
         *,
@@ -229,7 +236,7 @@ class Table(Sealed):
         name: str | None = None,
         sampler: Selector | None = None,
         remover: Selector | None = None,
-        max_size: int | None = None,
+        max_size: int | float | None = None,
         rate_limiter: RateLimiter | None = None,
         max_times_sampled: int | None = None,
         extensions: Sequence[Any] | None = None,

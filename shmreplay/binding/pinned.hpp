@@ -1,6 +1,8 @@
 // What the bindings that draw items share.
 #pragma once
 
+#include <cmath>
+
 #include "binding/rows.hpp"
 
 namespace shmreplay {
@@ -9,6 +11,8 @@ namespace shmreplay {
 inline nb::handle replay_sample_type, sample_info_type;
 
 inline size_t parse_count(nb::handle count) {
+  if (PyFloat_Check(count.ptr()) && std::fmod(PyFloat_AS_DOUBLE(count.ptr()), 1) == 0)
+    return parse_count(nb::int_(count));
   if (PyBool_Check(count.ptr()) || !PyIndex_Check(count.ptr())) {
     throw nb::type_error(
         text("the batch size must be an integer, not ", Py_TYPE(count.ptr())->tp_name).c_str());

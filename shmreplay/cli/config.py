@@ -105,7 +105,7 @@ class _Reader:
         missing = [
             name
             for name, parameter in parameters.items()
-            if parameter.default is parameter.empty and name not in given
+            if (parameter.default is parameter.empty or name == "max_size") and name not in given
         ]
         if missing:
             raise _fault(place, f"lacks {', '.join(missing)}{_example(missing[0], make, place)}")

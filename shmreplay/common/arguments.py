@@ -15,8 +15,11 @@ _LONGEST_TIMEOUT = 1e9
 def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -> int:
     """Returns the argument called `name` as an int from `least` to `most`, or raises.
 
-    A framework's scalar counts too, such as a learner's step in a tensor.
+    A framework's scalar counts too, such as a learner's step in a tensor. So does a float
+    that is a whole number, such as 1e6, unless it is so large that it may have been rounded.
     """
+    if isinstance(value, float) and abs(value) <= 2**53 and value == int(value):
+        value = int(value)
     try:
         if isinstance(value, bool | np.bool_):
             raise TypeError
