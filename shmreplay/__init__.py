@@ -103,7 +103,7 @@ else:
 
 moved_names.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "At",
