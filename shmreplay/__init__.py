@@ -1,6 +1,7 @@
 """Experience replay for reinforcement learning, in POSIX shared memory.
 
-Declare a `Table`, start a `Server` with it, and `attach` to it from any process on the machine:
+`ReplayBuffer` is the short way in. For any other kind of table, declare a `Table`, start a `Server`
+with it, and `attach` to it from any process on the machine:
 
 >>> from shmreplay import Server, Spec, Table, attach
 >>> with Server([Table.queue("numbers", 100, signature=Spec((), "int64"))]):
@@ -39,6 +40,7 @@ from shmreplay.errors import (
 )
 from shmreplay.handle.table_handle import TableHandle, attach
 from shmreplay.items import Episodes, Transitions, Windows
+from shmreplay.replay_buffer import ReplayBuffer
 from shmreplay.replay_sample import Goal, Padded, ReplaySample, SampleInfo
 from shmreplay.server import Server
 from shmreplay.table import Table
@@ -118,6 +120,7 @@ __all__ = [
     "Padded",
     "PatternDataset",
     "Ragged",
+    "ReplayBuffer",
     "ReplayError",
     "ReplaySample",
     "ReverbError",

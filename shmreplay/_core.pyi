@@ -527,11 +527,19 @@ class Stream:
         where: _Array | None,
         priority: Any,
         timeout: _Timeout,
+        observation: Any,
+        observed_blobs: tuple[_Blobs, _Blobs] | None,
     ) -> _Array | None:
         """None, having stored nothing, unless the flags and final observations are plain.
 
         `final_rows`, a payload with a row for each ended environment, stands for the latter.
+        `observation`, unless it is None, is the one that the step starts from. If some of its
+        leaves vary in size, `observed_blobs` has the blobs of it and of the next one.
         """
+    def expect_observations(self, packer: RowPacker) -> None:
+        """Takes the packer of a step's `observation`. Call it after `set_autoreset`."""
+    def count_waiting(self) -> _Array:
+        """How many of each environment's transitions are not items yet."""
     def extend_transitions(
         self,
         steps: Any,

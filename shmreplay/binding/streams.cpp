@@ -53,6 +53,11 @@ class BoundStream {
     final_packer_ = final_packer;
   }
 
+  void expect_observations(const RowPacker& packer) {
+    observed_packer_ = &packer;
+    successions_.emplace(lead_.count(), step_event_ & kStart);
+  }
+
   void set_only_stores(bool only_stores) { only_stores_ = only_stores; }
 
   void expect_stacks(const RowPacker& row_packer, const std::vector<u64>& strips) {
@@ -115,8 +120,8 @@ class BoundStream {
   // None, having stored nothing, if an argument needs Python's conversion or its explanation.
   nb::object step(const RowPacker& packer, nb::handle values, nb::handle blobs,
                   nb::handle terminated, nb::handle truncated, nb::handle final_observation,
-                  nb::handle final_rows, nb::handle where, nb::handle priority,
-                  nb::handle timeout) {
+                  nb::handle final_rows, nb::handle where, nb::handle priority, nb::handle timeout,
+                  nb::handle observation, nb::handle observed_blobs) {
     require_transitions(true);
     const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
     std::vector<u8> events(lead_.count());
@@ -124,8 +129,11 @@ class BoundStream {
       return nb::none();
     keep_events(optional_flags(where, lead_), events);
     StreamWrite steps{payload.get()};
-    if (!(end_event_ & kRestart) || !has_restart(events))
-      return write(events, steps, priority, timeout);
+    const auto write_step = [&] {
+      if (observation.is_none()) return write(events, steps, priority, timeout);
+      return write_from(observation, observed_blobs, values, events, steps, priority, timeout);
+    };
+    if (!(end_event_ & kRestart) || !has_restart(events)) return write_step();
 
     ParsedFinals finals(row_shape(), events);
     if (!final_rows.is_none()) {
@@ -135,7 +143,14 @@ class BoundStream {
       return nb::none();
     }
     steps.finals = finals.get();
-    return write(events, steps, priority, timeout);
+    return write_step();
+  }
+
+  nb::object count_waiting() {
+    nb::object counts = new_array<i64>(lead_.count());
+    for (size_t number = 0; number < lead_.count(); ++number)
+      elements<i64>(counts)[number] = std::max<i64>(stream_.waiting_rows(number), 1) - 1;
+    return counts;
   }
 
   nb::object latest_rows() {
@@ -150,7 +165,10 @@ class BoundStream {
   bool limiter_can_wait() const { return !engine_->index.limiter.never_holds_up_inserts(); }
   u64 stack_breaks() const { return stream_.stack_breaks(); }
   u64 writes_stored() const { return stream_.writes_stored(); }
-  void break_off() { stream_.break_off(); }
+  void break_off() {
+    may_have_ended_ = true;
+    stream_.break_off();
+  }
   void close() { stream_.close(); }
 
  private:
@@ -174,10 +192,51 @@ class BoundStream {
     return events;
   }
 
+  // Writes a step that brings the observation which it starts from.
+  nb::object write_from(nb::handle observation, nb::handle observed_blobs, nb::handle values,
+                        std::vector<u8>& events, StreamWrite steps, nb::handle priority,
+                        nb::handle timeout) {
+    if (!successions_) fail(Fault::value, "the stream expects no observations");
+    if (is_following_)
+      fail(Fault::order, "the stream is in use by another call; give each thread its own");
+    const bool varies = !observed_blobs.is_none();
+    const ParsedSteps before(row_shape(), *observed_packer_, observation, lead_,
+                             varies ? nb::object(observed_blobs[0]) : nb::none());
+    std::vector<nb::object> kept;
+    const std::vector<Blob> blobs_after =
+        parse_blobs(varies ? nb::object(observed_blobs[1]) : nb::none(), lead_.count(), kept);
+    const Successions::Observations observations{before.get(), blobs_after.data()};
+    if (may_have_ended_) {
+      std::vector<u32> rows(lead_.count());
+      stream_.list_latest_rows(rows.data());
+      successions_->catch_up(rows, has_other_steps_);
+    }
+    successions_->mark(observations, events, steps);
+
+    const u64 writes_before = stream_.writes_stored();
+    const auto finish = [&] {
+      is_following_ = has_other_steps_ = false;
+      if (stream_.writes_stored() != writes_before)
+        successions_->remember(observations, steps, events, values);
+    };
+    is_following_ = true;
+    try {
+      nb::object keys = write(events, steps, priority, timeout);
+      finish();
+      may_have_ended_ = false;
+      return keys;
+    } catch (...) {
+      finish();
+      throw;
+    }
+  }
+
   // Completes the write with its events and priorities, and carries it out.
   nb::object write(const std::vector<u8>& events, StreamWrite steps, nb::handle priority,
                    nb::handle timeout) {
     const ParsedPriorities priorities(priority, lead_.count());
+    may_have_ended_ = true;
+    has_other_steps_ |= steps.steps.count != 0;
     steps.events = events.data();
     steps.moments = events.size() / lead_.count();
     std::unique_ptr<CompressingBlobs> compressing;  // which needs the GIL to begin and to end
@@ -204,6 +263,11 @@ class BoundStream {
   Stream stream_;
   u8 step_event_ = kStep, end_event_ = kEnd;
   const RowPacker* final_packer_ = nullptr;
+  const RowPacker* observed_packer_ = nullptr;
+  std::optional<Successions> successions_;
+  bool is_following_ = false;  // while write_from() runs, which may give up the GIL
+  // What has happened since the last write_from() that went well.
+  bool may_have_ended_ = false, has_other_steps_ = false;
   bool only_stores_ = false;
   bool takes_stacks_ = false;
 };
@@ -238,7 +302,11 @@ void bind_streams(nb::module_& module) {
            "timeout"_a.none())
       .def("step", &BoundStream::step, "packer"_a, "values"_a, "blobs"_a.none(),
            "terminated"_a.none(), "truncated"_a.none(), "final_observation"_a.none(),
-           "final_rows"_a.none(), "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
+           "final_rows"_a.none(), "where"_a.none(), "priority"_a.none(), "timeout"_a.none(),
+           "observation"_a.none(), "observed_blobs"_a.none())
+      .def("expect_observations", &BoundStream::expect_observations, "packer"_a,
+           nb::keep_alive<1, 2>())
+      .def("count_waiting", &BoundStream::count_waiting)
       .def("latest_rows", &BoundStream::latest_rows)
       .def("keys_by_environment", &BoundStream::keys_by_environment)
       .def("limiter_can_wait", &BoundStream::limiter_can_wait)

@@ -1,4 +1,3 @@
-// Whether each recorded row starts with the observation that the row before it led to.
 #include "binding/successions.hpp"
 
 #include "engine/insert.hpp"
@@ -38,6 +37,33 @@ bool follows(const std::vector<ObservedLeaf>& leaves, size_t row, size_t row_bef
     if (found != expected && std::memcmp(found, expected, leaf.bytes) != 0) return false;
   }
   return true;
+}
+
+using Expected = Successions::Expected;
+
+SHMREPLAY_VECTORISED bool are_all_under_way(const Expected* expected, size_t count) {
+  u8 any_other = 0;
+  for (size_t i = 0; i < count; ++i) any_other |= expected[i] != Expected::successor;
+  return !any_other;
+}
+
+// Sets what each environment's next step is to be. Returns how many have no event.
+SHMREPLAY_VECTORISED u32 expect(const u8* events, size_t count, Expected after_end,
+                                Expected* __restrict expected) {
+  u32 unmoved = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const bool has_ended = (events[i] & (kEnd | kRestart)) == kEnd;
+    const Expected next = has_ended ? after_end : Expected::successor;
+    expected[i] = events[i] ? next : expected[i];
+    unmoved += !events[i];
+  }
+  return unmoved;
+}
+
+std::string joined(const Blob& blob) {
+  std::string bytes(blob.bytes(), 0);
+  blob.write(bytes.data());
+  return bytes;
 }
 
 }  // namespace
@@ -84,6 +110,116 @@ i64 find_begins(nb::list leaf_list, nb::handle end_array, nb::handle where,
     }
   }
   return first_break;
+}
+
+void Successions::find_leaves(Columns observed, Columns steps) {
+  leaves_.clear();
+  for (const Column& column : observed) {
+    const Column* const found = std::find_if(steps.begin(), steps.end(), [&](const Column& other) {
+      return other.offset == column.offset && other.bytes == column.bytes;
+    });
+    if (found == steps.end()) fail(Fault::value, "the observation is no part of the step");
+    leaves_.push_back({static_cast<size_t>(found - steps.begin()),
+                       std::vector<char>(expected_.size() * column.bytes)});
+  }
+}
+
+bool Successions::follows(const Observations& observations, const Steps& steps, size_t environment,
+                          bool leaves_follow) const {
+  for (size_t number = 0; !leaves_follow && number < leaves_.size(); ++number) {
+    const Leaf& leaf = leaves_[number];
+    const Column& given = observations.before.columns.first[number];
+    const u64 place = environment * given.bytes;
+    if (std::memcmp(given.values + place, leaf.latest.data() + place, given.bytes) == 0) continue;
+    if (given.values == leaf.given && given.values == steps.columns.first[leaf.column].values) {
+      fail(Fault::value, "observation and next_observation are one array, which has changed in ",
+           "place since the last step, so the earlier observation is lost; copy each observation ",
+           "before env.step() overwrites it");
+    }
+    return false;
+  }
+  const Blob* const blobs = observations.before.blobs;
+  return !blobs || joined(blobs[environment]) == latest_blobs_[environment];
+}
+
+void Successions::set_firsts(const Steps& before, StreamWrite& write) {
+  const Steps& steps = write.steps;
+  first_columns_.assign(steps.columns.begin(), steps.columns.end());
+  for (size_t number = 0; number < leaves_.size(); ++number)
+    first_columns_[leaves_[number].column] = before.columns.first[number];
+  write.firsts = {{first_columns_.data(), first_columns_.size()},
+                  before.blobs ? before.blobs : steps.blobs,
+                  steps.count};
+}
+
+void Successions::mark(const Observations& observations, std::vector<u8>& events,
+                       StreamWrite& write) {
+  const Steps& before = observations.before;
+  if (leaves_.size() != before.columns.count) find_leaves(before.columns, write.steps.columns);
+  if (before.blobs) latest_blobs_.resize(events.size());
+  resets_.clear();
+
+  // Nearly always, one look at each whole leaf shows that no environment needs its own.
+  bool leaves_follow = true;
+  for (size_t number = 0; leaves_follow && number < leaves_.size(); ++number) {
+    const std::vector<char>& latest = leaves_[number].latest;
+    leaves_follow = std::equal(latest.begin(), latest.end(), before.columns.first[number].values);
+  }
+  const bool all_follow = leaves_follow && !before.blobs;
+  if (all_follow && are_all_under_way(expected_.data(), expected_.size())) return;
+
+  bool any_begins = false;
+  for (u32 environment = 0; environment < events.size(); ++environment) {
+    u8& event = events[environment];
+    if (!event) continue;
+    const Expected expected = expected_[environment];
+    const bool is_next =
+        expected != Expected::anything &&
+        (all_follow || follows(observations, write.steps, environment, leaves_follow));
+    if (is_next && expected == Expected::successor) continue;
+    if (is_next && !(event & kEnd)) {  // a step that only resets ends no episode
+      event = 0;
+      resets_.push_back(environment);
+    } else {
+      event = static_cast<u8>((event & ~kStart) | kBegin);
+      any_begins = true;
+    }
+  }
+  if (any_begins) set_firsts(before, write);
+}
+
+void Successions::remember(const Observations& observations, const StreamWrite& write,
+                           const std::vector<u8>& events, nb::handle values) {
+  const Expected after_end = resets_in_next_step_ ? Expected::reset : Expected::anything;
+  const size_t unmoved = expect(events.data(), events.size(), after_end, expected_.data());
+  for (const u32 environment : resets_) expected_[environment] = Expected::anything;
+
+  for (Leaf& leaf : leaves_) {
+    const Column& column = write.steps.columns.first[leaf.column];
+    leaf.given = column.values;
+    if (unmoved == resets_.size()) {
+      std::copy_n(column.values, leaf.latest.size(), leaf.latest.data());
+      continue;
+    }
+    for (size_t environment = 0; environment < events.size(); ++environment) {
+      const u64 place = environment * column.bytes;
+      if (events[environment])
+        std::copy_n(column.values + place, column.bytes, leaf.latest.data() + place);
+    }
+  }
+  for (size_t environment = 0; environment < latest_blobs_.size(); ++environment) {
+    if (events[environment])
+      latest_blobs_[environment] = joined(observations.blobs_after[environment]);
+  }
+  latest_values_ = nb::borrow(values);
+}
+
+void Successions::catch_up(const std::vector<u32>& latest_rows, bool has_other_steps) {
+  for (size_t environment = 0; environment < expected_.size(); ++environment) {
+    Expected& expected = expected_[environment];
+    const bool has_ended = expected == Expected::successor && !latest_rows[environment];
+    if (has_ended || has_other_steps) expected = Expected::anything;
+  }
 }
 
 }  // namespace shmreplay

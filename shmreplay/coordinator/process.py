@@ -118,7 +118,8 @@ class Coordinator:
 
     def _is_orphaned(self) -> bool:
         """Sees the owner's end while its forks hold the pipe, as those of a private server may."""
-        return not self._request.get("private") and os.getppid() != self._request["keeper_pid"]
+        has_lost_owner: bool = os.getppid() != self._request["keeper_pid"]
+        return has_lost_owner and not self._request.get("lasts_for_forks")
 
     def end(self) -> dict[str, Any] | None:
         """Shuts clients out, and makes the last checkpoint. Returns its error, if it fails."""

@@ -1,7 +1,9 @@
-"""Gymnasium's autoreset modes, and the final observations that "same_step" hands over apart."""
+"""Gymnasium's autoreset modes, and the observations that come apart from a step's own."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from shmreplay.errors import SignatureError
 
 _MODES = ("next_step", "same_step", "disabled")
 _NAME = "final_observation"
+_FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's name, and that of gymnax and others
 
 
 def mode_name(autoreset: Any, num_envs: int | None) -> str:
@@ -31,30 +34,86 @@ def mode_name(autoreset: Any, num_envs: int | None) -> str:
     return mode
 
 
+def declared_mode(env: Any) -> Any:
+    """Returns the autoreset mode that a vector environment states, in its own form, or None."""
+    base = getattr(env, "unwrapped", env)
+    mode = _mode_in_metadata(env)
+    # Before Gymnasium 1.4, the metadata is that of the environments' class, and each new vector
+    # environment writes its mode there. So it counts only where a wrapper has changed it.
+    if mode in (None, _mode_in_metadata(base)):
+        return getattr(base, "autoreset_mode", None) or _mode_in_metadata(base)
+    return mode
+
+
+def _mode_in_metadata(env: Any) -> Any:
+    metadata = getattr(env, "metadata", {})
+    # ALE writes its mode into the base class's dict, which all that have no metadata share.
+    vector = sys.modules.get("gymnasium.vector")
+    is_shared = vector and metadata is getattr(vector.VectorEnv, "metadata", None)
+    return None if is_shared else metadata.get("autoreset_mode")
+
+
+def final_observation_in(info: Any) -> Any:
+    """Returns what an environment that resets in the same step hands over apart, or None."""
+    if isinstance(info, (dict, Mapping)):  # the first is faster to check
+        for key in _FINAL_KEYS:
+            if key in info:
+                return info[key]
+    return None
+
+
+def _observation_packer(row: RowFormat, name: str) -> _core.RowPacker:
+    """Makes the packer of an observation whose leaves all have a fixed size. Errors say `name`."""
+    own = Schema({name: row.schema.signature["observation"]})
+    places = [
+        (spec.dtype, spec.shape, row.offsets[leaf])
+        for spec, leaf in zip(own.specs, _observed_leaves(row), strict=True)
+    ]
+    return _core.RowPacker(
+        own.numbers[name], places, lambda nest: own.flatten({name: nest}), own.coerce
+    )
+
+
+def _observed_leaves(row: RowFormat) -> list[int]:
+    return [leaf for leaf, path in enumerate(row.schema.paths) if path[0] == "observation"]
+
+
+class FirstObservations:
+    """Reads the observation that a step starts from, for the core to compare with the latest."""
+
+    def __init__(self, row: RowFormat, lead: tuple[int, ...], blank: dict[str, Nest]) -> None:
+        self._row, self._lead, self._blank = row, lead, blank
+        observed = _observed_leaves(row)
+        self._fixed = tuple(leaf for leaf in observed if leaf in row.fixed)
+        self.vary = len(self._fixed) < len(observed)
+        """Whether some leaves vary in size, so that the core needs `encode`."""
+        self.packer = (
+            row.list_packer(self._fixed) if self.vary else _observation_packer(row, "observation")
+        )
+
+    def encode(self, observation: Nest, next_observation: Nest) -> tuple[list[Any], Any]:
+        """Returns the fixed leaves of the first, and the blobs of both."""
+        steps = [self._blank | {"observation": each} for each in (observation, next_observation)]
+        leaves = self._row.schema.flatten(steps[0])
+        blobs = tuple(self._row.payload(step, self._lead).blobs for step in steps)
+        return [leaves[leaf] for leaf in self._fixed], blobs
+
+
 class FinalSteps:
     """Reads the final observations of the environments whose episodes a step has ended."""
 
     def __init__(self, row: RowFormat, lead: tuple[int, ...]) -> None:
         self._row, self._lead = row, lead
-        step = row.schema
-        observation = step.signature["observation"]
+        observation = row.schema.signature["observation"]
         self._final = Schema({_NAME: observation})
         self._is_list = isinstance(observation, list)
-        observed = [leaf for leaf, path in enumerate(step.paths) if path[0] == "observation"]
-        self._final_leaf = {leaf: place for place, leaf in enumerate(observed)}
+        self._final_leaf = {leaf: place for place, leaf in enumerate(_observed_leaves(row))}
 
     def packer(self) -> _core.RowPacker | None:
         """Makes the packer with which the core reads a final observation, if it can."""
         if self._row.variable or self._is_list:
             return None
-        final = self._final
-        places = [
-            (final.specs[place].dtype, final.specs[place].shape, self._row.offsets[leaf])
-            for leaf, place in self._final_leaf.items()
-        ]
-        return _core.RowPacker(
-            final.numbers[_NAME], places, lambda nest: final.flatten({_NAME: nest}), final.coerce
-        )
+        return _observation_packer(self._row, _NAME)
 
     def rows(self, values: Nest, ended: list[int], final_observation: Any) -> Payload:
         """Makes a row for each ended environment: its step, with the final observation in place."""
@@ -92,6 +151,7 @@ class FinalSteps:
         if any(final is None for final in finals):
             raise SignatureError(
                 "with autoreset='same_step', a step that ends an episode needs its final "
-                "observation; pass final_observation=info['final_obs']"
+                "observation; pass final_observation=info['final_obs'] to a stream, or the info to "
+                "a ReplayBuffer"
             )
         return [self._final.flatten({_NAME: final}) for final in finals]

@@ -19,7 +19,7 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, is_fixed
 from shmreplay.data.values import Array, Lead, as_array, as_priorities, blank, coerce
 from shmreplay.errors import SignatureError
-from shmreplay.handle.autoreset import FinalSteps, mode_name
+from shmreplay.handle.autoreset import FinalSteps, FirstObservations, mode_name
 from shmreplay.handle.pieces import (
     FLAG,
     Piece,
@@ -178,8 +178,15 @@ class TransitionStream(Stream):
     """
 
     def __init__(
-        self, attachment: Attachment, random: _core.Random, num_envs: int | None, autoreset: Any
+        self,
+        attachment: Attachment,
+        random: _core.Random,
+        num_envs: int | None,
+        autoreset: Any,
+        known_specs: dict[str, Nest] | None = None,
     ) -> None:
+        self._known_specs = known_specs or {}
+        """The parts of an inferred signature that do not depend on the first step."""
         self._mode = mode_name(autoreset, num_envs)
         super().__init__(attachment, random, num_envs)
         self._random = random
@@ -208,31 +215,41 @@ class TransitionStream(Stream):
             same_step=mode == "same_step",
             final_packer=self._final_steps.packer() if self._final_steps else None,
         )
+        self._firsts = FirstObservations(self._row, self._lead, self._blank)
+        self._core.expect_observations(self._firsts.packer)
         self._early_starts = None
 
     def _infer_signature(
-        self, step: dict[str, Nest], lead: Lead, priority: Any, timeout: float | None
+        self,
+        step: dict[str, Nest],
+        lead: Lead,
+        priority: Any,
+        timeout: float | None,
+        observation: Nest = None,
     ) -> None:
         """Has a first step fix the table's signature. One that would be refused fixes nothing."""
         self._attachment.core.check_priorities(priority, math.prod(self._lead))
         step = {name: part for name, part in step.items() if name != "extras" or part is not None}
         if isinstance(step["reward"], list | tuple):  # which is no nest here
             step["reward"] = as_array(step["reward"])
-        signature = Schema.infer(step, len(lead)).signature
+        unknown = {name: part for name, part in step.items() if name not in self._known_specs}
+        signature = self._known_specs | Schema.infer(unknown, len(lead)).signature
         reward = signature.pop("reward")
         if not isinstance(reward, Spec):
             raise SignatureError(f"reward must be a number or an array, not {step['reward']!r}")
         if reward.shape:
             signature["reward"] = Spec(reward.shape, "float32")
         observed = Schema({"observation": signature["observation"]})
-        for first, _ in self._early_starts or ():
+        firsts = [first for first, _ in self._early_starts or ()]
+        for first in firsts if observation is None else [*firsts, observation]:
             try:
                 for leaf, value in enumerate(observed.flatten({"observation": first})):
                     if is_fixed(observed.specs[leaf]):
                         observed.coerce(leaf, value, self._lead)
             except SignatureError as error:
+                which = "the step starts from" if first is observation else "start() was given"
                 raise SignatureError(
-                    f"the observation that start() was given is unlike this step's: {error}"
+                    f"the observation that {which} is unlike this step's: {error}"
                 ) from None
         self._attachment.infer_signature(step, lead, None, timeout, Schema(signature))
 
@@ -319,6 +336,7 @@ class TransitionStream(Stream):
         truncated: Any,
         priority: Any = None,
         *,
+        observation: Nest = None,
         extras: Nest = None,
         final_observation: Any = None,
         where: Any = None,
@@ -331,6 +349,9 @@ class TransitionStream(Stream):
             reward, next_observation, terminated, truncated: As the environment gave them.
             priority: Of the items that this completes: one number, one for each environment, or
                 None for the highest in the table.
+            observation: The one that the action was taken in. With it, no step needs `start`. If it
+                is not, bit for bit, the next observation of the last step that brought one, it
+                starts an episode, and the one before it is truncated.
             extras: What the signature declares under "extras".
             final_observation: With `autoreset="same_step"`, the last observation of the episodes
                 that ended: Gymnasium's `info["final_obs"]`, or a batch like the observations.
@@ -366,13 +387,17 @@ class TransitionStream(Stream):
         while self._early_starts is not None and self._lacks_signature(timeout):
             coerce(terminated, FLAG, "terminated", self._lead)
             coerce(truncated, FLAG, "truncated", self._lead)
-            self._check_early_order(where, are_started=True)
-            self._infer_signature(step | {"extras": extras}, self._lead, priority, timeout)
+            if observation is None:
+                self._check_early_order(where, are_started=True)
+            first_step = step | {"extras": extras}
+            self._infer_signature(first_step, self._lead, priority, timeout, observation)
         if extras is not None or self._has_extras:
             step["extras"] = extras
-        packer, values, blobs = self._row.packer, step, None
+        packer, values, blobs, observed_blobs = self._row.packer, step, None, None
         if self._row.variable:
             packer, values, _, blobs = self._row.payload(step, self._lead)
+            if observation is not None and self._firsts.vary:
+                observation, observed_blobs = self._firsts.encode(observation, next_observation)
         final_rows = None
         while True:
             keys = self._core.step(
@@ -386,6 +411,8 @@ class TransitionStream(Stream):
                 where,
                 priority,
                 timeout,
+                observation,
+                observed_blobs,
             )
             if keys is not None:
                 if self._watches_stacks:
@@ -490,6 +517,20 @@ class TransitionStream(Stream):
         if self._watches_stacks:
             self._warn_of_first_break()
         return keys
+
+    @property
+    def waiting(self) -> Array:
+        """How many steps of each environment are not items yet, for want of later ones.
+
+        Example:
+            >>> from shmreplay import Server, Table, Transitions
+            >>> table = Table.queue("moves", 10, signature="infer", items=Transitions(n_step=3))
+            >>> with Server([table]) as own, own.attach("moves").stream() as stream:
+            ...     keys = stream.step(1, 4.0, 0.1, False, False, observation=0.0)
+            ...     int(stream.waiting)
+            1
+        """
+        return self._core.count_waiting().reshape(self._lead)
 
     @lazy
     def _recorded(self) -> RecordedRows:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from shmreplay import OutOfSpaceError, Table, TableHandle, storage
-from shmreplay.integrations.private_server import PrivateServer
+from shmreplay.private_server import PrivateServer
 
 Result = TypeVar("Result")
 

@@ -45,6 +45,8 @@ class Cutter {
 
   // Of the latest observation, if the environment is in an episode that has a step; or 0.
   u32 latest_row(size_t environment) const;
+  // How many steps' rows are not items yet. Of transitions, the latest observation is one.
+  u32 waiting_rows(size_t environment) const { return cursors_.get(environment).progress.waiting; }
   // The latest row that was taken from the environment's chain, or 0.
   u32& last_taken(size_t environment) {
     return shares_chain_ ? last_shared_ : cursors_.last[environment];

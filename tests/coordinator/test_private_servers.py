@@ -15,7 +15,7 @@ from support import make_table, python_command, run_python, with_own_mounts
 from shmreplay import Spec, attach
 from shmreplay.coordinator import finding, registry
 from shmreplay.errors import OutOfSpaceError, ServerStoppedError, TableNotFoundError
-from shmreplay.integrations.private_server import PrivateServer
+from shmreplay.private_server import PrivateServer
 
 
 class Owner:
@@ -45,7 +45,7 @@ def test_it_outlasts_a_forked_owner_and_later_exit_handlers():
     code = """
         import atexit, os, sys, weakref
         from shmreplay import Table
-        from shmreplay.integrations.private_server import PrivateServer
+        from shmreplay.private_server import PrivateServer
 
         class Owner:
             pass
@@ -70,7 +70,7 @@ OWNER = """
         import numpy as np
         import psutil
         from shmreplay import Spec, Table, attach
-        from shmreplay.integrations.private_server import PrivateServer
+        from shmreplay.private_server import PrivateServer
 
         class Owner:
             pass

@@ -43,7 +43,7 @@ def test_under_a_limit_on_address_space_the_default_max_bytes_fits():
     if "asan" in open("/proc/self/maps").read():  # noqa: SIM115
         pytest.skip("AddressSanitizer reserves terabytes")
     code = """
-        from shmreplay.integrations.private_server import PrivateServer
+        from shmreplay.private_server import PrivateServer
 
         for signature in (Spec((17,), "float32"), "infer"):
             use(windows(signature))

@@ -24,6 +24,8 @@ LAYERS = [
     {"__init__"},
     REVERB_PATHS,
     {"reverb"},
+    {"replay_buffer"},
+    {"private_server"},
     DECLARATIONS,
     {"handle"},
     {"coordinator"},
@@ -49,6 +51,7 @@ HELPERS = {
     *("data.nests", "data.schema", "data.spec", "data.values"),
     *("_core.batch_size", "_core.checked_keys", "_core.map_arrays"),
     *("coordinator.interpreter", "storage.descriptors"),
+    *("private_server", "handle.autoreset"),
 }
 PRIVATE_ATTRIBUTES = {
     *("_attached", "_attachment", "_running", "_source", "_mix_source", "_config", "_format"),
@@ -57,8 +60,6 @@ PRIVATE_ATTRIBUTES = {
 # Ray's shards are a second kind of server and handle. The other is Reverb's layer for TensorFlow.
 HANDLES_OF_THEIR_OWN = ("ray", "reverb/")
 EXCEPTIONS = {
-    # It is a kind of Server.
-    "private_server.py": {"._config"},
     # It must know a checkpoint's signature before it can declare the table to load it into.
     "dreamer/replay.py": {"checkpoint"},
     # A TensorDict's batch dimensions are fixed with an inferred signature, for every process.

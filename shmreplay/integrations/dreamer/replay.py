@@ -19,8 +19,8 @@ from shmreplay.data.values import Array
 from shmreplay.integrations.dreamer import chunk_files
 from shmreplay.integrations.dreamer.saves import Saves, is_checkpoint
 from shmreplay.integrations.dreamer.step_ids import make_step_ids, read_step_ids
-from shmreplay.integrations.private_server import PrivateServer
 from shmreplay.integrations.scratch import loaded_on_disk
+from shmreplay.private_server import PrivateServer
 
 _TABLE = "dreamer"
 _LATENT_PREFIXES = ("enc/", "dyn/", "dec/")

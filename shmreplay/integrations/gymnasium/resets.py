@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-_FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's name, and that of gymnax and others
+from shmreplay.handle.autoreset import declared_mode
 
 
 def stated_mode(autoreset: Any) -> AutoresetMode | None:
@@ -29,19 +29,13 @@ def autoreset_mode(env: Any, stated: AutoresetMode | None = None) -> AutoresetMo
     """Returns how the environment resets itself. Call it before any other environment is made."""
     if not isinstance(env, VectorEnv):
         return stated or AutoresetMode.DISABLED
-    base = env.unwrapped
-    mode = _mode_in_metadata(env)
-    # Before Gymnasium 1.4, the metadata is that of the environments' class, and each new vector
-    # environment writes its mode there. So it counts only where a wrapper has changed it.
-    if mode in (None, _mode_in_metadata(base)):
-        mode = getattr(base, "autoreset_mode", None) or _mode_in_metadata(base)
-    declared = stated_mode(mode) or stated
+    declared = stated_mode(declared_mode(env)) or stated
     if declared is None:
         raise ValueError(
-            f"{type(base).__name__} declares no autoreset mode, and a wrong guess would store "
-            "wrong steps. Pass Collector(autoreset=): 'same_step' if the step that ends an episode "
-            "returns the next one's first observation, as in gymnax; 'next_step' if the step after "
-            "it does; 'disabled' if only reset() does"
+            f"{type(env.unwrapped).__name__} declares no autoreset mode, and a wrong guess would "
+            "store wrong steps. Pass Collector(autoreset=): 'same_step' if the step that ends an "
+            "episode returns the next one's first observation, as in gymnax; 'next_step' if the "
+            "step after it does; 'disabled' if only reset() does"
         )
     if stated and stated != declared:
         raise ValueError(
@@ -49,20 +43,6 @@ def autoreset_mode(env: Any, stated: AutoresetMode | None = None) -> AutoresetMo
             "autoreset=, or correct the environment's metadata['autoreset_mode']"
         )
     return declared
-
-
-def _mode_in_metadata(env: Any) -> Any:
-    # ALE writes its mode into the base class's dict, which all that have no metadata share.
-    return None if env.metadata is VectorEnv.metadata else env.metadata.get("autoreset_mode")
-
-
-def final_observation_in(info: Any) -> Any:
-    """Returns what an environment that resets in the same step hands over apart, or None."""
-    if isinstance(info, Mapping):
-        for key in _FINAL_KEYS:
-            if key in info:
-                return info[key]
-    return None
 
 
 class AtariGames:

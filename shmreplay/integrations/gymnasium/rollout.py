@@ -14,9 +14,10 @@ from gymnasium.vector import AutoresetMode
 
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import as_array, is_tensor
+from shmreplay.handle.autoreset import final_observation_in
 from shmreplay.integrations.gymnasium.batching import rows_of
 from shmreplay.integrations.gymnasium.messages import Episode
-from shmreplay.integrations.gymnasium.resets import AtariGames, final_observation_in
+from shmreplay.integrations.gymnasium.resets import AtariGames
 
 
 class Decision(NamedTuple):

@@ -23,9 +23,9 @@ from shmreplay import (
     selectors,
 )
 from shmreplay.data.nests import Nest
-from shmreplay.integrations.private_server import PrivateServer
 from shmreplay.integrations.sb3 import format_1, saving
 from shmreplay.integrations.sb3.writer import Step, StepWriter, new_seed
+from shmreplay.private_server import PrivateServer
 
 
 class _Room:

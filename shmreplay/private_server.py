@@ -1,4 +1,4 @@
-"""The server inside a buffer that stands in for another library's own."""
+"""The server inside a buffer."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ import os
 import weakref
 from typing import Any
 
-from shmreplay import OutOfSpaceError, Server, Table
 from shmreplay.checkpointers import default_checkpointer
+from shmreplay.common.forks import delaying_forks
+from shmreplay.errors import OutOfSpaceError
+from shmreplay.server import Server, _started
+from shmreplay.table import Table
 
 _NO_SUCH_REMEDY = ", or give the table's storage a lower max_bytes"  # a buffer has no such argument
 
 
 class PrivateServer(Server):
-    """A server of one table, which lasts as long as its owner does, here or in a forked child.
+    """A server of one table, which lasts as long as its owner does.
 
     It ignores $SHMREPLAY_SERVER, and `attach` finds its table only as "SERVER/TABLE". As with any
     server, `stop()` ends it at once, and does nothing in a forked child. Its memory goes with its
@@ -27,13 +30,26 @@ class PrivateServer(Server):
         must_fit: Whether to refuse, at the start, a table that could not be full. Otherwise a write
             raises `OutOfSpaceError` once there is no room. Declare the table's signature, since
             inferring one checks for room again.
+        lasts_for_forks: Whether the owner's copy in a forked child keeps it going too.
+        is_listed: Whether to be like any `Server` without a name instead: the table's name alone
+            finds it, and if all its processes are killed, the next server frees its memory.
     """
 
-    def __init__(self, owner: object, table: Table, *, must_fit: bool = True) -> None:
+    def __init__(
+        self,
+        owner: object,
+        table: Table,
+        *,
+        must_fit: bool = True,
+        lasts_for_forks: bool = True,
+        is_listed: bool = False,
+    ) -> None:
+        self._lasts_for_forks, self._is_listed = lasts_for_forks, is_listed
         request = {
             "name": f"{table.name}-{os.urandom(6).hex()}",
             "named": False,
-            "private": True,
+            "private": not is_listed,
+            "lasts_for_forks": lasts_for_forks,
             "must_fit": must_fit,
             "port": None,
             "resume": False,
@@ -60,12 +76,25 @@ class PrivateServer(Server):
                 raise OSError(str(error).replace(_NO_SUCH_REMEDY, "")) from None
             raise
 
+    def is_out_of_reach(self) -> bool:
+        """Says whether no other process could come by the table, unless it was sent a handle."""
+        if self._is_listed or os.getpid() != self._owner_pid:
+            return False
+        with delaying_forks():
+            import psutil
+
+        servers = [server for server in _started.values() if server._owner_pid == self._owner_pid]
+        return len(psutil.Process().children()) <= len(servers)  # each has one, its keeper
+
+    def _is_unwanted(self) -> bool:
+        return not self._lasts_for_forks or self._coordinator.let_go()
+
     def _at_exit(self) -> None:
-        if self._coordinator.let_go():
+        if self._is_unwanted():
             self.stop()
 
     def _on_collection(self) -> None:
-        if self._coordinator.let_go():
+        if self._is_unwanted():
             self.stop()
         elif os.getpid() == self._owner_pid:
             _thread.start_new_thread(self._stop_after_forks, ())
