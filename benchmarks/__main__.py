@@ -31,7 +31,6 @@ SECTIONS = {
     "views": "views",
     "recorded": "recorded",
     "claims": "claims",
-    "varying": "varying",
     "pixels": "pixels",
     "reads": "reads",
     "decoding": "decoding",

@@ -39,8 +39,8 @@ class Workload:
         random = np.random.default_rng(seed)
 
         def values(shape: tuple[int, ...], dtype: str) -> Any:
-            if dtype == "float32":
-                return random.random((count, *shape), np.float32)
+            if dtype.startswith("float"):
+                return random.random((count, *shape), np.float32).astype(dtype, copy=False)
             return random.integers(0, 2 if dtype == "bool" else 256, (count, *shape), dtype)
 
         return {name: values(*field) for name, field in self.fields.items()}
