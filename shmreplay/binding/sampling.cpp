@@ -72,7 +72,8 @@ std::unique_ptr<Pinned> draw(SharedEngine engine, HandleRandom& random, nb::hand
 // One batch of the items that several tables have pinned. Each part is (pinned, packer).
 nb::object read_together(const nb::list& parts, nb::handle out) {
   if (!parts.size()) fail(Fault::value, "there is nothing to read");
-  const auto& first = nb::cast<const RowPacker&>(parts[0][1]);
+  const nb::object first_packer = parts[0][1];
+  const auto& first = nb::cast<const RowPacker&>(first_packer);
   size_t count = 0;
   for (const nb::handle part : parts) count += nb::cast<const Pinned&>(part[0]).count();
   Values values(first, Lead::of(static_cast<npy_intp>(count)));
@@ -82,8 +83,9 @@ nb::object read_together(const nb::list& parts, nb::handle out) {
   std::vector<Column> columns(values.columns().begin(), values.columns().end());
   size_t begin = 0;
   for (const nb::handle part : parts) {
-    const auto& pinned = nb::cast<const Pinned&>(part[0]);
-    const auto& packer = nb::cast<const RowPacker&>(part[1]);
+    const nb::object its_pins = part[0], its_packer = part[1];
+    const auto& pinned = nb::cast<const Pinned&>(its_pins);
+    const auto& packer = nb::cast<const RowPacker&>(its_packer);
     packer.check_fits_batches(*pinned.engine);
     packer.check_has_leaves_of(first);
     const size_t items = pinned.count();

@@ -217,7 +217,8 @@ struct Lease {
   u32 thread;                 // the owner's thread that made the claim
   Span entries[kEntries];
 
-  u64 unreleased() const { return held & ~released.load(std::memory_order_acquire); }
+  // Not merely an acquiring load, which Arm may move before a sweep's clearing of sweep_is_urgent.
+  u64 unreleased() const { return held & ~released.load(); }
 };
 
 // Saved whole when a transaction opens.

@@ -7,6 +7,10 @@
 
 #include "common/basics.hpp"
 
+// Null before glibc 2.30. Wheels are built for an older one, but must use this where it exists: a
+// wait by the time of day grows when somebody sets the clock back.
+extern "C" [[gnu::weak]] int sem_clockwait(sem_t*, clockid_t, const timespec*);
+
 namespace shmreplay {
 
 // A named semaphore used as a wake-up signal. A signal can be lost or stale, so waiters recheck.
@@ -25,13 +29,10 @@ class Semaphore {
 
   // False if the time ran out or a signal arrived.
   bool wait(i64 nanoseconds) {
-#if __GLIBC_PREREQ(2, 30)
-    const timespec until = time_after(CLOCK_MONOTONIC, nanoseconds);
+    const timespec until =
+        time_after(sem_clockwait ? CLOCK_MONOTONIC : CLOCK_REALTIME, nanoseconds);
+    if (!sem_clockwait) return sem_timedwait(semaphore_.get(), &until) == 0;
     return sem_clockwait(semaphore_.get(), CLOCK_MONOTONIC, &until) == 0;
-#else
-    const timespec until = time_after(CLOCK_REALTIME, nanoseconds);
-    return sem_timedwait(semaphore_.get(), &until) == 0;
-#endif
   }
 
  private:
