@@ -113,7 +113,9 @@ u32 Index::most_to_admit_together(const NewItems& items) const {
   const u32 most = memory.config.max_size;
   const SelectorKind remover = memory.config.remover.kind;
   const bool ranks_are_fixed = items.priorities.values || remover == SelectorKind::min_heap;
-  const bool goes_in_order = evicts_oldest_ || (traits_of(remover).has_ranks && ranks_are_fixed);
+  const SelectorTraits& traits = traits_of(remover);
+  const bool goes_in_order =
+      evicts_oldest_ || traits.takes_newest || (traits.has_ranks && ranks_are_fixed);
   const u32 together = goes_in_order ? most : std::max<u32>(1, most - counters_.size);
   // Items that leave one by one each take room in the log.
   return std::min(together, counters_.floor ? kGroup : kMostAdmittedTogether);
@@ -142,23 +144,27 @@ void Index::admit(Span rows, const NewItems& items, size_t first) {
 
 // Newcomers join before the remover chooses, so one of them can be the one to go.
 i64 Index::publish(const NewItems& items, Random& random) {
+  constexpr u32 kMostSpansTogether = 64;  // each takes room in the log
   const i64 first_key = counters_.next_key;
   const Span* span = items.spans;
   u32 done = 0, done_in_span = 0;
   while (done < items.count) {
     const Transaction transaction(header);
     do {
-      const u32 count = std::min(span->count - done_in_span, most_to_admit_together(items));
-      admit({span->first + done_in_span, count}, items, done);
-      if (counters_.size > memory.config.max_size)
-        evict(counters_.size - memory.config.max_size, random);
-      selectors.settle();
-      done += count;
-      done_in_span += count;
-      if (done_in_span == span->count) {
+      u32 room = std::min(most_to_admit_together(items), items.count - done);
+      for (u32 spans = 0; room && spans < kMostSpansTogether; ++spans) {
+        const u32 count = std::min(span->count - done_in_span, room);
+        admit({span->first + done_in_span, count}, items, done);
+        room -= count;
+        done += count;
+        done_in_span += count;
+        if (done_in_span < span->count) continue;
         ++span;
         done_in_span = 0;
       }
+      if (counters_.size > memory.config.max_size)
+        evict(counters_.size - memory.config.max_size, random);
+      selectors.settle();
     } while (done < items.count && log.has_room());
     transaction.commit();  // The insert's commit: a kill before this line undoes it.
   }

@@ -43,8 +43,7 @@ void Order::append(i64 first_key, Span rows, u32 born) {
 
 void Order::note_removal(Span gone) {
   // The oldest span's first row is its own, which spares a look at a line that has long been cold.
-  u32 place = first();
-  if (spans_[place].rows.first != gone.first) place = items_[gone.first].span;
+  const u32 place = is_oldest(gone.first) ? first() : items_[gone.first].span;
   KeySpan& span = spans_[place];
   u32 begin = span.rows.first, end = span.rows.end();
   if (gone.first == begin) {

@@ -55,6 +55,8 @@ class Order {
     return items_from(place, spans_[place].rows.first, most);
   }
 
+  bool is_oldest(u32 live_row) const { return spans_[first()].rows.first == live_row; }
+
   // The row of the newest item. There must be one.
   u32 newest() const { return spans_[last()].rows.last(); }
   // Whether the items have consecutive keys. There must be one.
@@ -65,6 +67,11 @@ class Order {
 
   // Of these live rows, those from the first on that follow each other in one span.
   Span leading_span(const u32* rows, size_t count) const;
+
+  // Before many live rows are removed, so that their cache misses overlap.
+  void fetch_spans_of(const u32* rows, size_t count) const {
+    for (size_t i = 0; i < count; ++i) fetch_to_write(spans_ + items_[rows[i]].span);
+  }
 
   // Lists the oldest unclaimed items, or with kBackward the newest. There must be that many.
   void list_unclaimed(Direction direction, size_t count, u32* rows) const;

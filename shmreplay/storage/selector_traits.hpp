@@ -23,6 +23,7 @@ struct SelectorTraits {
   bool has_epochs = false;    // as a sampler, each draw changes what the next can choose
   bool takes_oldest = false;  // so as a remover it makes the rows a ring
   bool has_ages = false;      // a sum tree over the rows' ages, and a column that tells those
+  bool takes_newest = false;
 
   bool reads_priorities() const { return has_weights || has_ranks; }
 };
@@ -32,7 +33,7 @@ constexpr SelectorTraits kSelectorTraits[] = {
     {"uniform"},
     {"prioritized", /*has_weights=*/true},
     {"fifo", false, false, false, /*takes_oldest=*/true},
-    {"lifo"},
+    {"lifo", false, false, false, false, false, /*takes_newest=*/true},
     {"min_heap", false, /*has_ranks=*/true},
     {"max_heap", false, /*has_ranks=*/true},
     {"without_replacement", false, false, /*has_epochs=*/true},

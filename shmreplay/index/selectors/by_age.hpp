@@ -21,6 +21,12 @@ class AgeSelector final : public Selector {
     return true;
   }
 
+  size_t choose_to_remove(Random&, size_t most, u32* rows) override {
+    list_in_turn(most, rows);
+    if (direction_ == kBackward) std::reverse(rows, rows + most);  // so that neighbours go together
+    return most;
+  }
+
  private:
   const Direction direction_;
 };

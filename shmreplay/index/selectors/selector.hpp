@@ -49,7 +49,8 @@ class Selector {
     return 1;
   }
 
-  // As a remover: makes from 1 to `most` choices, as if each were removed before the next.
+  // As a remover: makes from 1 to `most` choices, as if each were removed before the next. It
+  // may list them in any order.
   virtual size_t choose_to_remove(Random& random, size_t, u32* rows) {
     double probability;
     choose(random, 1, rows, &probability);

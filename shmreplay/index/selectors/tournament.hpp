@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "index/selectors/selector.hpp"
 
 namespace shmreplay {
@@ -20,7 +22,7 @@ class Tournament final : public Selector {
     std::fill_n(probabilities, count, 1.0);
   }
 
-  // The winner, and the equals that came with it: no stamp can lie between theirs.
+  // The winner often has equals that came with it, and no stamp can lie between theirs.
   size_t choose_to_remove(Random&, size_t most, u32* rows) override {
     const u32 winner = rows[0] = best_of(levels_.level[levels_.count - 1]).row;
     size_t count = 1;
@@ -29,7 +31,7 @@ class Tournament final : public Selector {
              priorities_[row] == priorities_[winner] && stamps_[row] == stamps_[row - 1] + 1;
     };
     for (u32 row = winner + 1; follows(row); ++row) rows[count++] = row;
-    return count;
+    return count >= std::min<size_t>(most, 8) ? count : list_strongest(most, rows);
   }
 
   // A newcomer goes up for as long as it wins.
@@ -97,13 +99,57 @@ class Tournament final : public Selector {
     return group[better(better(better(0, 1), better(2, 3)), better(better(4, 5), better(6, 7)))];
   }
 
-  HeapNode play(u32 level, u32 node) const {
-    if (level) return best_of(levels_.level[level - 1] + u64{8} * node);
+  // The eight that a node chooses from. At level 0 they are made in `items`.
+  const HeapNode* players(u32 level, u32 node, HeapNode (&items)[8]) const {
+    if (level) return levels_.level[level - 1] + u64{8} * node;
     const u32 first = 8 * node;
-    HeapNode items[8] = {};
+    std::fill_n(items, 8, HeapNode{});
     for_each_bit(table_.unclaimed.word(first / 64) >> first % 64 & 0xff,
                  [&](u32 i) { items[i] = node_of(first + i); });
-    return best_of(items);
+    return items;
+  }
+
+  HeapNode play(u32 level, u32 node) const {
+    HeapNode items[8];
+    return best_of(players(level, node, items));
+  }
+
+  void fetch_players(u32 level, u32 node) const {
+    if (level) return fetch_to_write(levels_.level[level - 1] + u64{8} * node, sizeof(HeapNode[8]));
+    fetch_ahead(priorities_ + u64{8} * node);
+    fetch_ahead(stamps_ + u64{8} * node);
+  }
+
+  // Lists the strongest items, by row. The n strongest lie under the n strongest nodes of each
+  // level, so the search goes down level by level, and its cache misses overlap.
+  size_t list_strongest(size_t most, u32* rows) {
+    const auto is_stronger = [](const HeapNode& one, const HeapNode& other) {
+      return strength(one) > strength(other);
+    };
+    Strength weakest = 1;  // that can still be among them
+    size_t count = 1;
+    rows[0] = 0;  // the nodes that are left; at first, the root
+    for (u32 level = levels_.count + 1; level-- > 0;) {
+      size_t found = 0;
+      for (size_t i = 0; i < count; ++i) fetch_players(level, rows[i]);
+      for (size_t i = 0; i < count; ++i) {
+        HeapNode items[8];
+        const HeapNode* const group = players(level, rows[i], items);
+        for (u32 place = 0; place < 8; ++place) {
+          finalists_[found] = group[place];
+          found += strength(group[place]) >= weakest;
+        }
+      }
+      count = std::min(found, most);
+      const auto first = finalists_.begin();
+      if (found >= most) {
+        std::nth_element(first, first + count - 1, first + found, is_stronger);
+        weakest = strength(finalists_[count - 1]);
+      }
+      for (size_t i = 0; i < count; ++i) rows[i] = finalists_[i].row >> 3 * level;
+    }
+    std::sort(rows, rows + count);
+    return count;
   }
 
   // After an item of those eight rows has gone, or its priority or stamp has changed.
@@ -120,6 +166,7 @@ class Tournament final : public Selector {
   const double* const priorities_;
   const u64* const stamps_;
   const double sign_;
+  std::array<HeapNode, 8 * kGroup> finalists_;
 };
 
 }  // namespace shmreplay
