@@ -31,6 +31,7 @@ Stream::Stream(Engine& engine, Caller& caller, size_t environments)
       cutter_(engine.memory, environments,
               [this](size_t rows) { return room_.take(*caller_, cutter_, rows, only_stores_); }),
       episodes_(environments),
+      newest_items_(environments),
       versions_(engine.memory.versions ? environments : 0) {
   room_.open(caller, cutter_);
 }

@@ -115,6 +115,7 @@ class Stream {
   Caller* caller_ = nullptr;            // of the write that is under way
   bool only_stores_ = false;            // likewise
   std::vector<EpisodeToken> episodes_;  // by environment
+  std::vector<u32> newest_items_;       // likewise: the row of the latest that was published
   std::vector<ItemVersions> versions_;  // likewise, if the table has a version
   Assembly assembly_;
   bool closed_ = false;
