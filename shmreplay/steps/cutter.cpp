@@ -32,9 +32,7 @@ SHMREPLAY_VECTORISED u32 count_regular(const u8* events, const u8* is_steady, co
 SHMREPLAY_VECTORISED void advance_regular(Link* links, u32 item, u32 latest, u32 row, u32 count,
                                           u32* __restrict first, u32* __restrict last,
                                           u32* __restrict own_rows) {
-  // A link that does not terminate is just its row, and a loop over bit-fields is not vectorised.
-  using Word = u32 __attribute__((may_alias));
-  Word* const to_new_rows = reinterpret_cast<Word*>(links + latest);
+  LinkWord* const to_new_rows = as_words(links + latest);
   for (size_t i = 0; i < count; ++i)
     to_new_rows[i] = last[i] = own_rows[i] = row + static_cast<u32>(i);
   std::memcpy(first, links + item, count * sizeof(Link));
@@ -135,7 +133,7 @@ void Cutter::end_episode() {
   Progress& progress = cursor_.progress;
   if (progress.phase == Phase::open) {
     // Between windows that lie apart, the latest row is not the episode's last.
-    if (progress.waiting || skips_.empty()) memory_.links[cursor_.last] = {Link::kEpisodeEnds, 0};
+    if (progress.waiting || skips_.empty()) last_rows_.push_back(cursor_.last);
     if (shape_.future) {
       emit_whole_episode();
     } else if (shape_.kind == ItemKind::transitions || shape_.tails) {
@@ -255,6 +253,7 @@ void Cutter::cut(const StreamWrite& write, size_t first_event, size_t moments) {
   advanced_skips_ = skips_;
   rows.resize(events_left_);
   assembled.clear();
+  last_rows_.clear();
   if (stacks) stacks->begin_piece();
 
   const bool goes_across = shares_chain_ && moments == 1 && !stacks;  // those need assembling
@@ -275,6 +274,7 @@ void Cutter::cut(const StreamWrite& write, size_t first_event, size_t moments) {
 }
 
 void Cutter::keep() {
+  for (const u32 row : last_rows_) memory_.links[row] = {Link::kEpisodeEnds, false};
   std::swap(cursors_, advanced_);
   skips_.swap(advanced_skips_);
   last_shared_ = advanced_last_shared_;

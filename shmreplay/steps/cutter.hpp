@@ -38,7 +38,7 @@ class Cutter {
   // Cuts some moments of a write, from that event on. Until keep(), it can be cut again.
   void cut(const StreamWrite& write, size_t first_event, size_t moments);
   void keep();
-  // In place of keep(). Items reach the latest steps, and must not see an end that was refused.
+  // In place of keep(). The latest steps must not lead to rows that will be used for others.
   void unlink_latest_steps();
 
   // The rest tells of the steps that were kept.
@@ -123,6 +123,8 @@ class Cutter {
   std::vector<u32> skips_, advanced_skips_;  // the steps until the next window, if they lie apart
   u32 last_shared_ = 0, advanced_last_shared_ = 0;
   std::vector<u32> episode_rows_;
+  // Of the episodes that the cut ends. Items may reach them, so only keep() marks them.
+  std::vector<u32> last_rows_;
 
   // Of the event that is being cut.
   const StreamWrite* write_ = nullptr;

@@ -1,10 +1,11 @@
 """What a view shows of writes that are refused, or under way."""
 
 import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import make_table
+from support import make_table, wait_until
 
 from shmreplay import At, DeadlineExceededError, Spec, Table, Transitions, Windows
 
@@ -23,6 +24,26 @@ def test_an_end_of_episode_that_timed_out_does_not_show(serve):
             stream.end_episode(timeout=0)
         assert queue.view(At("truncated", 2)).sample(2).data.tolist() == [False, False]
         queue.finish()
+
+
+def test_an_end_of_episode_shows_only_once_it_has_gone_in(serve):
+    signature = {"observation": NUMBER, "action": NUMBER}
+    table = Table.queue("steps", 2, signature=signature, items=Transitions(3))
+    queue = serve(table).attach("steps")
+    truncated = queue.view(At("truncated", 2))
+    with queue.stream() as stream, ThreadPoolExecutor(1) as pool:
+        stream.start(0)
+        for step in range(4):
+            stream.step(0, 0, step + 1, False, False)
+        ending = pool.submit(stream.end_episode)
+        wait_until(queue._attached().core.waiters)
+        before = truncated.get(queue.keys()).data.tolist()
+        queue.sample(1)
+        wait_until(lambda: len(queue) == 2)
+        after = truncated.get(queue.keys()[:1]).data.tolist()
+        queue.sample(1)
+        assert len(ending.result()) == 2
+    assert (before, after) == ([False, False], [True])
 
 
 def update_for_ever(replay, keys, fields, shape):
