@@ -88,8 +88,8 @@ def checked_keys(keys: _Array) -> _Array:
 def checked_priorities(priorities: _Array, exponents: Sequence[float] = []) -> _Array:
     """A flat float64 copy, checked as a table whose Prioritized selectors have these would."""
 
-def line_up(next: _Array) -> _Array:
-    """Lists the rows of a snapshot or a checkpoint, each followed by the one that it links to."""
+def list_runs(engine: Engine, most_steps: int, timeout: _Timeout) -> tuple[Any, ...]:
+    """The members of `Runs`, in `engine/runs.hpp`."""
 
 def try_lock_byte(fd: int, byte: int) -> bool: ...
 def byte_is_locked(fd: int, byte: int) -> bool: ...

@@ -20,10 +20,9 @@ constexpr std::pair<const char*, u64 Counters::*> kSavedCounters[] = {
 
 // Those that many tables never move. A checkpoint may lack them.
 constexpr std::pair<const char*, u64 Counters::*> kOptionalCounters[] = {
-    {"abandoned", &Counters::abandoned},
-    {"expired", &Counters::expired},
-    {"forfeited", &Counters::forfeited},
-    {"short_episodes", &Counters::short_episodes},
+    {"abandoned", &Counters::abandoned},       {"expired", &Counters::expired},
+    {"forfeited", &Counters::forfeited},       {"short_episodes", &Counters::short_episodes},
+    {"cut_episodes", &Counters::cut_episodes},
 };
 
 // "min_version" is there only if the table has a floor.

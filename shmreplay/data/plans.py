@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -62,9 +63,10 @@ class Plan:
         self.selections = [(each, draws.get(each.draw, 0)) for each in selections]
         self.goals = [_UNIFORM if each is None else each for _, each in draws]
         self.outputs: list[tuple[Reading, int, int]] = []
-        # The core gives a leaf of varying size as its rows. For each list of rows, in each shape,
-        # this has the places in the output and the leaves.
+        # The core gives a leaf that it does not hold in the row as its rows: one of varying size,
+        # or a checkpoint's. For each list of rows, in each shape, this has the places and leaves.
         self._variable: dict[tuple[int, tuple[Any, ...]], list[tuple[int, int]]] = {}
+        self._stacks: list[tuple[int, Read, Any]] = []  # those that are yet to be joined
         places = []
         for place, (spec, read) in enumerate(zip(output.specs, reads, strict=True)):
             selection = selections[read.selection]
@@ -73,10 +75,13 @@ class Plan:
                 places.append((spec.dtype, spec.shape, offset))
                 self.outputs.append((read.reading, selection, read.strips))
             else:
-                step_axes = len(spec.shape) - len(row.schema.specs[read.leaf].shape)
-                places.append((np.dtype(np.uint32), spec.shape[:step_axes], 0))
+                axes: Any = spec.shape[: len(spec.shape) - len(row.schema.specs[read.leaf].shape)]
+                if math.prod(axes) < len(read.selection.offsets) * read.selection.frames:
+                    self._stacks.append((place, read, spec.shape))
+                    axes = (*axes, read.selection.frames)
+                places.append((np.dtype(np.uint32), axes, 0))
                 self.outputs.append((Reading.rows, selection, 1))
-                lists = self._variable.setdefault((selection, spec.shape[:step_axes]), [])
+                lists = self._variable.setdefault((selection, axes), [])
                 lists.append((place, read.leaf))
 
         def make_packer(numbers: Any) -> _core.RowPacker:
@@ -106,6 +111,10 @@ class Plan:
             values = self._row.gather(table, leaves[places[0]], row_leaves, unpickle=unpickle)
             for place, value in zip(places, values, strict=True):
                 leaves[place] = value
+        for place, read, shape in self._stacks:
+            sizes = (len(items) * len(read.selection.offsets), read.selection.frames, read.strips)
+            strips = leaves[place].reshape(*sizes, leaves[place].size // max(1, math.prod(sizes)))
+            leaves[place] = strips.swapaxes(1, 2).reshape(len(items), *shape)
         return leaves
 
 

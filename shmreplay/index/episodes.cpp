@@ -3,6 +3,7 @@
 namespace shmreplay {
 
 void EpisodeCounter::open(EpisodeToken& token) {
+  memory_.header.counters.cut_episodes += token.id != 0;
   u32& issued = memory_.header.episodes_issued;
   if (++issued == 0) ++issued;
   token = {issued, free_.take()};

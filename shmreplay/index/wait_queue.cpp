@@ -14,7 +14,8 @@ Side opposite(Side side) { return side == kInserting ? kSampling : kInserting; }
 
 WaitQueue::WaitQueue(Header& header, const Limiter& limiter, const std::vector<std::string>& names)
     : header_(header), limiter_(limiter), semaphores_(names.begin(), names.end()) {
-  if (semaphores_.size() != kSemaphores)
+  // A table that only one thread ever uses needs none.
+  if (semaphores_.size() != kSemaphores && !names.empty())
     fail(Fault::value, "a table has ", kSemaphores, " semaphores");
 }
 

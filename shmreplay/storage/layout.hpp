@@ -241,6 +241,7 @@ struct Counters {
   u32 claimed;   // derived
   SpanPlaces spans;
   u64 short_episodes;  // that ended before they had made an item
+  u64 cut_episodes;    // that made an item after all their earlier ones had gone
   u64 abandoned, expired;
   u64 forfeited;  // samples that expired items had left, which the limiter counts as taken
   u64 floor;      // the rank of the least version that items may have: see index/versions.hpp
