@@ -1,7 +1,7 @@
 #include "binding/compression.hpp"
 #include "binding/counters.hpp"
 #include "engine/loader.hpp"
-#include "steps/line.hpp"
+#include "engine/runs.hpp"
 
 namespace shmreplay {
 namespace {
@@ -153,14 +153,22 @@ void make_snapshot(BoundSnapshot* self, SharedEngine engine, nb::handle timeout)
   new (self) BoundSnapshot(engine, caller);
 }
 
+nb::tuple runs_as_tuple(Engine& engine, u32 most_steps, nb::handle timeout) {
+  if (!engine.memory.chunks || !most_steps) fail(Fault::value, "there are no such runs");
+  engine.enter();
+  PythonCaller caller(timeout);
+  Runs runs = list_runs(engine, caller, most_steps);
+  caller.take_gil();
+  return nb::make_tuple(adopt_as_array(runs.item_numbers), adopt_as_array(runs.key_offsets),
+                        adopt_as_array(runs.key_starts), adopt_as_array(runs.line),
+                        adopt_as_array(runs.starts), adopt_as_array(runs.uncut_starts),
+                        runs.has_sums);
+}
+
 }  // namespace
 
 void bind_snapshots(nb::module_& module) {
-  const auto line_up_array = [](nb::handle next) {
-    std::vector<i32> line = line_up(to_vector<i32>(next));
-    return adopt_as_array(line);
-  };
-  module.def("line_up", line_up_array, "next"_a);
+  module.def("list_runs", runs_as_tuple, "engine"_a, "most_steps"_a, "timeout"_a.none());
 
   nb::class_<BoundSnapshot>(module, "Snapshot")
       .def("__init__", make_snapshot, "engine"_a, "timeout"_a.none())

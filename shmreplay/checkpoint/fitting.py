@@ -9,6 +9,7 @@ import numpy as np
 
 from shmreplay.checkpoint import manifest
 from shmreplay.checkpoint.saved_table import SavedTable
+from shmreplay.checkpoint.skeleton import reached_rows
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.schema import schema_difference
 from shmreplay.data.values import Array
@@ -80,11 +81,11 @@ def _has_whole_past(saved: SavedTable) -> bool:
     """Whether each item's episode is there from its start: nothing has left, and none has a gap."""
     if len(saved) == 0:
         return True
-    if saved.counters["inserted"] != len(saved):
+    if saved.counters["inserted"] != len(saved) or saved.counters["cut_episodes"]:
         return False
-    chains, rows = saved.chains, saved.field("step")
-    last_places = chains.places[rows] + chains.left[rows]
-    return len(np.unique(last_places)) == _count_episodes(saved.fields())
+    following = saved.field("next")
+    steps = np.union1d(saved.field("step"), following[following >= 0])  # and no extra frames
+    return np.count_nonzero(following[steps] < 0) == _count_episodes(saved.fields())
 
 
 def _items_difference(table: SavedTable, wanted: ItemsConfig | None) -> str | None:
@@ -133,7 +134,7 @@ def adapt(saved: SavedTable, config: TableConfig) -> Contents:
         fields, rows = _select(fields, keep), keep
         counters["deleted_episodes"] += _count_episodes(saved.fields()) - _count_episodes(fields)
         if config.items:
-            rows = _reached(saved, fields, config.items)
+            rows = reached_rows(saved, fields, config.items)
             numbers = np.append(np.where(rows, np.cumsum(rows) - 1, -1), -1).astype(np.int32)
             fields["step"] = numbers[fields["step"]].astype(np.uint32)
             steps = {name: array[rows] for name, array in steps.items()}
@@ -155,18 +156,6 @@ def _select(old: dict[str, Array], keep: Array) -> dict[str, Array]:
         _, numbers = np.unique(old["episode"][pairs], return_inverse=True)
         fields["episode"] = numbers.astype(np.uint32)
     return fields
-
-
-def _reached(saved: SavedTable, fields: dict[str, Array], items: ItemsConfig) -> Array:
-    """Returns a mask of the rows that these items read."""
-    links: Array | int = items.length if items.future is None else saved.rows
-    if items.kind != "transitions":
-        links = fields["length"].astype(np.int64) - 1 if "length" in fields else items.length - 1
-    rows = saved.chains.reached(fields["step"], links, items.before)
-    for _ in range((items.frame_stack or 1) - 1):
-        frames = saved.field("previous")[rows]
-        rows[frames[frames >= 0]] = True
-    return rows
 
 
 def _count_episodes(fields: dict[str, Array]) -> int:

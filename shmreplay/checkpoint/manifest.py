@@ -28,7 +28,7 @@ COUNTERS = (
     "epoch",
     "size",
 )
-LATER_COUNTERS = ("abandoned", "expired", "forfeited", "short_episodes")
+LATER_COUNTERS = ("abandoned", "expired", "forfeited", "short_episodes", "cut_episodes")
 """Older checkpoints may lack these."""
 PAIRS = {"episode_item": "uint32", "episode": "uint32"}
 FIELDS = PAIRS | {

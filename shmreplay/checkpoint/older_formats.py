@@ -23,7 +23,6 @@ from shmreplay.checkpoint.parts import DICTIONARY_COLUMNS
 from shmreplay.checkpoint.saved_rows import Portion, SavedRows
 from shmreplay.checkpoint.saved_table import Condition, SavedTable
 from shmreplay.common.forks import delaying_forks, lazy
-from shmreplay.data.chains import covered
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
@@ -37,6 +36,11 @@ _MOST_EXPANSION = 1 << 15  # a block of zstd takes at least 4 bytes, and gives a
 
 
 class OlderTable(SavedTable):
+    def __init__(self, folder: str, entry: dict[str, Any], stamp: int | None) -> None:
+        super().__init__(folder, entry, stamp)
+        # It does not say which of its episodes began before a reset, so any may have.
+        self.counters["cut_episodes"] = self.counters["episodes"]
+
     def _open_lists(self, entry: dict[str, Any]) -> dict[str, SavedList]:
         given = entry["fields"]
         dtypes = {name: manifest.FIELDS[name] for name in _ITEM_FIELDS}
@@ -84,11 +88,11 @@ class OlderTable(SavedTable):
         shape, rows = self.config.items, np.arange(self.rows)
         assert shape
         own, last = runs["start"] + runs["anchor"], runs["start"] + runs["length"] - 1
-        goes_on = covered(own, last, self.rows)
+        goes_on = _covered(own, last, self.rows)
         steps = {"step": own, "id": rows, "next": np.where(goes_on, rows + 1, -1)}
         steps["ending"] = ending = np.zeros(self.rows, np.uint8)
         if (shape.frame_stack or 1) > 1:
-            has_frame_before = covered(runs["start"] + 1, last + 1, self.rows)
+            has_frame_before = _covered(runs["start"] + 1, last + 1, self.rows)
             steps["previous"] = np.where(has_frame_before, rows - 1, -1)
         if shape.kind != "transitions":
             _link_adjoining(steps["next"], runs, lists)
@@ -111,6 +115,12 @@ class OlderTable(SavedTable):
         ending[steps["next"] >= 0] = 0
         dtypes = manifest.FIELDS | manifest.STEPS
         return {name: numbers.astype(dtypes[name]) for name, numbers in steps.items()}
+
+
+def _covered(begins: Array, ends: Array, size: int) -> Array:
+    """Returns a mask of the numbers below `size` that lie from some begin up to its end."""
+    changes = np.bincount(begins, minlength=size + 1) - np.bincount(ends, minlength=size + 1)
+    return np.cumsum(changes[:size]) > 0
 
 
 def _link_adjoining(following: Array, runs: dict[str, Array], lists: dict[str, Array]) -> None:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.checkpoint import manifest
 from shmreplay.checkpoint.arrays import Progress, damaged
-from shmreplay.checkpoint.batches import read_batch
 from shmreplay.checkpoint.lists import SavedList
 from shmreplay.checkpoint.saved_rows import SavedRows
+from shmreplay.checkpoint.skeleton import open_skeleton
 from shmreplay.common.arguments import whole_number
 from shmreplay.common.forks import lazy
 from shmreplay.data import mixed
-from shmreplay.data.chains import Chains
-from shmreplay.data.formats import make_format
+from shmreplay.data.formats import Format, make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import Array
@@ -94,9 +95,9 @@ class SavedTable:
         return self._files["id" if "id" in self._files else "key"].as_ranges()
 
     @lazy
-    def chains(self) -> Chains:
-        """The steps, by their `next` links."""
-        return Chains(self.field("next"))
+    def skeleton(self) -> tuple[_core.Engine, Format]:
+        """Of a sequence table, in the core, and the format that reads it."""
+        return open_skeleton(self)
 
     @lazy
     def _lists(self) -> dict[str, Array]:
@@ -180,9 +181,13 @@ class SavedTable:
         places = np.asarray(places, np.int64)
         described = mixed.describes_itself(self.schema, self.field("form")[places])
         places = places % max(1, len(self))
-        if self.schema and not described.any():
-            return read_batch(self, places)
-        return [self._read_item(place) for place in places.tolist()]
+        if described.any() or not self.schema:
+            return [self._read_item(place) for place in places.tolist()]
+        if not self.config.items:
+            return self.schema.unflatten(self.data.gather(places, self.data.row.leaves))
+        core, item_format = self.skeleton
+        pinned = core.look_up(places, None, random=_core.Random(secrets.randbits(64)))
+        return item_format.read(core, pinned, unpickle=False)
 
     def _read_item(self, place: int) -> Nest:
         if not self.config.items and self.data.described_forms[place] >= 0:

@@ -1,23 +1,20 @@
 """Reading a sequence table's steps as runs of episodes, live or from a checkpoint.
 
-Both give the `fields` of their items and the `steps` of their rows, as a snapshot does. The rows
-are lined up so that linked ones are neighbours, and a *place* is a position in that line. A step
-has its row's place, and a transition that of its observation. So an item covers a range of places,
-and a run is items whose ranges overlap or adjoin.
+The core lines the steps' rows up, run after run, and a *place* is a position in that line. An item
+covers a range of places, and a run is items whose ranges overlap or adjoin.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.data.chains import Chains, stack_rows
 from shmreplay.data.formats import Format, TransitionFormat
+from shmreplay.data.plans import Pick, Plan, Read, Reading, Selection
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, fixed_bytes
 from shmreplay.data.transition_layout import TransitionLayout
@@ -29,8 +26,7 @@ MOST_RUN_BYTES = 1 << 30
 
 _BATCH_STEPS = 1 << 14
 _BATCH_BYTES = 4 << 20
-_TERMINATED = 1
-_NAMES_IN_A_RUN: dict[Any, str] = {"action": "actions", "reward": "rewards", "extras": "extras"}
+_FIELDS_OF_A_STEP = {"actions": "action", "rewards": "reward", "extras": "extras"}
 
 
 class RunBatch(NamedTuple):
@@ -38,21 +34,6 @@ class RunBatch(NamedTuple):
 
     leaves: list[Any]
     lengths: Array
-
-
-class StepSource(Protocol):
-    """A sequence table as it was at one instant."""
-
-    fields: dict[str, Array]
-    steps: dict[str, Array]
-    varying_bytes: int
-    """The mean size of a step's leaves of varying size."""
-
-    def hold(self, items: Array) -> AbstractContextManager[Array]:
-        """Tells which of the items, by index, are still there, and keeps those readable."""
-
-    def gather(self, rows: Array, leaves: tuple[int, ...]) -> list[Any]:
-        """Copies these leaves of held rows, by index. Row -1 is blank."""
 
 
 def check_has_episodes(config: TableConfig) -> None:
@@ -66,79 +47,88 @@ def check_has_episodes(config: TableConfig) -> None:
 class RunReader:
     """Yields the runs in batches, oldest first. It holds no item between two batches."""
 
-    def __init__(self, source: StepSource, config: TableConfig, item_format: Format) -> None:
+    def __init__(
+        self,
+        config: TableConfig,
+        core: _core.Engine,
+        item_format: Format,
+        varying_bytes: int,
+        timeout: float | None,
+        *,
+        unpickle: bool,
+    ) -> None:
+        """Lists the items now. `varying_bytes` is the mean size of a step's variable leaves."""
         assert config.items
-        fields = source.fields
-        if "form" in fields and (fields["form"] == int(_core.Form.summed)).any():
+        self._core, self._timeout, self._unpickle = core, timeout, unpickle
+        self._items = config.items
+        self.schema = item_format.row.schema
+        """Of one step of a run."""
+        if isinstance(item_format, TransitionFormat):
+            self.schema = _run_schema(item_format.layout)
+            reads = [_read_of(item_format.layout, *path) for path in self.schema.paths]
+        else:
+            reads = [Read(Selection(), leaf) for leaf in item_format.row.leaves]
+        self._plan = Plan(item_format.row, self.schema, reads)
+        self._step_bytes = max(1, sum(map(fixed_bytes, self.schema.specs)) + varying_bytes)
+
+        most_steps = max(1, min(MOST_RUN_STEPS, MOST_RUN_BYTES // self._step_bytes))
+        self._replacements = core.replacements()
+        *lists, has_sums = _core.list_runs(core, most_steps, timeout)
+        self._numbers, self._key_offsets, self._key_starts, self._line, *self._starts = lists
+        if has_sums:
             raise ValueError(
                 f"table {config.name!r} has items from an older checkpoint, which kept only the "
                 f"sums of {config.items.length} rewards, so its steps cannot be read back; read "
                 "its items with get(keys()), or export them without --episodes"
             )
-        self._source = source
-        self._layout = item_format.layout if isinstance(item_format, TransitionFormat) else None
-        self.schema = _run_schema(self._layout) if self._layout else item_format.row.schema
-        """Of one step of a run."""
-        self._item_steps = fields.get("length", config.items.length)
 
     def __iter__(self) -> Iterator[RunBatch]:
-        if len(self._source.fields["key"]) == 0:
-            return
-        step_bytes = max(1, sum(map(fixed_bytes, self.schema.specs)) + self._source.varying_bytes)
-        line, items, begins, ends, is_joined = self._item_ranges()
-
-        # Each run is cut where an item begins past a multiple of the most steps.
-        most_steps = max(1, min(MOST_RUN_STEPS, MOST_RUN_BYTES // step_bytes))
-        cuts = (begins - np.maximum.accumulate(np.where(is_joined, 0, begins))) // most_steps
-        firsts = np.flatnonzero(~is_joined | (np.diff(cuts, prepend=0) != 0))
-        del cuts
-        stops = np.append(firsts[1:], len(items))
-        lows = begins[firsts]
-        highs = np.minimum(ends[stops - 1], np.append(lows[1:], len(line)))
-        by_age = np.argsort(np.minimum.reduceat(items, firsts), kind="stable")
-        firsts = np.searchsorted(ends, lows, "right")  # items from before a cut may reach past it
-
-        batch_steps = max(1, min(_BATCH_STEPS, _BATCH_BYTES // step_bytes))
-        sizes = (highs - lows)[by_age]
-        batches = (np.cumsum(sizes) - sizes) // batch_steps
+        lows, uncut_lows = self._starts
+        highs = np.append(lows[1:], np.uint32(len(self._line)))
+        by_age = np.argsort(self._numbers[self._line[lows]])
+        batch_steps = max(1, min(_BATCH_STEPS, _BATCH_BYTES // self._step_bytes))
+        sizes = highs[by_age] - lows[by_age]
+        batches = (np.cumsum(sizes, dtype=np.int32) - sizes.view(np.int32)) // batch_steps
         bounds = np.flatnonzero(np.diff(batches, prepend=-1, append=-1))
+        del sizes, batches
         for start, stop in itertools.pairwise(bounds.tolist()):
             runs = by_age[start:stop]
-            wanted = _ranges(firsts[runs], stops[runs])
-            runs = np.repeat(runs, stops[runs] - firsts[runs])
-            with self._source.hold(items[wanted]) as is_left:
-                if not is_left.any():
-                    continue
-                wanted, runs = wanted[is_left], runs[is_left]
-                own_begins = np.maximum(begins[wanted], lows[runs])
-                batch = self._read(line, runs, own_begins, np.minimum(ends[wanted], highs[runs]))
-            yield batch
+            batch = self._read(*(each[runs].astype(np.int64) for each in (uncut_lows, lows, highs)))
+            if batch:
+                yield batch
 
-    def _item_ranges(self) -> tuple[Array, ...]:
-        """Returns the line; and its items, their ranges, and whether each joins the one before."""
-        chains, item_rows = Chains(self._source.steps["next"]), self._source.fields["step"]
-        items = np.full(len(chains.rows), -1, np.int32)
-        items[chains.places[item_rows]] = np.arange(len(item_rows))
-        items = items[items >= 0]
-        begins = chains.places[item_rows[items]]
-        # No transition leaves a last observation.
-        steps_left = chains.left[item_rows[items]] + (self._layout is None)
-        item_steps = np.broadcast_to(self._item_steps, len(items))[items]
-        ends = begins + np.minimum(item_steps, steps_left).astype(np.int32)
-        gaps = np.diff(begins)
-        is_joined = (gaps < steps_left[:-1]) & (begins[1:] <= ends[:-1])
-        return chains.rows, items, begins, ends, np.append(False, is_joined)
+    def _read(self, uncut_lows: Array, lows: Array, highs: Array) -> RunBatch | None:
+        """Reads what is left of these runs. Where items have gone, one run makes several."""
+        # An item from before a cut may reach past it. The parts of an episode do not overlap.
+        are_parts = self._items.kind == "episodes"
+        firsts = lows if are_parts else np.maximum(uncut_lows, lows - self._items.length + 1)
+        places, runs = _ranges(firsts, highs), np.repeat(np.arange(len(lows)), highs - firsts)
+        numbers = self._numbers[self._line[places]]
+        begins, runs, numbers = (each[numbers > 0] for each in (places, runs, numbers))
+        keys = numbers + self._key_offsets[self._key_starts.searchsorted(numbers, "right") - 1]
+        ends = begins + self._items.length
+        if are_parts:
+            ends = np.append(np.where(runs[1:] == runs[:-1], begins[1:], highs.max()), highs[-1])
+        begins, ends = np.maximum(begins, lows[runs]), np.minimum(ends, highs[runs])
 
-    def _read(self, line: Array, runs: Array, begins: Array, ends: Array) -> RunBatch:
-        """Reads the ranges of held items. Where items have gone, one run makes several."""
-        is_break = (runs[1:] != runs[:-1]) | (begins[1:] > ends[:-1])
-        begins, ends = begins[np.append(True, is_break)], ends[np.append(is_break, True)]
-        places, lengths = _ranges(begins, ends), ends - begins
-        if self._layout is None:
-            leaves = tuple(range(len(self.schema.specs)))
-            return RunBatch(self._source.gather(line[places], leaves), lengths)
-        found = _read_transitions(self._source, self._layout, line[places], lengths)
-        return RunBatch([found[path] for path in self.schema.paths], lengths)
+        pinned = self._core.look_up(keys, self._timeout)
+        try:
+            is_left = np.isin(keys, pinned.info().key)
+            # A load can bring the same keys, in other rows.
+            if not is_left.any() or self._core.replacements() != self._replacements:
+                return None
+            begins, ends, runs = begins[is_left], ends[is_left], runs[is_left]
+            is_break = (runs[1:] != runs[:-1]) | (begins[1:] > ends[:-1])
+            begins, ends = begins[np.append(True, is_break)], ends[np.append(is_break, True)]
+            rows = self._line[_ranges(begins, ends)]
+            leaves = self._plan.gather(self._core, rows, unpickle=self._unpickle)
+        finally:
+            pinned.release()
+        lengths = ends - begins
+        if self._items.kind == "transitions":  # a run's last step counts as its episode's
+            step, lasts = self.schema.unflatten(leaves), np.cumsum(lengths) - 1
+            step["truncated"][lasts] = ~step["terminated"][lasts]
+        return RunBatch(leaves, lengths)
 
 
 def _ranges(begins: Array, ends: Array) -> Array:
@@ -151,35 +141,17 @@ def _ranges(begins: Array, ends: Array) -> Array:
 def _run_schema(layout: TransitionLayout) -> Schema:
     """A run of transitions has the arrays that a stream's `extend` takes."""
     step, flag = layout.written.schema.signature, Spec((), bool)
-    run = {name: step[field] for field, name in _NAMES_IN_A_RUN.items() if field in step}
+    run = {name: step[field] for name, field in _FIELDS_OF_A_STEP.items() if field in step}
     run["observations"] = run["next_observations"] = step["observation"]
     return Schema(run | {"rewards": layout.reward, "terminated": flag, "truncated": flag})
 
 
-def _read_transitions(
-    source: StepSource, layout: TransitionLayout, rows: Array, lengths: Array
-) -> dict[Any, Any]:
-    """Returns, by their paths in a run, the leaves of the transitions that leave these rows."""
-    next_rows, paths = source.steps["next"][rows], layout.row.schema.paths
-    is_last = np.zeros(len(rows), bool)
-    is_last[np.cumsum(lengths) - 1] = True
-    terminated = source.steps["ending"][next_rows] == _TERMINATED
-    found: dict[Any, Any] = {("terminated",): terminated, ("truncated",): is_last & ~terminated}
-    acted = tuple(leaf for leaf in layout.row.leaves if leaf not in layout.observed)
-    for leaf, values in zip(acted, source.gather(next_rows, acted), strict=True):
-        found[(_NAMES_IN_A_RUN[paths[leaf][0]], *paths[leaf][1:])] = values
-    for name, own_rows in (("observations", rows), ("next_observations", next_rows)):
-        for leaf, values in _read_observations(source, layout, own_rows).items():
-            found[(name, *paths[leaf][1:])] = values
-    return found
-
-
-def _read_observations(source: StepSource, layout: TransitionLayout, rows: Array) -> dict[int, Any]:
-    """Returns the leaves of these rows' observations, as a stream takes them."""
-    single = tuple(leaf for leaf in layout.observed if leaf not in layout.stack_axes)
-    values = dict(zip(single, source.gather(rows, single), strict=True))
-    if layout.stack_axes:
-        stacked = tuple(layout.stack_axes)
-        stacks = source.gather(stack_rows(layout.items, source.steps, rows), stacked)
-        values |= zip(stacked, map(layout.join_frames, stacked, stacks), strict=True)
-    return values
+def _read_of(layout: TransitionLayout, name: Any, *path: Any) -> Read:
+    """Says where a leaf of a run of transitions comes from."""
+    if name in ("terminated", "truncated"):
+        return Read(Selection(pick=Pick.departure), reading=Reading[name])
+    if name in _FIELDS_OF_A_STEP:
+        return Read(Selection((1,)), layout.leaves[(_FIELDS_OF_A_STEP[name], *path)])
+    step = Selection((int(name == "next_observations"),))
+    leaf = layout.leaves[("observation", *path)]
+    return layout.read_observed(leaf, step) if leaf in layout.stack_axes else Read(step, leaf)

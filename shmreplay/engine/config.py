@@ -180,16 +180,17 @@ class TableConfig:
         regions = KEY_SPAN // 2 // span
         return (1 + zlib.crc32(ascii(self.name).encode()) % (regions - 2)) * span, span
 
-    def to_core(self, row_bytes: int = 0) -> _core.EngineConfig:
-        """Returns the core's configuration. `row_bytes` is 0 if rows have no known size."""
+    def _row_limit(self, row_bytes: int) -> int:
         # The index takes address space for its limits, so a lower max_bytes must lower them too.
         least_bytes = row_bytes or (1 if self.signature == "infer" else _LEAST_BLOB_BYTES)
         rows_that_fit = self.byte_limit(row_bytes) // least_bytes
         most = min(LARGEST_COUNT - 1, rows_that_fit + 4 * self.max_size + _SPARE_ROWS)
         least_index = min(self.full_rows(), rows_that_fit) * _LEAST_INDEX_BYTES
         rows = min(most, _mappable(segments.total_bytes(), least_index) // _LEAST_INDEX_BYTES)
-        if self.items is None:
-            rows = min(rows, 4 * self.max_size + _SPARE_ITEMS)
+        return rows if self.items else min(rows, 4 * self.max_size + _SPARE_ITEMS)
+
+    def to_core(self, row_bytes: int = 0, row_limit: int | None = None) -> _core.EngineConfig:
+        """Returns the core's configuration. `row_bytes` is 0 if rows have no known size."""
         key_floor, key_span = self.key_range()
         return _core.EngineConfig(
             max_size=self.max_size,
@@ -199,7 +200,7 @@ class TableConfig:
             limiter=self.limiter,
             item_kind=_core.ItemKind[self.items.kind if self.items else "plain"],
             items=self.items,
-            row_limit=rows,
+            row_limit=row_limit or self._row_limit(row_bytes),
             full_rows=self.full_rows(),
             max_bytes=self.byte_limit(row_bytes),
             preallocate=self.preallocate,

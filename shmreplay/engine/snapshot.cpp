@@ -66,81 +66,77 @@ class ReachedSteps {
  public:
   ReachedSteps(const Memory& memory, const std::vector<u32>& items, u32 row_limit,
                const LoadedSteps& loaded)
-      : memory_(memory),
-        left_(large_vector<u32>(row_limit)),
-        next_(large_vector<u32>(row_limit)),
-        is_led_to_(row_limit) {
+      : memory_(memory), marks_(large_vector<Mark>(row_limit)) {
     const ItemShape& shape = memory.config.items;
     // Newest first, so each walk soon meets one that has gone further.
     for (size_t i = items.size(); i-- > 0;) {
       const u32 ahead =
           memory.steps_ahead ? memory.steps_ahead[items[i]] : shape.most_steps_ahead();
-      mark_from(items[i], ahead + 1);
+      mark_from(items[i], std::min(ahead, row_limit) + 1);
     }
     if (shape.before) mark_earlier(items, shape.before);
-    if (shape.kind != ItemKind::transitions && shape.stride <= shape.length) join_adjoining(loaded);
+    if (shape.kind != ItemKind::transitions) join_adjoining(loaded);
   }
 
-  bool has(u32 row) const { return left_[row] != 0; }
-  u32 next(u32 row) const { return next_[row]; }
-  bool is_led_to(u32 row) const { return is_led_to_[row]; }
+  bool has(u32 row) const { return marks_[row].steps != 0; }
+  u32 next(u32 row) const { return marks_[row].goes_on ? u32{memory_.links[row].row} : 0; }
 
  private:
-  void link(u32 row, u32 next) {
-    next_[row] = next;
-    is_led_to_[next] = true;
-  }
+  struct Mark {
+    u32 steps : 31;   // the most that an item has from this row on
+    u32 goes_on : 1;  // its link holds
+  };
 
   void mark_from(u32 row, u32 steps) {
-    for (; steps > left_[row]; --steps) {
-      left_[row] = steps;
-      if (steps == 1 || !memory_.links[row].leads_on()) return;
-      link(row, memory_.links[row].row);
-      row = next_[row];
+    for (; steps > marks_[row].steps; --steps) {
+      const Link link = memory_.links[row];
+      const bool goes_on = steps > 1 && link.leads_on();
+      marks_[row] = {steps & Link::kEpisodeEnds, goes_on};
+      if (!goes_on) return;
+      row = link.row;
     }
   }
 
   // Oldest first, so each walk soon meets one that has gone further.
   void mark_earlier(const std::vector<u32>& items, u32 before) {
-    std::vector<u32> gone_back(left_.size());
+    std::vector<u32> gone_back(marks_.size());
     for (u32 row : items) {
       for (u32 steps = before; steps > gone_back[row]; --steps) {
         gone_back[row] = steps;
-        const u32 earlier = step_before(memory_, row);
-        if (!earlier) break;
-        link(earlier, row);
-        left_[earlier] = std::max(left_[earlier], u32{1});
-        row = earlier;
+        row = step_before(memory_, row);
+        if (!row) break;
+        marks_[row] = {1, true};
       }
     }
   }
 
-  // A link from an item's last step may be stale, unless it leads to the next row of its chain, or
-  // both rows are still those of the latest load.
   void join_adjoining(const LoadedSteps& loaded) {
-    const u32 bits = memory_.header.rows.chunk_bits;
-    const auto is_loaded = [&](const Chunk& chunk) {
-      return (chunk.serial << bits) - loaded.first_id < loaded.count;
-    };
-    for (u32 row = 1; row < left_.size(); ++row) {
-      if (!has(row) || next_[row]) continue;
+    for (u32 row = 1; row < marks_.size(); ++row) {
+      if (!has(row) || marks_[row].goes_on) continue;
       const u32 next = memory_.links[row].row;
-      if (next >= left_.size() || !has(next) || is_led_to_[next]) continue;
-      const Chunk &own = memory_.chunks[row >> bits], &other = memory_.chunks[next >> bits];
-      const bool is_next_chunk =
-          other.neighbour[kBackward] == row >> bits && other.number == own.number + 1;
-      const bool is_neighbour = &own == &other ? next == row + 1 : is_next_chunk;
-      if (is_neighbour || (is_loaded(own) && is_loaded(other))) link(row, next);
+      marks_[row].goes_on =
+          next < marks_.size() && has(next) && adjoins(memory_, loaded, row, next);
     }
   }
 
   const Memory& memory_;
-  std::vector<u32> left_;  // by row: the most steps that an item has from there on
-  std::vector<u32> next_;
-  std::vector<bool> is_led_to_;
+  std::vector<Mark> marks_;  // by row
 };
 
 }  // namespace
+
+bool adjoins(const Memory& memory, const LoadedSteps& loaded, u32 row, u32 next) {
+  const u32 bits = memory.header.rows.chunk_bits;
+  const auto is_loaded = [&](const Chunk& chunk) {
+    return (chunk.serial << bits) - loaded.first_id < loaded.count;
+  };
+  if (memory.config.items.stride > memory.config.items.length) return false;
+  const Chunk &own = memory.chunks[row >> bits], &other = memory.chunks[next >> bits];
+  const bool is_next_chunk =
+      other.neighbour[kBackward] == row >> bits && other.number == own.number + 1;
+  const bool is_neighbour = &own == &other ? next == row + 1 : is_next_chunk;
+  return is_neighbour || (is_loaded(own) && is_loaded(other));
+}
 
 std::vector<i64> list_keys(Engine& engine, Caller& caller, size_t most, bool newest) {
   std::vector<KeyedRows> listed;
@@ -167,8 +163,12 @@ Snapshot::Snapshot(Engine& engine, Caller& caller)
   if (memory.config.items.kind == ItemKind::episodes) {
     for (const u32 row : items) fields.length.push_back(memory.steps_ahead[row] + 1);
   }
-  plan_releases(items, memory.chunks ? number_steps(items) : std::vector<u32>());
-  if (!memory.chunks) rows = std::move(items);
+  if (memory.chunks) {
+    number_steps(items);
+  } else {
+    plan_releases(items, [](u32 item) { return item; });
+    rows = std::move(items);
+  }
   release_before(0);
 }
 
@@ -267,9 +267,8 @@ void Snapshot::list_episodes(const std::vector<u32>& heads, const std::vector<Ep
   }
 }
 
-// Lists each row that an item reaches, once. Returns for each item a number that none of its steps'
-// is above.
-std::vector<u32> Snapshot::number_steps(const std::vector<u32>& items) {
+// Lists each row that an item reaches, once.
+void Snapshot::number_steps(const std::vector<u32>& items) {
   const Memory& memory = engine_.memory;
   const u32 bits = memory.header.rows.chunk_bits, frames = memory.config.items.frame_stack;
   const ReachedSteps reached(memory, items, row_limit_, loaded_steps);
@@ -330,31 +329,32 @@ std::vector<u32> Snapshot::number_steps(const std::vector<u32>& items) {
     steps.previous.push_back(is_same ? number_of(before) : StepFields::kNone);
   }
 
-  std::vector<u32> last_steps = large_vector<u32>(rows.size());  // by step, at first
+  fields.step = large_vector<u32>(items.size());
+  for (size_t i = 0; i < items.size(); ++i) fields.step[i] = numbers[items[i]];
+
+  std::vector<u32>& last_steps = numbers;  // by step: the last that its links lead to
   for (size_t step = rows.size(); step-- > 0;) {
     const i32 next = steps.next[step];
     last_steps[step] =
         next == StepFields::kNone ? static_cast<u32>(step) : last_steps[static_cast<u32>(next)];
   }
-  std::vector<u32> bounds;
-  reserve_large(bounds, items.size());
-  reserve_large(fields.step, items.size());
-  const u64 most_rows = (u64{memory.config.items.most_steps_ahead()} + 1) * frames;
-  for (const u32 item : items) {
-    const u32 own = numbers[item];
-    fields.step.push_back(own);
-    const u64 nearby = memory.header.rows.side_by_side ? kUnnumbered : own + most_rows;
-    bounds.push_back(static_cast<u32>(std::min<u64>(last_steps[own], nearby)));
-  }
-  return bounds;
+  const u64 most_rows = memory.header.rows.side_by_side
+                            ? rows.size()
+                            : (u64{memory.config.items.most_steps_ahead()} + 1) * frames;
+  plan_releases(items, [&](u32 item) {
+    const u32 own = fields.step[item];
+    return static_cast<u32>(std::min<u64>(last_steps[own], own + most_rows));
+  });
 }
 
-void Snapshot::plan_releases(const std::vector<u32>& items, const std::vector<u32>& last_steps) {
+// last_row_of(i) is a place in `rows` that none of item i's rows is above.
+template <class LastRow>
+void Snapshot::plan_releases(const std::vector<u32>& items, LastRow last_row_of) {
   for (u32 i = 0; i < items.size();) {
     const u32 entry = items[i] >> entry_bits_;
     u32 needed = rows_needed_[entry];
     for (; i < items.size() && items[i] >> entry_bits_ == entry; ++i)
-      needed = std::max(needed, 1 + (last_steps.empty() ? i : last_steps[i]));
+      needed = std::max(needed, 1 + last_row_of(i));
     rows_needed_[entry] = needed;
   }
 }

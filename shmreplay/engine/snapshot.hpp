@@ -56,8 +56,9 @@ class Snapshot {
   void hold_all_rows();
   void list_episodes(const std::vector<u32>& heads, const std::vector<Episode>& records,
                      const std::vector<EpisodeLinks>& links);
-  std::vector<u32> number_steps(const std::vector<u32>& items);
-  void plan_releases(const std::vector<u32>& items, const std::vector<u32>& last_steps);
+  void number_steps(const std::vector<u32>& items);
+  template <class LastRow>
+  void plan_releases(const std::vector<u32>& items, LastRow last_row_of);
 
   Engine& engine_;
   Hold hold_;
@@ -65,6 +66,11 @@ class Snapshot {
   u32 entry_bits_ = 0;            // entry n of the hold has the rows from n << entry_bits_ on
   std::vector<u32> rows_needed_;  // by entry: until which of `rows` it must be held
 };
+
+// Whether the link from an item's last step to a row that is held joins two windows, or two parts
+// of an episode. It may be stale, unless it leads to the next row of its chain, or both rows are
+// still those of the latest load.
+bool adjoins(const Memory& memory, const LoadedSteps& loaded, u32 row, u32 next);
 
 // The oldest `most` keys or the newest, oldest first.
 std::vector<i64> list_keys(Engine& engine, Caller& caller, size_t most, bool newest);

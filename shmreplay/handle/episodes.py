@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from shmreplay import _core
 from shmreplay.common.sealed import Sealed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.episode_runs import RunReader, check_has_episodes
 from shmreplay.data.nests import Nest
-from shmreplay.data.values import Array
 
 
 def read_runs(
@@ -22,44 +19,13 @@ def read_runs(
 ) -> RunReader | None:
     """Lists the table's items now. Returns None if the table has yet to infer its signature."""
     check_has_episodes(table.config)
-    source = _LiveSteps(table, timeout, unpickle)
-    item_format = table.format  # after the listing, whose items may have just fixed it
-    return RunReader(source, table.config, item_format) if item_format else None
-
-
-def _needed(arrays: dict[str, Array]) -> dict[str, Array]:
-    """Drops the arrays that runs do not need, since an iterator may live long."""
-    names = ("key", "step", "length", "form", "next", "previous", "ending")
-    return {name: arrays[name] for name in names if name in arrays}
-
-
-class _LiveSteps:
-    """A live table, as a `StepSource`. After a reset or a load it has none of its items left."""
-
-    def __init__(self, table: Attachment, timeout: float | None, unpickle: bool) -> None:
-        self._table, self._timeout, self._unpickle = table, timeout, unpickle
-        self._replacements = table.core.replacements()
-        with contextlib.closing(_core.Snapshot(table.core, timeout)) as snapshot:
-            self.fields, self.steps = _needed(snapshot.fields()), _needed(snapshot.steps())
-            self._rows = np.append(snapshot.rows(), np.uint32(0))  # the table's row 0 is blank
-            self.varying_bytes: int = table.core.usage()["arena_live_bytes"] // len(self._rows)
-
-    @contextlib.contextmanager
-    def hold(self, items: Array) -> Iterator[Array]:
-        keys, core = self.fields["key"][items], self._table.core
-        pinned = core.look_up(keys, self._timeout)
-        try:
-            # A load can bring the same keys, in other rows.
-            yield np.isin(keys, pinned.info().key) & (core.replacements() == self._replacements)
-        finally:
-            pinned.release()
-
-    def gather(self, rows: Array, leaves: tuple[int, ...]) -> list[Any]:
-        table = self._table
-        assert table.format
-        return table.format.row.gather(
-            table.core, self._rows[rows], leaves, unpickle=self._unpickle
-        )
+    if table.format is None:
+        return None
+    usage = table.core.usage()
+    varying_bytes = usage["arena_live_bytes"] // max(1, usage["rows_in_use"])
+    return RunReader(
+        table.config, table.core, table.format, varying_bytes, timeout, unpickle=unpickle
+    )
 
 
 class EpisodeRuns(Sealed, Iterator[Nest]):

@@ -18,13 +18,14 @@ from shmreplay import (
     Spec,
     Transitions,
     Windows,
+    _core,
     selectors,
 )
 from shmreplay.checkpoint import Checkpoint
 from shmreplay.checkpoint.episodes import read_runs
+from shmreplay.checkpoint.skeleton import reached_rows
 from shmreplay.cli.commands import app
 from shmreplay.data import episode_runs
-from shmreplay.data.chains import Chains
 
 NUMBER = Spec((), "int64")
 FRAMES = 3
@@ -393,8 +394,20 @@ def test_an_old_checkpoint_that_has_only_sums_says_so(tmp_path):
 
 @pytest.mark.parametrize("links", [[1], [0], [-2], [2, 2, -1], [-1, 0]])
 def test_unsound_links_are_refused(links):
-    with pytest.raises(ValueError, match="links"):
-        Chains(np.array(links, np.int32))
+    rows = len(links)
+    steps = {"next": np.array(links, np.int32), "ending": np.zeros(rows, np.uint8)}
+    saved = Checkpoint(ROOT / "tests" / "checkpoints" / "format-1").tables["windows"]
+    saved.rows, saved.steps = rows, lambda: steps
+    with pytest.raises(ValueError, match="contradict"):
+        reached_rows(saved, {"key": [0], "step": np.zeros(1, np.uint32)}, saved.config.items)
+
+
+def test_the_list_of_the_steps_takes_few_bytes_for_each(local_table):
+    handle = local_table(max_size=100_000, items=Windows(4))
+    with handle.stream(64) as stream:
+        stream.extend(np.zeros((1500, 64), np.int64))
+    lists = _core.list_runs(handle._attached().core, 1 << 18, None)[:-1]
+    assert sum(each.nbytes for each in lists) < 9 * 1500 * 64
 
 
 def test_tables_with_no_steps_to_give(attach):
