@@ -42,6 +42,7 @@ SAMPLE_AHEAD = f"prioritized sample and update, up to {AHEAD} batches ahead"
 SAMPLE_IN_STEP = "prioritized sample and update, none ahead"
 INSERT_ONE = "insert one, from a node with no shard"
 INSERT_GROUP = f"insert {GROUP} at once, from a node with no shard"
+INSERT_WAITING = "insert one and wait for it, from a node with no shard"
 COSTS = "the costs of a call, and the estimates"
 
 
@@ -110,14 +111,26 @@ def insert_rows(remote: ClusterHandle, peer: Any, settings: Settings) -> Iterato
     """Times a remote call on both sides: `remote` has no shard on this node."""
     item, group = VECTOR.item(), VECTOR.items(GROUP)
 
+    def ours(write: Callable[..., object], items: Any) -> Turn:
+        def work(count: int) -> None:
+            for _ in range(count):
+                write(items, wait=False)
+            remote.flush()
+
+        return turn(work, 200)
+
     def sent(items: Any) -> Turn:
         """The peer's fastest way: it sends every call before it waits for the last."""
         return turn(lambda count: ray.get([peer.add.remote(items) for _ in range(count)][-1]), 200)
 
-    turns = {OURS: turn(each(lambda: remote.insert(item)), 100), PEER: sent(item)}
-    yield from compare(settings, INSERT_ONE, turns)
-    turns = {OURS: turn(each(lambda: remote.extend(group)), 100), PEER: sent(group)}
+    yield from compare(settings, INSERT_ONE, {OURS: ours(remote.insert, item), PEER: sent(item)})
+    turns = {OURS: ours(remote.extend, group), PEER: sent(group)}
     yield from compare(settings, INSERT_GROUP, turns)
+    turns = {
+        OURS: turn(each(lambda: remote.insert(item)), 100),
+        PEER: turn(each(lambda: ray.get(peer.add.remote(item))), 100),
+    }
+    yield from compare(settings, INSERT_WAITING, turns)
 
 
 def sample_rows(replay: ClusterHandle, peer: Any, settings: Settings) -> Iterator[Row]:
@@ -212,7 +225,7 @@ def estimates(measured: dict[str, Figure]) -> Iterator[Row]:
 
 
 def rows(settings: Settings) -> Iterator[Row]:
-    names = (SAMPLE_AHEAD, SAMPLE_IN_STEP, INSERT_ONE, INSERT_GROUP, COSTS)
+    names = (SAMPLE_AHEAD, SAMPLE_IN_STEP, INSERT_ONE, INSERT_GROUP, INSERT_WAITING, COSTS)
     if "cpprb" not in settings.peers or not settings.wants(*names):
         return
     whole = settings.scaled(VECTOR)

@@ -4,35 +4,39 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.common.arguments import flag, seconds, whole_number
+from shmreplay.common import forks
+from shmreplay.common.arguments import Deadline, flag, seconds, whole_number
 from shmreplay.common.log import logger
 from shmreplay.common.sealed import Sealed
-from shmreplay.data.field_updates import FieldUpdate, read_update
+from shmreplay.data.field_updates import read_update
 from shmreplay.data.formats import make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.outputs import Outputs
 from shmreplay.data.schema import Schema
-from shmreplay.data.values import Array
+from shmreplay.data.values import Lead
 from shmreplay.data.views import PLAIN_SAMPLE, View
-from shmreplay.errors import ServerStoppedError, TableNotFoundError
+from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
 from shmreplay.handle.batches import Batches
-from shmreplay.handle.sources import TableSource
-from shmreplay.handle.table_handle import Keys, TableHandle
+from shmreplay.handle.table_handle import TableHandle
 from shmreplay.integrations.ray import saving
 from shmreplay.integrations.ray.checks import checked_keys, checked_priorities
 from shmreplay.integrations.ray.cluster_info import ClusterInfo, cluster_info
 from shmreplay.integrations.ray.cluster_source import ClusterSource
-from shmreplay.integrations.ray.links import Link, Links, Pauses, this_node
-from shmreplay.integrations.ray.remote_writer import RemoteWriter
-from shmreplay.integrations.ray.sampler import Samplers
+from shmreplay.integrations.ray.held_items import Store, store_for
+from shmreplay.integrations.ray.links import Links, Pauses, this_node
+from shmreplay.integrations.ray.remote_writer import (
+    RemoteWriter,
+    busy_writers,
+    catch_up,
+    flush_writers,
+)
 from shmreplay.integrations.ray.shard_actor import Plan
-from shmreplay.integrations.ray.shard_table import KEYS_PER_SHARD, LEAST_KEY
+from shmreplay.integrations.ray.shard_reads import ShardReads
 from shmreplay.replay_sample import ReplaySample
 from shmreplay.storage.kinds import absolute_path
 from shmreplay.table import Table
@@ -51,6 +55,8 @@ class ClusterHandle(Sealed):
         >>> replay = attach("replay")
         >>> key = replay.insert({"obs": np.zeros(3), "reward": 1.0})
         >>> keys = replay.extend({"obs": np.zeros((4, 3)), "reward": np.ones(4)})
+        >>> replay.insert({"obs": np.ones(3), "reward": 0.0}, wait=False)
+        >>> replay.flush()
         >>> batch = replay.sample(32)
         >>> replay.update_priorities(batch.info.key, np.ones(32), wait=False)
         >>> replay.delete(keys)
@@ -80,16 +86,25 @@ class ClusterHandle(Sealed):
         self._format = make_format(self._schema, config.items, config.leaf_options)
         self._links = Links(plan, table, actors)
         seed = None if seed is None else whole_number("seed", seed, 0, 2**128)
-        self._samplers = Samplers(self._links, config, self._format, seed)
-        self._view, self._sampler = view, self._samplers.of(view)
-        self._writer = RemoteWriter(self._links, config, self._format)
+        self._random, self._store = np.random.default_rng(seed), store_for(self._links)
+        self._view, self._reads = view, ShardReads(config, self._format, view)
+        self._writer = RemoteWriter(self._links, self._format)
         self._local: TableHandle | None = None
         self._closed = False
 
-    def _open_links(self) -> Links:
+    def _check_open(self) -> None:
         if self._closed:
             raise ValueError(f"this handle of table {self._config.name!r} is closed; attach again")
+
+    def _begin(self, timeout: float | None = None) -> Links:
+        """Begins any call but a write. A bad timeout is refused before any shard has acted."""
+        seconds(timeout)
+        self._check_open()
+        catch_up(self._links)
         return self._links
+
+    def _require_all(self, timeout: float | None, outcome: str, *call: Any) -> list[Any]:
+        return self._begin(timeout).require_all(*call, outcome=outcome, timeout=timeout)
 
     def local(self, *, timeout: float | None = 30.0, seed: int | None = None) -> TableHandle:
         """Returns the ordinary handle of this node's shard. After that shard's restart, ask again.
@@ -107,8 +122,7 @@ class ClusterHandle(Sealed):
             >>> len(replay)
             1
         """
-        links = self._open_links()
-        pauses = Pauses(timeout)
+        links, pauses = self._begin(), Pauses(timeout)
         while True:
             links.ask(links.nearby() or links.all, "ping")
             handle = self._attach_nearby(seed)
@@ -129,72 +143,98 @@ class ClusterHandle(Sealed):
                 return TableHandle(link.server, self._config.name, attachment, seed, self._view)
         return None
 
-    def _local_for_writing(self, call: str) -> TableHandle | None:
-        links = self._open_links()
+    def _write(
+        self, call: str, items: Nest, priorities: Any, wait: bool, timeout: float | None
+    ) -> Any:
+        """Writes to this node's shard if it has one that is well, and otherwise to the others."""
+        wait, began, local = wait is True or flag("wait", wait), time.monotonic(), self._local
+        if local is not None or (local := self._find_local(call)) is not None:
+            try:
+                local._running()
+                write = local.insert if call == "insert" else local.extend
+                keys = write(items, priorities, timeout=timeout)
+                return keys if wait else None
+            except ServerStoppedError as error:  # Another shard takes it, or this one's restart.
+                self._local = None
+                if len(error.keys):
+                    raise
+                timeout = timeout and max(0, timeout - (time.monotonic() - began))
+        lead: Lead = () if call == "insert" else (None,)
+        keys = self._writer.write(items, lead, priorities, wait, Pauses(timeout, self._check_open))
+        return None if not wait else keys if lead else int(keys[0])
+
+    def _find_local(self, call: str) -> TableHandle | None:
+        self._check_open()
+        self._links.check_process()
         if items := self._config.items:
             raise ValueError(
                 f"table {self._config.name!r} holds {items.kind}, so it takes steps through "
                 f"handle.local().stream(), not {call}()"
             )
-        local = self._local
-        if local is not None:
-            try:
-                local._running()
-                return local
-            except ServerStoppedError:
-                pass
-        links.current()
-        local = self._attach_nearby()
-        self._local = local
-        return local
+        if not self._writer.holds_items:  # which must not be overtaken
+            self._links.current()
+            self._local = self._attach_nearby()
+        return self._local
 
     def insert(
-        self, item: Nest, priority: float | None = None, *, timeout: float | None = None
-    ) -> int:
+        self,
+        item: Nest,
+        priority: float | None = None,
+        *,
+        wait: bool = True,
+        timeout: float | None = None,
+    ) -> Any:
         """Inserts an item into this node's shard or, where there is none, into the others in turn.
 
         Args:
             item: A nest that fits the signature.
             priority: By default, the highest in the shard that gets the item, or 1.
+            wait: If False, an item for another node is checked and copied now, and sent with
+                others within 50 ms. That is far faster. It still waits for a full rate limiter.
             timeout: How long to wait for a rate limiter. None waits for ever.
 
         Returns:
-            The item's key.
+            The item's key. Without `wait`, None.
 
         Raises:
             ServerStoppedError: The shard was lost on the way, and may or may not have the item.
+            ReplayError: As for `flush`. This item was then not inserted.
         """
-        local = self._local_for_writing("insert")
-        if local is not None:
-            began = time.monotonic()
-            try:
-                return local.insert(item, priority, timeout=timeout)
-            except ServerStoppedError:  # Another shard takes it, or this one after its restart.
-                timeout = _rest_of(timeout, began)
-        keys = self._writer.write(item, (), priority, Pauses(timeout, self._open_links))
-        return int(keys[0])
+        return self._write("insert", item, priority, wait, timeout)
 
-    def extend(self, items: Nest, priorities: Any = None, *, timeout: float | None = None) -> Keys:
+    def extend(
+        self,
+        items: Nest,
+        priorities: Any = None,
+        *,
+        wait: bool = True,
+        timeout: float | None = None,
+    ) -> Any:
         """Inserts many items, into the shards that `insert` would choose.
 
         Args:
             items: A nest with a leading batch axis.
             priorities: One for all items or one each. By default, as for `insert`.
-            timeout: How long to wait for the rate limiters. None waits for ever.
+            wait, timeout: As for `insert`.
 
         Returns:
-            The keys. After an error, its `keys` are those of the items that went in.
+            The keys, or None without `wait`. An error's `keys` are those of the items that went in.
         """
-        local = self._local_for_writing("extend")
-        if local is not None:
-            began = time.monotonic()
-            try:
-                return local.extend(items, priorities, timeout=timeout)
-            except ServerStoppedError as error:
-                if len(error.keys):
-                    raise
-                timeout = _rest_of(timeout, began)
-        return self._writer.write(items, (None,), priorities, Pauses(timeout, self._open_links))
+        return self._write("extend", items, priorities, wait, timeout)
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        """Waits until the items that this process wrote with `wait=False` are in their shards.
+
+        Args:
+            timeout: How long to wait for the rate limiters. None waits for ever.
+
+        Raises:
+            DeadlineExceededError: The time ran out. The items are still on their way.
+            ReplayError: Some are given up, as the table was finished or their shard was lost.
+        """
+        self._begin(timeout)
+        flush_writers(self._links.token, self._config.name, timeout)
+        self._writer.flush(Pauses(timeout))
 
     def view(
         self, reads: Nest = None, *, n_step: int | None = None, discount: float | None = None
@@ -209,10 +249,10 @@ class ClusterHandle(Sealed):
             >>> replay.view("reward").sample(2).data.tolist()
             [1.0, 1.0]
         """
-        self._open_links()
+        self._check_open()
         view = View.of(self._config, reads, n_step, discount)
-        handle = object.__new__(ClusterHandle)
-        vars(handle).update(vars(self), _view=view, _sampler=self._samplers.of(view), _local=None)
+        handle, sent = object.__new__(ClusterHandle), ShardReads(self._config, self._format, view)
+        vars(handle).update(vars(self), _view=view, _reads=sent, _local=None)
         return handle
 
     def sample(
@@ -232,15 +272,13 @@ class ClusterHandle(Sealed):
             DeadlineExceededError: The time ran out. What was drawn comes with the next batch.
             TableFinishedError: The table is finished, and has too few samples left.
         """
-        self._open_links()
-        count = _core.batch_size(batch_size)
-        reads = self._sampler.reads
-        outputs = None if out is None else Outputs(reads.shown.output, out, count)
-        batch = reads.show(self._sampler.draw(count, timeout, while_waiting=self._open_links)[0])
+        source, count = self._source(), _core.batch_size(batch_size)
+        output = source.format.output
+        outputs = None if out is None else Outputs(output, out, count)
+        info, data = batch = source.draw(count, Deadline(timeout), self._check_open)
         if outputs is None:
             return batch
-        info, data = batch
-        for target, leaf in zip(outputs.arrays, reads.shown.output.flatten(data), strict=True):
+        for target, leaf in zip(outputs.arrays, output.flatten(data), strict=True):
             target[...] = leaf
         outputs.finish()
         return ReplaySample(info, out)
@@ -273,8 +311,10 @@ class ClusterHandle(Sealed):
         return Batches(self._source(at_once), batch_size, ahead - at_once + 1, drop_last, timeout)
 
     def _source(self, at_once: int = 1) -> ClusterSource:
-        self._open_links()
-        return ClusterSource(self, at_once)
+        self._check_open()
+        # What an iterator has drawn ahead ends with it, if it can be drawn again.
+        store = self._store if at_once == 1 or self._config.max_times_sampled else Store()
+        return ClusterSource(self._links, self._reads, store, self._random, at_once)
 
     def update_priorities(
         self, keys: Any, priorities: Any, *, wait: bool = True, timeout: float | None = None
@@ -294,7 +334,7 @@ class ClusterHandle(Sealed):
         Raises:
             TypeError, ValueError: A key or a priority is bad. No shard has changed.
         """
-        _check_timeout(timeout)
+        self._begin(timeout)
         wait = flag("wait", wait)
         keys, priorities = checked_keys(keys), checked_priorities(self._config, priorities)
         if keys.shape != priorities.shape:
@@ -302,15 +342,8 @@ class ClusterHandle(Sealed):
                 f"keys and priorities must have the same shape, not {keys.shape} and "
                 f"{priorities.shape}"
             )
-        updates = [
-            (link, (keys[own].tobytes(), priorities[own].tobytes()))
-            for link, own in self._owners(keys)
-        ]
-        if wait:
-            return self._change("update", updates, timeout)
-        for link, update in updates:
-            link.defer("update", *update)
-        return None
+        live = self._source().set_priorities(keys, priorities, timeout, wait)
+        return live if wait else None
 
     def update(
         self, keys: Any, fields: Nest, *, start: Any = 0, timeout: float | None = None
@@ -332,30 +365,15 @@ class ClusterHandle(Sealed):
             Traceback (most recent call last):
             ValueError: table 'replay' has no mutable fields...
         """
-        _check_timeout(timeout)
+        links = self._begin(timeout)
         update = read_update(self._config, self._format, keys, fields, start)
-        checked_keys(update.keys)
         items = self._config.items
-        if items and items.kind == "episodes" and len(list(self._owners(update.keys))) > 1:
+        if items and items.kind == "episodes" and len(owners := links.owners(update.keys)) > 1:
             # Only its shard knows an episode's length, so all check before any writes.
             with update.checking_ends() as ends:
-                owners = [it for it in self._owners(ends.keys) if it[0].fault is None]
-                checks = [(link, (ends.part(own),)) for link, own in owners]
-                self._change("update_fields", checks, timeout)
-        return self._update_fields(update, timeout)
-
-    def _update_fields(self, update: FieldUpdate, timeout: float | None) -> int:
-        parts = [(link, (update.part(own),)) for link, own in self._owners(update.keys)]
-        return self._change("update_fields", parts, timeout)
-
-    def _ask_owners(
-        self, operation: str, keys: Array, timeout: float | None, *more: Any
-    ) -> list[Any]:
-        """Has each shard read its own keys. A lost one gives no answer."""
-        owners = [(link, own) for link, own in self._owners(keys) if link.fault is None]
-        calls = [link.start(operation, keys[own], *more) for link, own in owners]
-        self._links.await_answers(calls, timeout)
-        return [call.value() for call in calls if call.result is not None]
+                checks = [(link, ends.part(own)) for link, own in owners]
+                links.ask_each("update_fields", checks, timeout)
+        return self._source().update_fields(update, timeout)
 
     def delete(self, keys: Any, *, timeout: float | None = None) -> int:
         """Removes items, each from its own shard.
@@ -367,10 +385,8 @@ class ClusterHandle(Sealed):
         Returns:
             How many of the keys were live, which those of a lost shard are not.
         """
-        _check_timeout(timeout)
-        keys = checked_keys(keys)
-        parts = [(link, (keys[own],)) for link, own in self._owners(keys)]
-        return self._change("delete", parts, timeout)
+        links, keys = self._begin(timeout), checked_keys(keys)
+        return links.change("delete", [(it, keys[own]) for it, own in links.owners(keys)], timeout)
 
     def expire(self, below: int, *, timeout: float | None = None) -> int:
         """Sets every shard's floor, and removes the items whose version is below it.
@@ -392,43 +408,8 @@ class ClusterHandle(Sealed):
             Traceback (most recent call last):
             ValueError: ... version=...
         """
-        _check_timeout(timeout)
         floor = whole_number("below", below, -(2**63), 2**63 - 1)
-        removed = self._open_links().require_all(
-            "expire", floor, outcome="not every shard has the new floor", timeout=timeout
-        )
-        for sampler in self._samplers.all():
-            sampler.forget_versions(floor)
-        return sum(removed)
-
-    def _owners(self, keys: Array) -> Iterator[tuple[Link, Array]]:
-        links = self._open_links()
-        links.working()
-        numbers = keys // KEYS_PER_SHARD
-        strangers = keys[(keys < LEAST_KEY) | (numbers >= len(links.all))]
-        if strangers.size:
-            raise ValueError(
-                f"{strangers[0]} is not a key of any shard of table {self._config.name!r}; pass "
-                "the keys that this table gave out, as in batch.info.key, and not positions"
-            )
-        for link in links.all:
-            own = numbers == link.number
-            if np.count_nonzero(own):
-                link.check_room()
-                yield link, own
-
-    def _change(
-        self, operation: str, parts: Sequence[tuple[Link, tuple[Any, ...]]], timeout: float | None
-    ) -> int:
-        """Gives each shard its part, or keeps that for one that is lost. Counts the live keys."""
-        calls = []
-        for link, arguments in parts:
-            if link.fault is None:
-                calls.append(link.start(operation, *arguments))
-            else:
-                link.defer(operation, *arguments)
-        self._links.await_answers(calls, timeout)
-        return sum(call.value() or 0 for call in calls)
+        return sum(self._require_all(timeout, "not every shard has the new floor", "expire", floor))
 
     def save(
         self,
@@ -453,11 +434,10 @@ class ClusterHandle(Sealed):
             >>> import os; sorted(os.listdir("saved"))
             ['shard-0-of-2', 'shard-1-of-2']
         """
-        _check_timeout(timeout)
         arguments = (self._config.name, absolute_path(path), flag("incremental", incremental))
-        links = self._open_links()
-        links.require_all("ping", outcome="nothing was saved", timeout=timeout)
-        saving.on_each(links, saving.save, *arguments, timeout, timeout=timeout)
+        self.flush(timeout=self._begin(timeout).at_least_patience(timeout))
+        self._require_all(timeout, "nothing was saved", "ping")
+        saving.on_each(self._links, saving.save, *arguments, timeout, timeout=timeout)
 
     def load(
         self,
@@ -482,16 +462,12 @@ class ClusterHandle(Sealed):
             >>> replay.save("saved")
             >>> replay.load("saved")
         """
-        _check_timeout(timeout)
         arguments = (self._config.name, absolute_path(path), flag("allow_pickle", allow_pickle))
-        links = self._open_links()
-        links.require_all("ping", outcome="nothing was loaded", timeout=timeout)
-        saving.on_each(links, saving.verify, *arguments, timeout=timeout)
-        try:
-            saving.on_each(links, saving.load, *arguments, timeout, timeout=timeout)
-        finally:  # since some shards may have loaded
-            self._forget_drawn_items()
-        links.ask_all("ping")
+        self._require_all(timeout, "nothing was loaded", "ping")
+        saving.on_each(self._links, saving.verify, *arguments, timeout=timeout)
+        self._forget_items()
+        saving.on_each(self._links, saving.load, *arguments, timeout, timeout=timeout)
+        self._links.ask_all("ping")
 
     def finish(self, *, timeout: float | None = None) -> None:
         """Ends the run on every shard.
@@ -503,10 +479,8 @@ class ClusterHandle(Sealed):
             ServerStoppedError: A shard is lost.
             DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
         """
-        _check_timeout(timeout)
-        self._open_links().require_all(
-            "finish", outcome="not every shard was finished", timeout=timeout
-        )
+        self.flush(timeout=self._begin(timeout).at_least_patience(timeout))
+        self._require_all(timeout, "not every shard was finished", "finish")
 
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties and reopens every shard.
@@ -518,19 +492,21 @@ class ClusterHandle(Sealed):
             ServerStoppedError: A shard is lost.
             DeadlineExceededError: A shard stayed silent for the `timeout` that was given.
         """
-        _check_timeout(timeout)
-        links = self._open_links()
-        self._forget_drawn_items()
-        links.require_all("reset", outcome="not every shard was reset", timeout=timeout)
+        self._begin(timeout)
+        self._forget_items()
+        self._require_all(timeout, "not every shard was reset", "reset")
 
-    def _forget_drawn_items(self) -> None:
-        for sampler in self._samplers.all():
-            sampler.forget()
+    def _forget_items(self) -> None:
+        """Drops what was drawn from, or is still to go into, contents that are to be replaced."""
+        for writer in busy_writers(self._links.token, self._config.name):
+            writer.discard()
+        with self._store.lock:
+            self._store.by_view = {}
 
     @property
     def info(self) -> ClusterInfo:
         """The state of each shard, and the sums over those that answer."""
-        return cluster_info(self._open_links(), self._config, self.signature)
+        return cluster_info(self._begin(), self._config, self.signature)
 
     @property
     def signature(self) -> Nest:
@@ -544,15 +520,13 @@ class ClusterHandle(Sealed):
 
     def __len__(self) -> int:
         """Counts the items, without those of lost shards."""
-        return sum(link.status.size + link.status.claimed for link in self._open_links().fresh())
+        return sum(link.status.size + link.status.claimed for link in self._begin().fresh())
 
-    def _mix_source(self, seed: int | None) -> TableSource:
-        """Gives `shmreplay.mix` a copy of this handle. With no seed, this handle's decides."""
-        self._open_links()
-        if seed is None:
-            seed = self._samplers.new_seed()
-        handle = ClusterHandle(self._plan, self._config.name, self._actors, seed, self._view)
-        return ClusterSource(handle)
+    def _mix_source(self, seed: int | None) -> ClusterSource:
+        """With no seed, this handle's decides."""
+        self._check_open()
+        random = np.random.default_rng(self._random.integers(2**63) if seed is None else seed)
+        return ClusterSource(self._links, self._reads, store_for(self._links), random)
 
     if not TYPE_CHECKING:  # or a type checker would allow any name
 
@@ -563,23 +537,34 @@ class ClusterHandle(Sealed):
             raise AttributeError(message)
 
     def close(self) -> None:
-        """Delivers the updates that were not waited for, and ends calls that wait for a limiter.
+        """Delivers what was not waited for, and ends calls that wait for a limiter.
 
-        Iterators that the handle has made live on.
+        Items that a limiter holds back for longer than `patience`, and changes for a shard that is
+        lost, are sent on for as long as the process lives. Iterators of the handle live on.
+
+        Raises:
+            ReplayError: As for `flush`.
         """
         self._closed = True
         local, self._local = self._local, None
         if local is not None:
             local.close()
-        calls = [link.flush() for link in self._links.all]
-        self._links.await_answers([call for call in calls if call])
-        for link in self._links.all:
+        links = self._links
+        if forks.pid != links.pid:
+            return
+        links.await_answers([call for link in links.all for call in link.send_changes()])
+        for link in links.all:
+            link.courier.hurry()
             if link.fault is not None and link.is_owed_changes:
                 logger().warning(
                     "shard %d of table %r is lost, and gets this handle's last updates and deletes "
                     "only if it is back before this process ends",
                     *(link.number, self._config.name),
                 )
+        try:
+            self._writer.flush(Pauses(links.patience))
+        except DeadlineExceededError as error:
+            logger().warning("%s; they go in only if this process lives until then", error)
 
     def __enter__(self) -> ClusterHandle:
         return self
@@ -594,15 +579,6 @@ class ClusterHandle(Sealed):
         name = f"{self._plan.name}/{self._config.name}"
         shown = f"ClusterHandle({name!r}, shards={len(self._actors)})"
         return shown if self._view == PLAIN_SAMPLE else f"{shown}.{self._view}"
-
-
-def _rest_of(timeout: float | None, began: float) -> float | None:
-    return None if timeout is None else max(0, timeout - (time.monotonic() - began))
-
-
-def _check_timeout(timeout: float | None) -> None:
-    """Refuses a bad timeout before any shard has acted."""
-    seconds(timeout)
 
 
 if TYPE_CHECKING:

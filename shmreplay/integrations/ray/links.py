@@ -10,28 +10,36 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
+from shmreplay.common import forks
 from shmreplay.common.arguments import Deadline, seconds
 from shmreplay.common.log import logger
-from shmreplay.common.threads import Wakeup, start_thread
 from shmreplay.coordinator import finding
 from shmreplay.data.attachment import Attachment
+from shmreplay.data.values import Array
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError
+from shmreplay.integrations.ray.courier import Courier
 from shmreplay.integrations.ray.shard_actor import Origin, Plan
-from shmreplay.integrations.ray.shard_table import Change, ShardTable, Status
+from shmreplay.integrations.ray.shard_table import (
+    KEYS_PER_SHARD,
+    LEAST_KEY,
+    Change,
+    ShardTable,
+    Status,
+)
 
 _OLDEST_STATUS = 1.0
 _TIME_BETWEEN_PROBES = 0.1
-_LONGEST_DEFERRAL = 0.05
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 # Ray puts a result of under 100 KiB in the reply itself, up to 10 MiB of them a call. A larger one
 # goes through both nodes' object stores, which costs more than several parts do.
 _PART_BYTES = 96 << 10
 _MOST_INLINE_BYTES = 9 << 20
 _MOST_KEPT_BYTES = 256 << 20
-_CHANGES = ("update", "update_fields", "delete")
+_CHANGES = ("set_priorities", "update_fields", "delete")
 _FOR_THE_LEDGER = ("finish", "reset", "expire")
 """These go through the actor even on its own node, so that it reports them at once."""
 
@@ -58,6 +66,7 @@ class Call:
         self.began = time.monotonic()
         self.done = False
         self.result: Any = None
+        self.reply_bytes = self.era = 0
 
     def value(self) -> Any:
         if isinstance(self.result, Exception):
@@ -74,7 +83,7 @@ class Link:
         self._table = table
         self._actor = actor
         self.origin = Origin(plan.homes[number])
-        self.status = Status(0, 0.0, 0, 0, 0, False, 0, False)
+        self.status = Status()
         self.fault: str | None = None if actor else "its actor has ended"
         """Why the shard counts as lost."""
         self.heard_at = -math.inf
@@ -91,15 +100,25 @@ class Link:
         """The size of the changes that were deferred because the shard is lost."""
         self._unconfirmed: dict[Call, list[Change]] = {}
         """The changes that have been sent, and are sent again if the shard was lost on the way."""
-        self._has_courier = False
-        self._timer: Wakeup | None = None
-        """Ends the wait of the thread that is to send the deferred changes."""
+        cargo = f"its last updates and deletes to shard {number} of table {table!r}"
+        self.courier = Courier(cargo, plan.patience)
+        self.dictionaries: dict[int, bytes] = {}
+        """Those of a table that compresses which the shard has sent."""
         self._lock = threading.RLock()
 
     @property
     def is_gone(self) -> bool:
         """Whether it is no use to wait for the shard."""
         return self.has_ended or (self.fault is not None and self.origin.is_down)
+
+    @property
+    def takes_items(self) -> bool:
+        return self.fault is None and self.status.room > 0 and not self.status.finished
+
+    @property
+    def era(self) -> int:
+        """How often its contents were reset or loaded, which its own restarts do not count as."""
+        return self.status.replacements - self.origin.replacements
 
     @property
     def is_owed_changes(self) -> bool:
@@ -127,11 +146,8 @@ class Link:
             request = pickle.dumps((self._table, deferred, operation, arguments), 5)
             references = self._methods[parts].remote(request, parts)
             call = Call(self, references if parts > 1 else [references])
-            if (
-                changes := [*deferred, (operation, arguments)]
-                if operation in _CHANGES
-                else deferred
-            ):
+            changes = [*deferred, (operation, arguments)] if operation in _CHANGES else deferred
+            if changes:
                 self._unconfirmed[call] = changes
             if deferred:  # last, since Ctrl-C may repeat a change but must not lose one
                 self._deferred, self._kept_bytes = [], 0
@@ -147,7 +163,7 @@ class Link:
             )
 
     def defer(self, operation: str, *arguments: Any) -> None:
-        """Keeps a change for the next call, for a timer, or until a lost shard is back."""
+        """Keeps a change for the next call, for the courier, or until a lost shard is back."""
         if self._direct:
             self.complete(self.start(operation, *arguments))
             return
@@ -157,44 +173,18 @@ class Link:
             self._deferred.append((operation, arguments))
             if self.fault is not None:
                 self._kept_bytes += len(pickle.dumps(arguments, 5))
-                self._start_courier()
-                return
-            if self._timer is None:
-                timer = Wakeup()
-                start_thread(
-                    lambda: threading.Thread(target=self._flush_later, args=[timer], daemon=False)
-                )
-                self._timer = timer
+            self.courier.send_for(self._deliver)
 
-    def _flush_later(self, timer: Wakeup) -> None:
-        was_flushed = timer.wait(_LONGEST_DEFERRAL)
-        if not was_flushed:
-            self.flush()
-
-    def flush(self) -> Call | None:
+    def send_changes(self) -> list[Call]:
         """Sends the deferred changes now, if there are any."""
         with self._lock:
-            timer, self._timer = self._timer, None
-            if timer:
-                timer.notify()
-            return self.start("ping") if self._deferred and ray.is_initialized() else None
+            return [self.start("ping")] if self._deferred and ray.is_initialized() else []
 
-    def _start_courier(self) -> None:
-        if self.is_owed_changes and not self._has_courier:
-            start_thread(lambda: threading.Thread(target=self._deliver_when_back, daemon=True))
-            self._has_courier = True
-
-    def _deliver_when_back(self) -> None:
-        """Sees that the shard gets its changes even if the handle is not used again."""
-        while True:
-            time.sleep(_TIME_BETWEEN_PROBES)
-            with self._lock, contextlib.suppress(RuntimeError):  # Ray may be shut down just now
-                if not (self.is_owed_changes and ray.is_initialized()):
-                    self._has_courier = False
-                    return
-                self.attend()
-                if self.fault is None:
-                    self.flush()
+    def _deliver(self) -> bool:
+        self.attend()
+        if self.fault is None:
+            self.send_changes()
+        return not self.is_owed_changes
 
     def complete(self, call: Call) -> None:
         """Makes a direct call, or takes an answer that Ray has ready."""
@@ -203,13 +193,15 @@ class Link:
             status, call.result = direct.serve([], operation, arguments)
         else:
             try:
-                origin, status, call.result = pickle.loads(b"".join(ray.get(call.references)))
+                reply = b"".join(ray.get(call.references))
             except RayError as error:
                 if isinstance(error, ActorDiedError):
                     self._died_at = min(self._died_at, time.monotonic())
                     self.has_ended = call.began > self._died_at
                 status = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
             else:
+                origin, status, call.result = pickle.loads(reply)
+                call.reply_bytes = len(reply)
                 self._died_at, self.has_ended = math.inf, False
                 earlier, self.origin = self.origin, Origin(*origin)
                 if self.origin.loss not in (None, earlier.loss):
@@ -217,6 +209,7 @@ class Link:
         with self._lock:
             if not isinstance(status, str):
                 self._unconfirmed.pop(call, None)
+                call.era = Status(*status).replacements - self.origin.replacements
             elif call.work and call.work[1] in _CHANGES:
                 self._deferred.append(call.work[1:])
             elif call in self._unconfirmed:  # All go again, so that they keep their order.
@@ -230,21 +223,19 @@ class Link:
         with self._lock:
             if call.began < self.heard_at:
                 return
-            self.heard_at = call.began
+            self.heard_at, names = call.began, (self.number, self._table)
             if isinstance(status, str):
                 if self.fault is None:
-                    logger().warning("shard %d of table %r is lost: %s", *self._names(), status)
+                    logger().warning("shard %d of table %r is lost: %s", *names, status)
                 self.fault, self.attachment, self._direct = status, None, None
-                self._start_courier()
+                if self.is_owed_changes:
+                    self.courier.send_for(self._deliver)
                 return
             if self.fault is not None:
-                logger().warning("shard %d of table %r is back", *self._names())
+                logger().warning("shard %d of table %r is back", *names)
             self.status, self.fault = Status(*status), None
             if self._direct is None and self.origin.node == this_node():
                 self._open()
-
-    def _names(self) -> tuple[int, str]:
-        return self.number, self._table
 
     def _open(self) -> None:
         if self._deferred or self._unconfirmed:  # They must not be overtaken by direct ones.
@@ -267,6 +258,9 @@ class Link:
                 self._probe = self.start("ping", alone=True)
 
 
+Parts = list[tuple[Link, Any]]
+
+
 def collect(calls: Sequence[Call], timeout: float | None) -> None:
     """Completes those calls that are answered in that time."""
     for call in calls:
@@ -287,11 +281,23 @@ class Links:
 
     def __init__(self, plan: Plan, table: str, actors: list[Any]) -> None:
         self.all = [Link(plan, table, number, actor) for number, actor in enumerate(actors)]
+        self.config, self.token, self.patience = plan.tables[table], plan.token, plan.patience
         self._plan = plan
+        self.pid = forks.pid
+
+    def check_process(self) -> None:
+        """Raises in a forked child, where Ray's threads are gone and any lock may be held."""
+        if forks.pid != self.pid:
+            raise RuntimeError(
+                "Ray does not work in a forked process; give it handle.local(), or use a Ray task"
+            )
+
+    def at_least_patience(self, timeout: float | None) -> float | None:
+        return seconds(max(timeout or 0, self.patience))
 
     def await_answers(self, calls: Sequence[Call], timeout: float | None = None) -> None:
         """Waits for answers for the patience, or a longer timeout. A silent shard is then lost."""
-        waited = seconds(max(timeout or 0, self._plan.patience))
+        waited = self.at_least_patience(timeout)
         collect(calls, waited)
         for call in calls:
             if not call.done:
@@ -340,18 +346,37 @@ class Links:
         links = [link for link in self.all if link.origin.node == node]
         return sorted(links, key=lambda link: self._plan.homes[link.number] != node)
 
-    def await_work(self, work: dict[Any, Link], timeout: float | None = None) -> list[Any]:
-        """Waits for Ray's tasks, however long they take, while the shards that they are for answer.
+    def are_keys(self, numbers: Array) -> Array:
+        could_be: Array = (numbers >= LEAST_KEY) & (numbers // KEYS_PER_SHARD < len(self.all))
+        return could_be
 
-        Returns those that it gave up on.
-        """
-        pending, given_up = list(work), []
-        while pending:
-            pending = ray.wait(pending, num_returns=len(pending), timeout=_TIME_BETWEEN_PROBES)[1]
-            self.ask([work[task] for task in pending], "ping", timeout=timeout)
-            given_up += [task for task in pending if work[task].fault is not None]
-            pending = [task for task in pending if task not in given_up]
-        return ray.wait(given_up, num_returns=len(given_up), timeout=0)[1] if given_up else []
+    def owners(self, keys: Array) -> list[tuple[Link, Array]]:
+        """Lists the shards that have some of the keys, each with a mask of its own."""
+        self.working()
+        if (strangers := keys[~self.are_keys(keys)]).size:
+            raise ValueError(
+                f"{strangers[0]} is not a key of any shard of table {self.config.name!r}; pass "
+                "the keys that this table gave out, as in batch.info.key, and not positions"
+            )
+        numbers = keys // KEYS_PER_SHARD
+        masks = [(link, numbers == link.number) for link in self.all]
+        return [(link, own) for link, own in masks if np.count_nonzero(own)]
+
+    def ask_each(self, operation: str, parts: Parts, timeout: float | None) -> list[Any]:
+        """Gives each shard its own argument, and returns the answers. A lost one gives none."""
+        calls = [link.start(operation, part) for link, part in parts if link.fault is None]
+        self.await_answers(calls, timeout)
+        return [call.result for call in calls if call.value() is not None]
+
+    def change(self, operation: str, parts: Parts, timeout: float | None, wait: bool = True) -> int:
+        """Does likewise, but keeps the change for a shard that is lost. Counts the live keys."""
+        for link, _ in parts:
+            link.check_room()
+        later = [link for link, _ in parts if link.fault is not None or not wait]
+        for link, part in parts:
+            if link in later:
+                link.defer(operation, part)
+        return sum(self.ask_each(operation, [it for it in parts if it[0] not in later], timeout))
 
     def ask_all(self, operation: str, *arguments: Any, timeout: float | None = None) -> list[Call]:
         """Calls every shard. Lost ones are asked too, and one that is back answers."""
@@ -366,7 +391,7 @@ class Links:
 
         The operation must be repeatable: a lost shard is asked again, as it may be restarting.
         """
-        pauses = Pauses(max(timeout or 0, self._plan.patience))
+        pauses = Pauses(self.at_least_patience(timeout))
         calls = self.ask_all(operation, *arguments, timeout=timeout)
         while lost := [call.link for call in calls if call.value() is None]:
             if any(link.is_gone for link in lost) or not pauses.sleep() or pauses.passed():
@@ -392,7 +417,7 @@ class Pauses(Deadline):
         self, timeout: float | None, while_waiting: Callable[[], object] = lambda: None
     ) -> None:
         super().__init__(timeout)
-        self._while_waiting = while_waiting
+        self.while_waiting = while_waiting
         self._next = _SHORTEST_PAUSE
 
     def sleep(self) -> bool:
@@ -402,5 +427,5 @@ class Pauses(Deadline):
             return False
         time.sleep(self._next if left is None else min(self._next, left))
         self._next = min(2 * self._next, _LONGEST_PAUSE)
-        self._while_waiting()
+        self.while_waiting()
         return True

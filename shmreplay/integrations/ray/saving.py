@@ -23,8 +23,9 @@ from shmreplay.errors import CheckpointError, DeadlineExceededError, ServerStopp
 from shmreplay.handle.table_handle import TableHandle
 
 if TYPE_CHECKING:
-    from shmreplay.integrations.ray.links import Links
+    from shmreplay.integrations.ray.links import Link, Links
 
+_TIME_BETWEEN_PINGS = 0.1
 _SHARD_FOLDER = re.compile(r"shard-[0-9]+-of-([0-9]+)")
 
 
@@ -104,6 +105,17 @@ def _run(work: Callable[..., None], *arguments: Any) -> None:
     work(*arguments)
 
 
+def _await_tasks(links: Links, tasks: dict[Any, Link], timeout: float | None) -> list[Any]:
+    """Waits however long they take, while their shards answer. Returns those that it gave up on."""
+    pending, given_up = list(tasks), []
+    while pending:
+        pending = ray.wait(pending, num_returns=len(pending), timeout=_TIME_BETWEEN_PINGS)[1]
+        links.ask([tasks[task] for task in pending], "ping", timeout=timeout)
+        given_up += [task for task in pending if tasks[task].fault is not None]
+        pending = [task for task in pending if task not in given_up]
+    return ray.wait(given_up, num_returns=len(given_up), timeout=0)[1] if given_up else []
+
+
 def on_each(
     links: Links, work: Callable[..., None], *arguments: Any, timeout: float | None = None
 ) -> None:
@@ -115,7 +127,7 @@ def on_each(
         tasks[_run.options(scheduling_strategy=on_node).remote(work, shard, *arguments)] = link
     unfinished = list(tasks)
     try:
-        unfinished = links.await_work(tasks, timeout)
+        unfinished = _await_tasks(links, tasks, timeout)
     finally:
         for task in unfinished:  # so that it does not act after the caller was told otherwise
             ray.cancel(task, force=True)

@@ -58,6 +58,8 @@ class Origin(NamedTuple):
     """Says when and how its server started again, if that was not from memory."""
     is_down: bool = False
     """Whether its server could not start, or was stopped."""
+    replacements: int = 0
+    """The table's count of resets and loads as the server started."""
 
 
 class ShardActor:
@@ -158,15 +160,17 @@ class ShardActor:
         """Serves a pickled request. Ray passes bytes faster than it serializes objects."""
         table, changes, operation, arguments = pickle.loads(request)
         self._keep_running()
+        origin = self._origin
         if self._server is None:
             answer: tuple[Any, ...] = (f"its server is not running: {self._failure}", None)
         else:
             answer = self._tables[table].serve(changes, operation, arguments)
+            origin = origin._replace(replacements=self._tables[table].first_replacements)
             was_reset = operation == "reset" and answer[1] is True
             self._reporter.report(was_reset=table if was_reset else None)
             if operation in ("finish", "reset"):
                 self._reporter.await_receipt(min(self._plan.patience / 4, 10))
-        reply: bytes = cloudpickle.dumps((tuple(self._origin), *answer))
+        reply: bytes = cloudpickle.dumps((tuple(origin), *answer))
         if parts == 1:
             return reply
         step = len(reply) // parts + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmreplay import _core
+from shmreplay.common.arguments import Deadline
 from shmreplay.common.log import logger
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.field_updates import FieldUpdate
-from shmreplay.data.formats import Format
-from shmreplay.data.spec import is_fixed
 from shmreplay.data.values import Array
 from shmreplay.data.views import View
 from shmreplay.engine.config import KEY_SPAN
@@ -25,31 +25,46 @@ from shmreplay.errors import (
     TableFinishedError,
 )
 from shmreplay.handle.info import counters_of
+from shmreplay.handle.sources import LocalSource
+from shmreplay.integrations.ray.parcels import Parcel
+from shmreplay.integrations.ray.shard_reads import ShardReads
 
 MOST_SHARDS = 1024
 KEYS_PER_SHARD = KEY_SPAN // MOST_SHARDS
 """A key divided by this is the number of its shard."""
 LEAST_KEY = 2**32
 """No shard's random first key is lower, so positions are never keys."""
+_MOST_VIEWS_KEPT = 256
 
 Change = tuple[str, tuple[Any, ...]]
 """An operation on given keys, with its arguments. It can be repeated."""
 
 
 class Status(NamedTuple):
-    size: int
+    size: int = 0
     """The items that can be drawn, which claimed ones cannot."""
-    mass: float
+    mass: float = 0.0
     """What the shard's share of a batch is proportional to."""
-    credit: int
+    credit: int = 0
     """How many samples its limiter allows now."""
-    room: int
+    room: int = 0
     """How many inserts."""
-    largest_batch: int
-    finished: bool
-    claimed: int
-    awaits_claims: bool
+    largest_batch: int = 0
+    finished: bool = False
+    claimed: int = 0
+    awaits_claims: bool = False
     """Whether it is finished, but claimed items may yet come back."""
+    replacements: int = 0
+    floor: int | None = None
+
+
+class _Sender(LocalSource):
+    """A source whose batches have, for their data, what is sent."""
+
+    def __init__(self, attachment: Attachment, random: _core.Random, reads: ShardReads) -> None:
+        super().__init__(attachment, random)
+        reads.shown.check(attachment.core)
+        self._format = reads
 
 
 class ShardTable:
@@ -58,8 +73,12 @@ class ShardTable:
     def __init__(self, attachment: Attachment) -> None:
         assert attachment.format
         self._core, self._config = attachment.core, attachment.config
-        self._format = attachment.format
+        self._attachment, self._row = attachment, attachment.format.row
         self._random = _core.Random(secrets.randbits(64))
+        self._source = LocalSource(attachment, self._random)
+        reads_of = functools.partial(ShardReads, self._config, attachment.format)
+        self._reads_of = functools.lru_cache(_MOST_VIEWS_KEPT)(reads_of)
+        self.first_replacements = self._core.replacements()
 
     def serve(
         self, changes: list[Change], operation: str, arguments: tuple[Any, ...]
@@ -98,7 +117,9 @@ class ShardTable:
         mass = weight if self._config.sampler.has_weights else size
         credit, room = self._credit(), _most(core.can_insert)
         awaits_claims = finished and (claimed > 0 if credit else self._others_hold_claims())
-        return size, mass, credit, room, core.largest_batch(), finished, claimed, awaits_claims
+        floor = None if self._config.version is None else core.counters().get("min_version")
+        limits = credit, room, core.largest_batch()
+        return size, mass, *limits, finished, claimed, awaits_claims, core.replacements(), floor
 
     def _claimed(self) -> int:
         return self._core.counters()["claimed"] if self._config.max_times_sampled == 1 else 0
@@ -128,63 +149,47 @@ class ShardTable:
             raise ServerStoppedError("its server has ended")
         return True
 
-    def draw(self, count: int, seed: int, view: View) -> tuple[int, list[Any]]:
+    def give(self, view: View, count: int, seed: int) -> tuple[int, list[Any]]:
         """Draws up to `count` items. Returns how many were allowed, and the columns of a batch."""
         allowed = self._credit()
         count = min(count, allowed)
         if not count:
             return allowed, []
-        item_format = self._format_of(view)
+        sender = _Sender(self._attachment, _core.Random(seed), self._reads_of(view))
         try:
-            pinned = self._core.draw(_core.Random(seed), count, 0, piecewise=True)
+            info, columns = sender.draw_piece(count, Deadline(0), lambda: None)
         except (DeadlineExceededError, TableFinishedError):  # Another learner was first.
             return 0, []
-        return allowed if len(pinned) == count else len(pinned), self._columns(pinned, item_format)
+        return allowed if len(info.key) == count else len(info.key), columns
 
-    def get(self, keys: Array, view: View) -> list[Any]:
-        item_format = self._format_of(view)
-        return self._columns(self._core.look_up(keys, 0, random=self._random), item_format)
+    def read(self, view: View, _: int, keys: Array) -> Any:
+        return _Sender(self._attachment, self._random, self._reads_of(view)).get(keys, 0)[0].data
 
-    def live_keys(self, keys: Array) -> Any:
-        return self._core.look_up(keys, 0, fitting_only=False).info().key
+    def live_keys(self, keys: Array) -> Array:
+        return self._source.live_keys(keys, 0)
 
-    def _format_of(self, view: View) -> Format:
-        item_format = view.format_for(self._format)
-        item_format.check(self._core)
-        return item_format
-
-    def _columns(self, pinned: _core.Pinned, item_format: Format) -> list[Any]:
-        leaves = item_format.gather(self._core, pinned, None, True)
-        columns = [field.tobytes() for field in pinned.info()]
-        columns += [
-            leaf.tobytes() if is_fixed(spec) else leaf
-            for leaf, spec in zip(leaves, item_format.output.specs, strict=True)
-        ]
-        return columns
-
-    def extend(
-        self, count: int, fixed: list[Array], blobs: Any, priorities: Array | None
-    ) -> tuple[Any, ReplayError | None]:
+    def extend(self, sent: Parcel | bytes) -> tuple[Array, ReplayError | None]:
         """Inserts what fits. Returns those keys, and the error unless it is the limiter's."""
-        row = self._format.row
-        packer = row.list_packer(row.fixed)
+        packer, keys = self._row.list_packer(self._row.fixed), []
         try:
-            keys = self._core.extend(self._random, packer, fixed, (count,), blobs, priorities, 0)
+            for run in (Parcel.decompressed(sent) if isinstance(sent, bytes) else sent).runs():
+                priorities = None if np.isnan(run.priorities[0]) else run.priorities
+                items = (packer, run.fixed, (len(run),), run.blobs or None)
+                keys.append(self._core.extend(self._random, *items, priorities, 0))
         except ReplayError as error:
-            return error.keys, None if isinstance(error, DeadlineExceededError) else error
-        return keys, None
+            keys.append(np.array(error.keys, np.int64))
+            return np.concatenate(keys), None if isinstance(error, DeadlineExceededError) else error
+        return np.concatenate(keys), None
 
-    def update(self, keys: bytes, priorities: bytes) -> int:
-        """The arrays travel as bytes, which pickle several times faster."""
-        return self._core.mutate(
-            None, np.frombuffer(keys, np.int64), np.frombuffer(priorities), 0, any_keys=True
-        )
+    def set_priorities(self, update: tuple[bytes, bytes]) -> int:
+        keys, priorities = np.frombuffer(update[0], np.int64), np.frombuffer(update[1])
+        return self._source.update_priorities(keys, priorities, 0)
 
     def update_fields(self, update: FieldUpdate) -> int:
-        return update.apply(self._core, self._format, 0)
+        return self._source.update_fields(update, 0)
 
     def delete(self, keys: Array) -> int:
-        return self._core.mutate(keys, None, None, 0, any_keys=True)
+        return self._source.delete(keys, 0)
 
     def expire(self, below: int) -> int:
         return self._core.expire(below, 0)

@@ -24,6 +24,7 @@ from shmreplay.integrations.ray.checks import check_shardable
 from shmreplay.integrations.ray.cluster_handle import ClusterHandle
 from shmreplay.integrations.ray.ledger import Ledger
 from shmreplay.integrations.ray.links import Links, Pauses, require_cluster, this_node
+from shmreplay.integrations.ray.remote_writer import busy_writers, flush_writers
 from shmreplay.integrations.ray.shard_actor import ACTOR_PREFIX, Plan, ShardActor
 from shmreplay.integrations.ray.shard_table import MOST_SHARDS
 from shmreplay.server import _checked_tables
@@ -188,6 +189,7 @@ class ShardedServer(Sealed):
         if self._checkpointer is None:
             raise ValueError("this server has no checkpointer=; give it one, or use handle.save")
         links = Links(self._plan, next(iter(self._plan.tables)), self._running())
+        flush_writers(self._plan.token, None, self._plan.patience)
         links.require_all("ping", outcome="nothing was saved")
         saving.on_each(links, saving.checkpoint)
         return self._checkpointer.path
@@ -204,6 +206,8 @@ class ShardedServer(Sealed):
         if not actors or not ray.is_initialized():
             return
         try:
+            for writer in busy_writers(self._plan.token):  # for the last checkpoint
+                writer.offer()
             errors = self._stop_shards(actors)
         finally:
             for actor in (*actors, self._ledger):  # A silent one's janitor frees its tables.

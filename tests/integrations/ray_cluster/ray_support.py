@@ -46,6 +46,19 @@ def fit(data, weights):
     return stats.chisquare(counts, len(data) * np.divide(weights, np.sum(weights))).pvalue
 
 
+@contextlib.contextmanager
+def received_bytes(replay):
+    """Gives a list, which has the size of each answer to the handle once the block ends."""
+    sizes, calls = [], []
+    with pytest.MonkeyPatch.context() as patch:
+        for link in replay._links.all:
+            patch.setattr(
+                link, "complete", lambda it, real=link.complete: real(it) or calls.append(it)
+            )
+        yield sizes
+    sizes += [call.reply_bytes for call in calls]
+
+
 def actor_process(shard):
     return psutil.Process(finding.live_server(shard.server).owner_pid)
 

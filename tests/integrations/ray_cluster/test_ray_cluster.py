@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import functools
 import inspect
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -20,7 +21,15 @@ import numpy as np
 import pytest
 from docstring_examples import REPLAY, examples_in, run_example
 from interrupts import each_place
-from ray_support import PROPORTIONAL, assert_drawn_as_reported, fit, joined, opened, retry_start
+from ray_support import (
+    PROPORTIONAL,
+    assert_drawn_as_reported,
+    fit,
+    joined,
+    opened,
+    received_bytes,
+    retry_start,
+)
 from support import NUMBER, ROOT, make_table, wait_until
 
 import shmreplay
@@ -211,7 +220,7 @@ def test_a_shard_is_asked_again_if_it_was_empty_or_the_handle_was_idle(server, m
 
 def test_a_batch_and_its_update_take_one_call_to_the_other_shard(server, monkeypatch):
     monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
-    monkeypatch.setattr("shmreplay.integrations.ray.links._LONGEST_DEFERRAL", 60)
+    monkeypatch.setattr("shmreplay.integrations.ray.courier._LONGEST_DEFERRAL", 60)
     replay, near, far = opened(server, "prioritized")
     near.insert(0, 1.0)
     far.insert(1, 1.0)
@@ -300,6 +309,7 @@ def test_flags_take_only_booleans_and_assignments_are_refused(server, tmp_path):
     replay = opened(server, "prioritized")[0]
     for call in [
         lambda: replay.update_priorities([], [], wait="no"),
+        lambda: replay.insert(1, wait="no"),
         lambda: replay.batches(1, drop_last="no"),
         lambda: replay.save(tmp_path, incremental="no"),
         lambda: replay.load(tmp_path, allow_pickle="no"),
@@ -459,6 +469,24 @@ def test_prefetched_items_come_with_the_next_calls_once_the_loop_is_left(server)
     assert replay.sample(18, timeout=30).data.tolist() == list(range(2, 20))
 
 
+@pytest.mark.parametrize("was_reset", [False, True])
+def test_a_queue_s_prefetched_items_outlive_their_handle_but_not_a_reset(server, was_reset):
+    replay, _, far = opened(server, "queue")
+    far.extend(np.arange(20))
+    batches = replay.batches(2, prefetch=6)
+    assert next(batches).data.tolist() == [0, 1]
+    wait_until(lambda: len(far) <= 8)
+    thread = batches._thread
+    del batches, replay
+    thread.join()
+    if was_reset:
+        far.reset()
+        far.extend(np.arange(100, 118))
+    first = 100 if was_reset else 2
+    data = server.attach("queue").sample(18, timeout=30).data
+    assert data.tolist() == list(range(first, first + 18)) and data.flags.writeable
+
+
 def test_closing_an_iterator_ends_its_blocked_thread(server):
     batches = opened(server, "queue")[0].batches(1, prefetch=2, timeout=0)
     with pytest.raises(DeadlineExceededError):
@@ -542,6 +570,182 @@ def test_a_write_from_afar_passes_over_a_full_shard_and_tells_what_went_in(afar)
     replay.finish()
     with pytest.raises(TableFinishedError):
         replay.insert(0)
+
+
+@pytest.fixture
+def no_courier(monkeypatch):
+    """Leaves what is not waited for in the handle, until a call needs it sent."""
+    monkeypatch.setattr("shmreplay.integrations.ray.courier.Courier.send_for", lambda *_: None)
+    monkeypatch.setattr("shmreplay.integrations.ray.remote_writer._LONGEST_TRUST", 1e6)
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+
+
+def contents(shards):
+    return sorted(number for shard in shards for number in shard.get(shard.keys()).data.tolist())
+
+
+def test_writes_that_do_not_wait_share_calls_and_keep_order_and_priorities(
+    afar, monkeypatch, no_courier
+):
+    replay, *shards = opened(afar, "prioritized")
+    replay.insert(0, 1.0)
+    calls = count_calls(monkeypatch, replay)
+    reused = np.zeros(1, np.int64)
+    for number in range(1, 170):
+        reused[0] = number
+        assert replay.extend(reused, None if number % 2 else number, wait=False) is None
+    for error, item, priority in [(SignatureError, 2.5, 1), (ValueError, 1, -1)]:
+        with pytest.raises(error):
+            replay.insert(item, priority, wait=False)
+    assert not calls.total()
+    last = replay.insert(170, 170)
+    assert calls.total() == 3
+    assert contents(shards) == list(range(171)), "no shard got more than it holds"
+    for shard in shards:
+        info, data = shard.get(shard.keys())
+        assert (np.diff(data) > 0).all() and (data[-1] == 170) == (info.key[-1] == last)
+        given = np.where(data % 2, 1, np.maximum(data, 1))
+        assert (info.priority == np.maximum.accumulate(given)).all()
+
+
+@pytest.mark.parametrize(
+    "call", ["sample", "iterate", "mix", "len", "flush", "finish", "save", "close"]
+)
+def test_a_process_s_later_calls_follow_the_writes_that_did_not_wait(
+    afar, tmp_path, no_courier, call
+):
+    replay, *shards = opened(afar, "queue")
+    other = afar.attach("queue")
+    batches, mixed = other.batches(3, timeout=0), shmreplay.mix({other: 1})
+    replay.insert(0)
+    replay.extend([1, 2], wait=False)
+    assert sum(map(len, shards)) == 1
+    draws = {"sample": lambda: other.sample(3, timeout=0), "iterate": batches.__next__}
+    if draw := (draws | {"mix": lambda: mixed.sample(3, timeout=0)}).get(call):
+        assert sorted(draw().data) == [0, 1, 2]
+        return
+    if call == "save":
+        other.save(tmp_path)
+        other.reset()
+        other.load(tmp_path)
+    else:
+        {"len": other.__len__, "close": replay.close}.get(call, getattr(other, call, None))()
+    assert sum(map(len, shards)) == 3
+
+
+def test_an_idle_writer_s_last_items_arrive_though_its_handle_is_dropped(afar, monkeypatch):
+    monkeypatch.setattr("shmreplay.integrations.ray.remote_writer._LONGEST_TRUST", 1e6)
+    replay, *shards = opened(afar, "mixed")
+    tokens = np.zeros(3, np.int32)
+    for number in range(5):
+        tokens[:] = number
+        replay.insert({"tokens": tokens, "name": "", "any": None, "number": number}, wait=False)
+    del replay
+    wait_until(lambda: sum(map(len, shards)) == 5)
+    data = afar.attach("mixed").sample(50).data
+    assert (np.stack(data["tokens"]) == data["number"][:, None]).all()
+
+
+def test_a_program_s_last_writes_arrive_as_it_exits(cluster, afar):
+    _, *shards = opened(afar, "uniform")
+    program = """
+import atexit, sys, ray
+ray.init(sys.argv[1], namespace=sys.argv[2])
+from shmreplay.integrations.ray import attach
+replay = attach("afar/uniform", timeout=60)
+atexit.register(replay.insert, 50, wait=False)
+for number in range(50):
+    replay.insert(number, wait=False)
+"""
+    arguments = [cluster.address, cluster.ray.get_runtime_context().namespace]
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True, timeout=200)
+    assert contents(shards) == list(range(51))
+
+
+def test_writes_that_do_not_wait_still_wait_for_the_limiter_and_for_memory(
+    afar, monkeypatch, no_courier
+):
+    replay, *shards = opened(afar, "queue")
+    for number in range(40):
+        replay.insert(number, wait=False, timeout=0)
+    with pytest.raises(DeadlineExceededError, match="1 more to insert"):
+        replay.insert(40, wait=False, timeout=0)
+    assert contents(shards) == list(range(40))
+
+    monkeypatch.setattr("shmreplay.integrations.ray.remote_writer._MOST_BYTES", 1000)
+    replay, *shards = opened(afar, "uniform")
+    for number in range(50):
+        replay.insert(number, wait=False)
+        assert sum(map(len, shards)) > number - 5
+    replay.close()
+
+
+def test_items_whose_room_another_writer_took_wait_for_more(afar, no_courier):
+    replay, *shards = opened(afar, "queue")
+    replay.insert(0)
+    replay.extend([1, 2, 3], wait=False)
+    for shard in shards:
+        shard.extend(np.full(20 - len(shard), -1))
+    replay._links.patience = 0.5
+    with pytest.raises(DeadlineExceededError, match="wait=False"):
+        replay.finish()
+    replay._links.patience = 60
+    for call in (replay.flush, functools.partial(replay.insert, 4, wait=False)):
+        with pytest.raises(DeadlineExceededError, match="wait=False"):
+            call(timeout=0)
+    assert not replay.info.finished
+    assert sorted(replay.sample(40, timeout=0).data)[-2:] == [-1, 0]
+    replay.flush()
+    assert contents(shards) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("call", ["insert", "flush", "close"])
+def test_items_that_come_too_late_are_reported(afar, caplog, no_courier, call):
+    replay, *shards = opened(afar, "queue")
+    replay.insert(0)
+    replay.extend([1, 2, 3], wait=False)
+    for shard in shards:
+        shard.finish()
+    assert len(replay) == 1
+    assert "3 items that were written with wait=False are given up" in caplog.text
+    with pytest.raises(TableFinishedError, match="3 items"):
+        replay.insert(4, wait=False) if call == "insert" else getattr(replay, call)()
+
+
+def test_ctrl_c_neither_repeats_items_nor_loses_them_silently(afar, no_courier):
+    replay, *shards = opened(afar, "uniform")
+    replay.insert(-1)
+    for interrupt in each_place(step=7):
+        for shard in shards:
+            shard.reset()
+        replay.extend([0, 1, 2], wait=False)
+        interrupt(replay.flush)
+        try:
+            replay.flush()
+        except InterruptedError:
+            len(replay)
+            assert len(set(found := contents(shards))) == len(found)
+            replay.insert(-1)
+        else:
+            assert contents(shards) == [0, 1, 2]
+
+
+def test_a_forked_child_is_refused_before_it_can_hang(afar, no_courier):
+    replay = opened(afar, "queue")[0]
+    mixed = shmreplay.mix({replay: 1})
+    replay.insert(0)
+    replay.insert(1, wait=False)
+
+    def child():
+        for call in (replay.sample, mixed.sample, replay.insert, replay.delete):
+            with pytest.raises(RuntimeError, match="forked"):
+                call(1)
+        replay.close()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert (process.exitcode, len(replay)) == (0, 2)
 
 
 def test_items_of_any_kind_cross_nodes(afar):
@@ -681,7 +885,7 @@ def test_expiry_covers_every_shard_and_the_items_drawn_before_a_timeout(server, 
     def write(shard, version):
         write_versions(shard, kind, [9, version] if has_steps else [version])
 
-    for shard, version in [(near, 1), (near, 5), (far, 2), (far, 6)]:
+    for shard, version in [(near, 1), (near, 6), (far, 2), (far, 5)]:
         write(shard, version)
     with pytest.raises(DeadlineExceededError, match="4 are kept"):
         replay.sample(50, timeout=0)
@@ -721,7 +925,7 @@ def test_equal_views_share_what_was_drawn_before_a_timeout_and_it_expires(server
         view.sample(2, timeout=0)
 
 
-def test_a_view_reads_from_every_shard_and_only_its_bytes_cross(afar, monkeypatch):
+def test_a_view_reads_from_every_shard_and_only_its_bytes_cross(afar):
     replay, *shards = opened(afar, "hindsight")
     for number, shard in enumerate(shards):
         times = 10 * number + np.arange(6)
@@ -732,10 +936,9 @@ def test_a_view_reads_from_every_shard_and_only_its_bytes_cross(afar, monkeypatc
             stream.extend(*steps, is_last, np.zeros(5, bool))
     reads = collections.namedtuple("Unknown", "actions reward")  # which no shard could unpickle
     view = replay.view(reads(shmreplay.At("action", range(3)), "reward"), n_step=2, discount=0.5)
-    sizes, decode = [], view._sampler.decode
-    monkeypatch.setattr(view._sampler, "decode", lambda it: sizes.extend(it[5:]) or decode(it))
-    actions, reward = view.sample(200).data
-    assert sum(map(len, sizes)) == actions.nbytes + reward.nbytes
+    with received_bytes(view) as received:
+        info, (actions, reward) = view.sample(200)
+    assert 0 < sum(received) - sum(array.nbytes for array in (*info, actions, reward)) < 2000
     first = actions[:, :1]
     assert set(first.ravel()) == {*range(5), *range(10, 15)}
     assert (actions == np.minimum(first + range(3), first // 10 * 10 + 4)).all()

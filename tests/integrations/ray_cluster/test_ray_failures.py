@@ -131,7 +131,7 @@ def kept_away(shard, *, wiped=False):
 def impatient(server, table):
     """A handle that soon gives up on the second shard. The first is read directly."""
     replay, near, far = opened(server, table)
-    replay._links._plan = replay._plan._replace(patience=0.3)
+    replay._links.patience = 0.3
     return replay, near, far
 
 
@@ -265,7 +265,7 @@ def test_changes_for_a_lost_shard_reach_it_when_it_is_back(server, number):
     replay, *handles = opened(server, "notes")
     keys = handles[number].extend({"note": [0, 1, 2]}, 1.0)
     shard = replay.info.shards[number]
-    replay._links._plan = replay._plan._replace(patience=0.3)
+    replay._links.patience = 0.3
     with kept_away(shard):
         # The last of these is on its way when the loss is found.
         last = next(n for n in itertools.count(2) if not replay.update_priorities(keys[:2], [n, n]))
@@ -278,6 +278,40 @@ def test_changes_for_a_lost_shard_reach_it_when_it_is_back(server, number):
     info, data = back.get(keys[:2])
     assert (info.priority.tolist(), data["note"].tolist()) == ([last, 6], [9, 1])
     await_restart(server.attach("notes"))
+
+
+def test_items_that_were_on_their_way_to_a_shard_that_died_are_reported(
+    cluster, start, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("shmreplay.integrations.ray.remote_writer._LONGEST_TRUST", 1e6)
+    monkeypatch.setattr("shmreplay.integrations.ray.links._OLDEST_STATUS", 1e9)
+    server = start(cluster.there, checkpointer=checkpointers.DefaultCheckpointer(tmp_path))
+    replay, far = opened(server, "uniform")
+    replay.insert(0)
+    actor = actor_process(replay.info.shards[0])
+    replay._links.patience = 0.3
+    with stopped(actor):
+        replay.insert(1, wait=False)
+        with pytest.raises(DeadlineExceededError, match="shard 0 is lost"):
+            replay.flush(timeout=0)
+    replay.flush()
+    assert far.get(far.keys()).data.tolist() == [0, 1], "a shard that was only slow loses nothing"
+
+    replay._links.patience = 60
+    replay.insert(2)
+    actor.suspend()
+    replay.extend([3, 4], wait=False)
+    wait_until(lambda: (sent := replay._writer._under_way) and sent.call)
+    kill(actor)
+    with pytest.raises(ServerStoppedError, match=r"2 items .* may or may not"):
+        replay.flush()
+    await_restart(replay)
+    replay.insert(5)
+    replay.insert(6, wait=False)
+    server.checkpoint()
+    saved = checkpointers.DefaultCheckpointer(tmp_path / "shard-0-of-1")
+    with shmreplay.Server(TABLES, checkpointer=saved) as own, own.attach("uniform") as loaded:
+        assert loaded.get(loaded.keys()).data.tolist() == [0, 1, 2, 5, 6]
 
 
 def test_changes_for_a_lost_shard_are_refused_before_they_fill_the_memory(server, monkeypatch):
@@ -444,7 +478,7 @@ def test_a_call_gives_up_on_a_node_that_falls_silent_under_it(
         def on_each(links, *arguments, real=saving.on_each, **options):
             silence.enter_context(stopped(actor.parent()))
             silence.enter_context(stopped(actor))
-            links._plan = links._plan._replace(patience=1)
+            links.patience = 1
             real(links, *arguments, **options)
 
         monkeypatch.setattr(saving, "on_each", on_each)
@@ -468,7 +502,7 @@ def test_sampling_outlives_a_node_and_its_shard_returns_from_the_checkpoint(
     unsaved_key = far.insert(3, 4.0)
     replay.finish()
     shard = replay.info.shards[1]
-    replay._links._plan = replay._plan._replace(patience=2)
+    replay._links.patience = 2
     batches = replay.batches(64, prefetch=2, timeout=60)
     wait_until(lambda: 3 in next(batches).data)
 
@@ -481,7 +515,7 @@ def test_sampling_outlives_a_node_and_its_shard_returns_from_the_checkpoint(
         assert_drawn_as_reported(*replay.sample(2000), [1, 3])
     eventually(lambda: 2 in next(batches).data)
     batches.close()
-    replay._links._plan = replay._plan
+    replay._links.patience = 60
     info = await_restart(replay)
     shard = info.shards[1]
     assert shard.node_id in (cluster.here, cluster.there) and shard.restarted and info.finished
