@@ -22,7 +22,6 @@ from shmreplay.data.plans import Read, Selection
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, is_fixed
-from shmreplay.data.values import Array
 from shmreplay.engine.config import LeafOptions
 from shmreplay.engine.items_config import ItemsConfig
 
@@ -101,12 +100,6 @@ class TransitionLayout:
         """Counts the separate strips of memory that one frame takes in a stack of this leaf."""
         sizes = self.written.schema.specs[leaf].shape[: self.stack_axes.get(leaf, 0)]
         return max(1, math.prod(size or 0 for size in sizes))
-
-    def join_frames(self, leaf: int, frames: Array) -> Array:
-        """Makes a batch of stacks as they were written, of [batch, frame_stack, ...] frames."""
-        side_by_side = np.moveaxis(frames, 1, 1 + self.stack_axes[leaf])
-        sizes = [size or 0 for size in self.written.schema.specs[leaf].shape]
-        return np.ascontiguousarray(side_by_side).reshape(len(frames), *sizes)
 
 
 def _checked_step(signature: Schema) -> dict[str, Nest]:
