@@ -1,4 +1,4 @@
-"""The README's quick start: an actor process inserts, and a learner samples by priority."""
+"""The manual's first table: an actor process inserts, and a learner samples by priority."""
 
 import multiprocessing
 
@@ -18,7 +18,6 @@ if __name__ == "__main__":
     table = Table(
         "replay",
         sampler=selectors.Prioritized(0.6),
-        remover=selectors.Fifo(),
         max_size=100_000,
         rate_limiter=rate_limiters.MinSize(1_000),
         signature={"obs": Spec((17,), "float32"), "reward": Spec((), "float32")},

@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness.results import COPY_LOOP, OURS, PEERS, Row, number
+from benchmarks.harness.results import COPY_LOOP, FASTEST_PEER, OURS, PEERS, SPEED_UP, Row, number
 from benchmarks.harness.timing import Figure
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs"
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = (
     "shmreplay",
     "numpy",
@@ -31,7 +31,19 @@ PACKAGES = (
     "ray",
 )
 SIDES = (OURS, *PEERS, COPY_LOOP)
-CHARTED_TABLE = "small items"
+MAIN_TABLE = "small items"
+# The rows of the main table that the README shows, and what it calls them.
+HEADLINE = {
+    "insert one, vector": "Insert one item",
+    "extend by 1,024, vector": "Insert 1,024 items",
+    "a step of 1,024 environments, vector": "Add a step of 1,024 environments",
+    "uniform sample, vector": "Sample 256 uniformly",
+    "prioritized sample and update, vector": "Sample 256 by priority, and update them",
+    "8 windows of 32 steps, vector": "Sample 8 windows of 32 steps",
+}
+# A table's place in a page, and its old lines. With "; rows: A | B", the page shows only the rows
+# that have A or B in their names.
+PLACE = re.compile(r"(?P<mark><!-- table: (?P<name>.+?)(; rows: (?P<rows>.+?))? -->\n)(\|.*\n)*")
 
 
 def machine() -> dict[str, Any]:
@@ -81,12 +93,36 @@ def markdown_table(rows: list[Row]) -> str:
     return text
 
 
-def markdown_tables(rows: list[Row]) -> dict[str, str]:
-    """Gives each table's text, by the comment that marks its place in the manual."""
+def _headline_table(rows: list[Row]) -> str:
+    text = _table_line(["µs a call", OURS, FASTEST_PEER, SPEED_UP]) + "|---" * 4 + "|\n"
+    by_name = {row.name: row for row in rows}
+    for name, title in HEADLINE.items():
+        row = by_name[name]
+        peer = row.notes[FASTEST_PEER]
+        ours, theirs = (number(row.figures[side].median) for side in (OURS, peer))
+        text += _table_line([title, ours, f"{theirs} ({peer})", row.notes[SPEED_UP]])
+    return text
+
+
+def _machine_table() -> str:
+    facts = machine()
+    hardware = "{cores} cores of {processor}, {memory_gib} GiB, Linux {kernel}".format(**facts)
+    versions = ", ".join(f"{name} {facts[name]}" for name in ("python", *PACKAGES) if name in facts)
+    return _table_line(["Machine", "Versions"]) + "|---|---|\n" + _table_line([hardware, versions])
+
+
+def _by_table(rows: list[Row]) -> dict[str, list[Row]]:
     tables: dict[str, list[Row]] = {}
     for row in rows:
         tables.setdefault(row.table, []).append(row)
-    return {f"<!-- table: {name} -->\n": markdown_table(found) for name, found in tables.items()}
+    return tables
+
+
+def _chosen(rows: list[Row], texts: list[str]) -> list[Row]:
+    for text in texts:
+        if not any(text in row.name for row in rows):
+            raise ValueError(f"The manual shows {text!r}, but {rows[0].table!r} has no such row")
+    return [row for row in rows if any(text in row.name for text in texts)]
 
 
 def _as_json(row: Row) -> dict[str, Any]:
@@ -103,30 +139,36 @@ def write(rows: list[Row], folder: Path) -> None:
     results = {"machine": hardware, "rows": [_as_json(row) for row in rows]}
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     parts = [", ".join(f"{key} {value}" for key, value in hardware.items()) + "\n"]
-    parts += [mark + table for mark, table in markdown_tables(rows).items()]
+    parts += [f"## {name}\n\n{markdown_table(found)}" for name, found in _by_table(rows).items()]
     (folder / "results.md").write_text("\n".join(parts), encoding="utf-8")
 
 
-def publish(rows: list[Row], manual: Path = MANUAL) -> None:
-    """Replaces the manual's chart, and each of its tables that the run measured."""
-    for mark, table in markdown_tables(rows).items():
-        if not any(_replace_table(page, mark, table) for page in manual.glob("*.md")):
-            print(f"No page of the manual has the line {mark.strip()}, so that table is left out")
-    chart(rows, manual)
+def publish(rows: list[Row], root: Path = ROOT) -> None:
+    """Replaces the chart, and each table of the README and the manual that the run measured."""
+    tables = _by_table(rows)
 
+    def refreshed(place: re.Match[str]) -> str:
+        name = place["name"]
+        if name in tables:
+            texts = (place["rows"] or "").split(" | ")
+            return place["mark"] + markdown_table(_chosen(tables[name], texts))
+        if name == "headline" and MAIN_TABLE in tables:
+            return place["mark"] + _headline_table(tables[MAIN_TABLE])
+        if name == "machine" and MAIN_TABLE in tables:
+            return place["mark"] + _machine_table()
+        print(f"The table {name!r} was not measured, and keeps its old figures")
+        return place[0]
 
-def _replace_table(page: Path, mark: str, table: str) -> bool:
-    text = page.read_text(encoding="utf-8")
-    old = re.search(re.escape(mark) + r"(\|.*\n)*", text)
-    if old is None:
-        return False
-    page.write_text(text[: old.start()] + mark + table + text[old.end() :], encoding="utf-8")
-    return True
+    pages = [root / "README.md", root / "docs" / "performance.md"]
+    texts = [PLACE.sub(refreshed, page.read_text(encoding="utf-8")) for page in pages]
+    for page, text in zip(pages, texts, strict=True):
+        page.write_text(text, encoding="utf-8")
+    chart(rows, root / "docs")
 
 
 def chart(rows: list[Row], folder: Path) -> None:
     """Draws performance.png, if the run compared small items with a peer."""
-    rows = [row for row in rows if row.table == CHARTED_TABLE and len(row.figures) > 1]
+    rows = [row for row in rows if row.table == MAIN_TABLE and len(row.figures) > 1]
     if not rows:
         return
     from matplotlib.figure import Figure as Drawing

@@ -13,6 +13,8 @@ RING = "NumPy"
 SB3_EXTRA = "sb3-extra-buffers"
 NUMBA = "Numba"
 PEERS = (RING, NUMBA, "rlox", "SB3", SB3_EXTRA, "cpprb", "TorchRL", "Reverb")
+FASTEST_PEER = "Fastest peer"
+SPEED_UP = "Speed-up"
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,13 @@ class Row:
         return self.figures[side].median / self.figures[to].median
 
     def against_fastest_peer(self, at_least: float | None = None) -> Row:
-        """Names the peer that took the least time, and gives its time over ours."""
+        """Names the peer that took the least time, and gives our speed-up over it."""
         peers = [side for side in self.figures if side in PEERS]
         if not peers:
             return self
         fastest = min(peers, key=self.ratio)
-        self.notes["Fastest peer"] = fastest
-        self.notes["Its time over ours"] = factor(self.ratio(fastest))
+        self.notes[FASTEST_PEER] = fastest
+        self.notes[SPEED_UP] = factor(self.ratio(fastest))
         return self if at_least is None else self.expect_lead(fastest, at_least)
 
     def expect_lead(self, side: str, at_least: float) -> Row:

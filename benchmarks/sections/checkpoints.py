@@ -36,7 +36,7 @@ def rows(settings: Settings) -> Iterator[Row]:
                 names, targets, _turns(workload, Path(folder)), strict=True
             ):
                 row = Row("checkpoints", name, "s", interleave(turns, settings.rounds(3), 1))
-                row.notes["NumPy's time over ours"] = factor(row.ratio(NUMPY))
+                row.notes["Speed-up"] = factor(row.ratio(NUMPY))
                 yield row.expect_lead(NUMPY, target) if target else row
 
 

@@ -150,5 +150,5 @@ def _beside_a_loop(
     with _holding(items, True) as replay:
         turns = {OURS: _on_threads(1, ours.sample(replay, batch)), BY_HAND: repeated(by_hand, 0.02)}
         row = settings.times("decoding", name, turns, 5)
-    row.notes["Its time over ours"] = factor(row.ratio(BY_HAND))
+    row.notes["Speed-up"] = factor(row.ratio(BY_HAND))
     return row.expect_lead(BY_HAND, 1)

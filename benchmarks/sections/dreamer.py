@@ -50,7 +50,7 @@ def rows(settings: Settings) -> Iterator[Row]:
 
 def _with_lead(row: Row) -> Row:
     if PEER in row.figures:
-        row.notes["Its own over ours"] = factor(row.ratio(PEER))
+        row.notes["Gain"] = factor(row.ratio(PEER))
     return row
 
 

@@ -128,7 +128,7 @@ def against_peers(settings: Settings, our_side: Side, seconds: float) -> Iterato
             if peers:
                 fastest = max(peers, key=row.ratio)
                 row.notes["Fastest peer"] = fastest
-                row.notes["Our rate over its"] = factor(row.ratio(OURS, fastest))
+                row.notes["Speed-up"] = factor(row.ratio(OURS, fastest))
             if actors == 8 and "cpprb" in sides:
                 row.checks.append(Check("ours / cpprb", row.ratio(OURS, "cpprb"), at_least=20))
             yield row

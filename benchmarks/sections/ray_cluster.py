@@ -103,7 +103,7 @@ def each(call: Callable[[], object]) -> Callable[[int], None]:
 def compare(settings: Settings, name: str, turns: dict[str, Turn]) -> Iterator[Row]:
     if settings.wants(name):
         row = settings.times("ray", name, turns, rounds=5)
-        row.notes["The actor's time over ours"] = factor(row.ratio(PEER))
+        row.notes["Speed-up"] = factor(row.ratio(PEER))
         yield row
 
 

@@ -91,13 +91,13 @@ def _memory(name: str, sides: dict[str, Any]) -> Row:
         SB3: sum(array.nbytes for array in arrays) / (theirs.buffer_size * theirs.n_envs),
     }
     row = Row(MEMORY, name, "B a step", {side: Figure.of([size]) for side, size in each.items()})
-    row.notes["SB3's over ours"] = factor(row.ratio(SB3))
+    row.notes["Gain"] = factor(row.ratio(SB3))
     return row
 
 
 def _times(settings: Settings, name: str, calls: dict[str, Callable[[], object]]) -> Row:
     row = settings.times(TIMES, name, {side: repeated(call) for side, call in calls.items()})
-    row.notes["SB3's time over ours"] = factor(row.ratio(SB3))
+    row.notes["Speed-up"] = factor(row.ratio(SB3))
     return row
 
 
@@ -178,5 +178,5 @@ def _training(settings: Settings) -> Iterator[Row]:
     row = settings.times(
         TIMES, name, {s: lambda turn=turn: turn() / 5 for s, turn in turns.items()}
     )
-    row.notes["SB3's time over ours"] = factor(row.ratio(SB3))
+    row.notes["Speed-up"] = factor(row.ratio(SB3))
     yield row

@@ -65,7 +65,7 @@ def rows(settings: Settings) -> Iterator[Row]:
 
 
 def _leads(own: float, tuned: float) -> dict[str, str]:
-    return {"Its time over ours": factor(own), "At its fastest, over ours": factor(tuned)}
+    return {"Speed-up": factor(own), "Speed-up over its fastest": factor(tuned)}
 
 
 def _stacked(batch: Any) -> Any:

@@ -1,7 +1,7 @@
-"""The recipes of docs/offline.md, on files that the formats' own libraries write."""
+"""The programs of examples/offline, on files that the formats' own libraries write."""
 
 import importlib.util
-import re
+import runpy
 import textwrap
 
 import numpy as np
@@ -11,24 +11,18 @@ from support import ROOT, run_python
 from shmreplay import Spec, Transitions
 
 FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
-PAGE = (ROOT / "docs" / "offline.md").read_text()
-PROGRAMS = {
-    section.partition("\n")[0]: re.findall(r"^```python\n(.*?)^```", section, re.S | re.M)
-    for section in PAGE.split("\n## ")[1:]
-}
+EXAMPLES = ROOT / "examples" / "offline"
 
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    """`follow(heading, **names)` runs a section's code in `tmp_path`, and returns its variables."""
+    """`follow(name)` runs that program in `tmp_path`, and returns its variables."""
     monkeypatch.chdir(tmp_path)
     namespaces = []
 
-    def run(heading, **names):
-        namespaces.append(names)
-        for program in PROGRAMS[heading]:
-            exec(program, names)
-        return names
+    def run(name):
+        namespaces.append(runpy.run_path(EXAMPLES / name))
+        return namespaces[-1]
 
     yield run
     for names in namespaces:
@@ -51,16 +45,10 @@ def untidy(arrays):
     return {name: change(array) for name, array in arrays.items()}
 
 
-def test_every_section_has_a_test_here():
+def test_every_program_has_a_test_here():
     with open(__file__) as file:
         source = file.read()
-    assert [heading for heading in PROGRAMS if f'"{heading}"' not in source] == []
-
-
-def test_reading_episodes_back(follow, capsys):
-    names = follow("Reading episodes back")
-    assert capsys.readouterr().out == "[0.5, 2.0] [False, True]\n"
-    np.testing.assert_equal(contents(names["copy"]), contents(names["replay"]))
+    assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []
 
 
 @pytest.mark.filterwarnings("ignore:.*is (set to )?None")  # Minari asks for an author, and more
@@ -84,7 +72,7 @@ def test_a_minari_data_set_goes_in_and_comes_back_out(follow, tmp_path, monkeypa
     assert {bool(buffer.terminations[-1]) for buffer in buffers} == {False, True}
     minari.create_dataset_from_buffers("cartpole/random-v0", buffers, env=env)
 
-    replay = follow("Minari")["replay"]
+    replay = follow("minari_data_set.py")["replay"]
     assert len(replay) == sum(len(buffer.rewards) for buffer in buffers)
     assert contents(replay)["reward"][0] == pytest.approx(0.99 * 0.25 + 0.99**2 * 0.5)
     written = minari.load_dataset("cartpole/replayed-v0").iterate_episodes()
@@ -107,7 +95,9 @@ def test_a_minari_data_set_of_nests_and_text(follow, tmp_path, monkeypatch):
     minari.create_dataset_from_buffers(
         "cartpole/random-v0", [buffer], observation_space=space, action_space=spaces.Discrete(2)
     )
-    assert contents(follow("Minari")["replay"])["observation"]["mission"].tolist() == list("abc")
+    assert contents(follow("minari_data_set.py")["replay"])["observation"][
+        "mission"
+    ].tolist() == list("abc")
     (written,) = minari.load_dataset("cartpole/replayed-v0").iterate_episodes()
     np.testing.assert_equal(written.observations, observations)
 
@@ -134,7 +124,7 @@ def load_d4rl(follow, arrays):
     for variant in (arrays, untidy(arrays)):
         with h5py.File("hopper.hdf5", "w") as file:
             file.update(variant)
-        handles.append(follow("D4RL")["replay"])
+        handles.append(follow("d4rl_file.py")["replay"])
     np.testing.assert_equal(*map(contents, handles))
     return handles[0]
 
@@ -197,7 +187,7 @@ def test_a_dreamer_chunk_is_cut_at_its_episodes_and_at_the_length_in_its_name(fo
     chunk = {"image": np.zeros((8, 64, 64, 3), "uint8"), "action": np.zeros((8, 6))}
     chunk |= {"reward": np.arange(8), "is_first": np.arange(8) == 2, "is_terminal": np.zeros(8)}
     np.savez("episodes/20230101T000000F000000-a1-b2-5.npz", **chunk)
-    runs = follow("DreamerV3")["replay"].episodes()
+    runs = follow("dreamer_episodes.py")["replay"].episodes()
     assert [run["reward"].tolist() for run in runs] == [[0, 1], [2, 3, 4]]
 
 
@@ -217,7 +207,7 @@ def test_dreamer_episodes(follow, tmp_path):
     for change in (dict, untidy):
         for number, episode in enumerate(episodes):
             np.savez(f"episodes/{number}.npz", discount=episode["reward"], **change(episode))
-        replay = follow("DreamerV3")["replay"]
+        replay = follow("dreamer_episodes.py")["replay"]
         assert contents(replay).mask.sum(axis=1).tolist() == [64, 64, 64, 5, 64]
         np.testing.assert_equal(list(replay.episodes()), episodes)
 
@@ -235,7 +225,7 @@ def test_a_lerobot_file_gives_action_chunks(follow):
             "episode_index": episode,
         }
         parquet.write_table(pyarrow.table(columns), "file-000.parquet", row_group_size=15)
-        names = follow("LeRobot")
+        names = follow("lerobot_file.py")
         assert (names["state"].shape, names["actions"].shape) == ((32, 6), (32, 16, 6))
         steps, mask = contents(names["replay"])
         np.testing.assert_array_equal(mask, is_real)
@@ -244,7 +234,7 @@ def test_a_lerobot_file_gives_action_chunks(follow):
 
 
 def test_hindsight_relabelling(follow):
-    names = follow("Hindsight relabelling")
+    names = follow("hindsight.py")
     data, relabelled = names["data"], names["relabelled"]
     assert (data["reward"][~relabelled] == -1).all()
     reached_at_once = relabelled & (data["future_offset"] == 1)
@@ -289,7 +279,9 @@ def test_pettingzoo_agents_come_and_go(follow):
             rewards = dict.fromkeys(seen, self.time / 2)
             return self.observe(seen), rewards, terminated, truncated, {a: {} for a in seen}
 
-    runs = list(follow("PettingZoo", env=Shifts())["replay"].episodes())
+    server, replay = follow("pettingzoo_agents.py")["record"](Shifts())
+    with server:
+        runs = list(replay.episodes())
     assert len(runs) == 3 * len(stays)
     for run in runs:
         number = int(run["observations"][0, 0])
@@ -334,4 +326,4 @@ def test_a_jax_loop_and_importance_weights_inside_jit(monkeypatch):
         server.stop()
     """
     # In a process of its own, since JAX's threads do not survive the forks of other tests.
-    run_python(PROGRAMS["A JAX loop"][0] + textwrap.dedent(checks))
+    run_python((EXAMPLES / "jax_loop.py").read_text() + textwrap.dedent(checks))

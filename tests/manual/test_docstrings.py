@@ -10,37 +10,15 @@ Ray's examples run in tests/ray_cluster.
 """
 
 import importlib
-import importlib.util
 import inspect
 import re
 
 import pytest
 from docstring_examples import REPLAY, examples_in, parse, run_example
+from public_names import PUBLIC_MODULES, RETURNED, skip_without_extra
 
 from shmreplay import Handle, Server, Table
 
-EXTRAS = ("gymnasium", "torch", "torchrl", "ray", "sb3")
-PACKAGES = {"sb3": "stable_baselines3"}  # where an extra is not named after its package
-PUBLIC_MODULES = [
-    "shmreplay",
-    "shmreplay.checkpointers",
-    "shmreplay.integrations.dreamer",
-    "shmreplay.integrations.reverb",
-    "shmreplay.pattern_dataset",
-    "shmreplay.rate_limiters",
-    "shmreplay.selectors",
-    "shmreplay.storage",
-    "shmreplay.structured_writer",
-    *(f"shmreplay.integrations.{extra}" for extra in EXTRAS),
-]
-# The modules whose public classes are given out by the handle, under no name of the package's.
-RETURNED = {
-    "shmreplay.handle.batches": ["Batches"],
-    "shmreplay.handle.mix": ["Mix"],
-    "shmreplay.handle.claims": ["Claim"],
-    "shmreplay.handle.reservation": ["Reservation"],
-    "shmreplay.handle.streams": ["StepStream", "TransitionStream"],
-}
 # Users get these from other calls, so their constructors are not public.
 NEVER_CONSTRUCTED = {
     *(name for names in RETURNED.values() for name in names),
@@ -53,13 +31,6 @@ NEVER_CONSTRUCTED = {
 def shared_server():
     with Server([REPLAY, Table.queue("queue", 100)]) as server:
         yield server
-
-
-def skip_without_extra(name):
-    for extra in EXTRAS:
-        package = PACKAGES.get(extra, extra)
-        if f"integrations.{extra}." in f"{name}." and not importlib.util.find_spec(package):
-            pytest.skip(f"needs {extra}")
 
 
 @pytest.mark.parametrize("example", examples_in(ray=False))

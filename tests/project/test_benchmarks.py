@@ -76,21 +76,59 @@ def test_processes_go_up_to_the_number_of_cores(count, expected):
     assert cores.process_counts(count) == expected
 
 
-def test_the_manual_gets_the_fastest_peer_and_no_target(tmp_path):
+def published(rows, root, page, readme=""):
+    """The lines of the performance page and of the README, after the rows are published."""
+    (root / "docs").mkdir(exist_ok=True)
+    paths = root / "docs" / "performance.md", root / "README.md"
+    for path, text in zip(paths, (page, readme), strict=True):
+        path.write_text(text)
+    report.publish(rows, root)
+    return [path.read_text(encoding="utf-8").splitlines() for path in paths]
+
+
+def row_of(table, name):
     seconds = {OURS: 4e-6, "cpprb": 9e-6, "TorchRL: slow": 20e-6, "TorchRL: fast": 2e-6}
     figures = {side: Figure.of([value]) for side, value in seconds.items()}
-    row = Row.of_times("some", "insert", figures).against_fastest_peer(at_least=7)
+    return Row.of_times(table, name, figures).against_fastest_peer(at_least=7)
+
+
+def test_the_manual_gets_the_fastest_peer_and_no_target(tmp_path):
+    row = row_of("some", "insert")
     assert "MISSED" in report.line(row)
-    manual = tmp_path / "page.md"
-    manual.write_text("Before\n\n<!-- table: some -->\n| old |\n|---|\n\n| other |\n")
-    report.publish([row], tmp_path)
-    assert manual.read_text(encoding="utf-8").splitlines()[3:] == [
-        "| µs | shmreplay | cpprb | TorchRL | Fastest peer | Its time over ours |",
+    old = "Before\n\n<!-- table: some -->\n| old |\n|---|\n\n<!-- table: other -->\n| other |\n"
+    assert published([row], tmp_path, old)[0][3:] == [
+        "| µs | shmreplay | cpprb | TorchRL | Fastest peer | Speed-up |",
         "|---|---|---|---|---|---|",
         "| insert | 4 | 9 | 2 | TorchRL | 0.50\N{MULTIPLICATION SIGN} |",
         "",
+        "<!-- table: other -->",
         "| other |",
     ]
+
+
+def test_a_page_shows_the_rows_that_it_names_and_misses_none_silently(tmp_path):
+    rows = [row_of("some", name) for name in ("insert one", "extend", "sample")]
+    page, _ = published(rows, tmp_path, "<!-- table: some; rows: sample | insert -->\n")
+    assert [line.split(" | ")[0] for line in page[3:]] == ["| insert one", "| sample"]
+    with pytest.raises(ValueError, match="'delete', but 'some' has no such row"):
+        published(rows, tmp_path, "<!-- table: some; rows: sample | delete -->\n")
+
+
+def test_the_readme_and_the_machine_come_from_the_run_of_the_main_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "chart", lambda *arguments: None)
+    rows = [row_of(report.MAIN_TABLE, name) for name in ("unshown", *report.HEADLINE)]
+    marks = "<!-- table: machine -->\n", "<!-- table: headline -->\n| old |\n"
+    page, readme = published(rows, tmp_path, *marks)
+    assert f"numpy {np.__version__}" in page[3]
+    cells = "4 | 2 (TorchRL) | 0.50\N{MULTIPLICATION SIGN}"
+    assert readme[3:] == [f"| {title} | {cells} |" for title in report.HEADLINE.values()]
+
+
+def test_a_benchmark_writes_each_table_of_the_manual():
+    source = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
+    page = (ROOT / "docs" / "performance.md").read_text()
+    names = [place["name"] for place in report.PLACE.finditer(page)]
+    assert names and [name for name in names if f'"{name}"' not in source] == []
 
 
 def test_a_run_measures_only_the_rows_that_match(tmp_path):
