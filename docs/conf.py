@@ -15,7 +15,7 @@ toc_object_entries_show_parents = "hide"
 autodoc_default_options = {"members": True, "inherited-members": "TableHandle"}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]  # which allows "one, two: ..."
 
 
 def skip_foreign(app, what, name, member, skip, options):
@@ -34,6 +34,13 @@ def allow_plurals(app, what, name, thing, options, lines):
     lines[:] = re.sub(r"(`[^`]+`)(\w?)", separate, "\n".join(lines)).split("\n")
 
 
+def keep_colons(app, what, name, thing, options, lines):
+    """Napoleon takes what precedes a property's first colon for its type, so give it none."""
+    if what == "property" and lines:
+        lines[0] = f": {lines[0]}"
+
+
 def setup(app):
     app.connect("autodoc-skip-member", skip_foreign)
+    app.connect("autodoc-process-docstring", keep_colons, priority=0)
     app.connect("autodoc-process-docstring", allow_plurals)
