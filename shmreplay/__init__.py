@@ -24,6 +24,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from shmreplay import checkpointers, rate_limiters, selectors, storage
 from shmreplay.common import forks, moved_names
+from shmreplay.data.jpeg import Jpeg
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.reads import At, Later
 from shmreplay.data.spec import Spec
@@ -115,6 +116,7 @@ __all__ = [
     "Episodes",
     "Goal",
     "Handle",
+    "Jpeg",
     "Later",
     "OutOfSpaceError",
     "Padded",

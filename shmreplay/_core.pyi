@@ -12,6 +12,7 @@ _Array = NDArray[Any]
 _Timeout = float | None
 # Called now and then while a call waits. What it raises ends the wait.
 _WhileWaiting = Callable[[], None] | None
+_JpegFormat = tuple[int, int, int, bool, int]
 _Lead = tuple[int | None, ...]
 # For each row, the bytes and C-contiguous arrays that make up its blob.
 _Blobs = Sequence[Sequence[Any]] | None
@@ -130,7 +131,21 @@ def decode_stored(
     ids: _Array,
     dictionaries: dict[int, bytes],
     leaf_bytes: list[int],
-) -> tuple[list[_Array], list[_Array | None]]: ...
+    kept_formats: dict[int, _JpegFormat],
+) -> tuple[list[_Array], list[_Array | None]]:
+    """The packed leaves in `kept_formats` keep their files, as from `decode_jpeg`."""
+
+def load_libjpeg(
+    address_of: Callable[[str], int], version: int, compressor_bytes: int, decompressor_bytes: int
+) -> None: ...
+def set_jpeg_formats(shape: RowShape, formats: list[_JpegFormat | None]) -> None: ...
+def decode_jpeg(frames: list[Any], format: _JpegFormat) -> _Array:
+    """A row for each file or array. While it exists, writes of its frames store their files."""
+
+def encode_jpeg(frames: _Array, format: _JpegFormat) -> list[bytes]: ...
+def read_jpeg_header(file: bytes) -> tuple[int, int, int]:
+    """The height, the width and the channels."""
+
 def find_begins(
     leaves: list[tuple[_Array, _Array, _Array]],
     ends: _Array,
@@ -267,7 +282,7 @@ class EngineConfig:
         preallocate: bool,
         key_floor: int,
         key_span: int,
-        compress: bool | list[str],
+        compress: bool | list[str] | dict[str, Any],
         has_mutable_leaves: bool,
         versioned: bool,
         version_is_observed: bool,

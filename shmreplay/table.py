@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -16,8 +16,9 @@ from shmreplay.common.sealed import Sealed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.fields import field_names
 from shmreplay.data.formats import make_format
+from shmreplay.data.jpeg import Jpeg
 from shmreplay.data.schema import Schema
-from shmreplay.engine.config import LeafOptions, TableConfig
+from shmreplay.engine.config import Compress, LeafOptions, TableConfig
 from shmreplay.errors import ServerStoppedError
 from shmreplay.items import Items
 from shmreplay.rate_limiters import RateLimiter
@@ -31,6 +32,7 @@ LONGEST_NAME = 1024
 
 Kind = TypeVar("Kind")
 Fields = Collection[str | int] | str
+Codecs = Mapping[str, bool | Jpeg]
 
 
 class Table(Sealed):
@@ -54,7 +56,8 @@ class Table(Sealed):
             steps that `handle.stream()` writes.
         compress: The fields to compress, without loss. True takes every leaf of numbers that has
             1 KiB or more and is not mutable. A field is a dotted path into the signature, such as
-            "observation.pixels", and selects everything below it.
+            "observation.pixels", and selects everything below it. A dict gives each field a codec:
+            True, False, or the lossy `Jpeg`. Where one field lies in another, the inner decides.
         mutable: The fields that `handle.update` may change: numbers of fixed size.
         version: The field, one integer, by which `handle.expire` tells an item's age.
 
@@ -89,7 +92,7 @@ class Table(Sealed):
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
-        compress: bool | Fields = False,
+        compress: bool | Fields | Codecs = False,
         mutable: Fields = (),
         version: str | None = None,
     ) -> None:
@@ -112,7 +115,7 @@ class Table(Sealed):
             "signature": signature,
             "storage": storage,
             "items": items,
-            "compress": options.compress or None,
+            "compress": _as_declared(options.compress) or None,
             "mutable": options.mutable,
             "version": options.version,
         }
@@ -160,7 +163,7 @@ class Table(Sealed):
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
-        compress: bool | Fields = False,
+        compress: bool | Fields | Codecs = False,
         mutable: Fields = (),
         version: str | None = None,
     ) -> Table:
@@ -203,7 +206,7 @@ class Table(Sealed):
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
-        compress: bool | Fields = False,
+        compress: bool | Fields | Codecs = False,
         mutable: Fields = (),
         version: str | None = None,
     ) -> Table:
@@ -244,7 +247,7 @@ class Table(Sealed):
         *,
         storage: SharedMemory | Memmap | None = None,
         items: Items | None = None,
-        compress: bool | Fields | None = None,
+        compress: bool | Fields | Codecs | None = None,
         mutable: Fields | None = None,
         version: str | None = None,
     ) -> Table:
@@ -316,9 +319,9 @@ class Table(Sealed):
         return cast("Items | None", self._arguments["items"])
 
     @property
-    def compress(self) -> bool | list[str]:
-        """True, False, or the fields that are compressed."""
-        return copy.copy(self._config.compress)
+    def compress(self) -> bool | list[str] | dict[str, bool | Jpeg]:
+        """True, False, the fields that are compressed, or the codec of each."""
+        return _as_declared(self._config.compress)
 
     @property
     def mutable(self) -> list[str]:
@@ -397,7 +400,7 @@ class Table(Sealed):
             signature="infer" if config.signature == "infer" else signature,
             storage=storage,
             items=Items._from_config(config.items) if config.items else None,
-            compress=config.compress,
+            compress=_as_declared(config.compress),
             mutable=config.mutable or (),
             version=config.version,
         )
@@ -470,9 +473,31 @@ def _check_selectors(config: TableConfig) -> None:
         )
 
 
+def _codec(field: str, codec: Any) -> Any:
+    """Checks a value of the dict `compress`, and returns it as the table's config holds it."""
+    if isinstance(codec, Jpeg):
+        return dataclasses.asdict(codec)
+    if not isinstance(codec, bool | np.bool_):
+        raise TypeError(f"compress must give {field!r} True, False or a Jpeg(90), not {codec!r}")
+    return bool(codec)
+
+
+def _as_declared(compress: Compress) -> bool | list[str] | dict[str, bool | Jpeg]:
+    if isinstance(compress, dict):
+        return {f: Jpeg(**c) if isinstance(c, dict) else c for f, c in compress.items()}
+    return list(compress) if isinstance(compress, list) else compress
+
+
 def _leaf_options(compress: Any, mutable: Any, version: Any) -> LeafOptions:
     if compress is None or isinstance(compress, bool | np.bool_):
         compress = bool(compress)
+    elif isinstance(compress, Mapping):
+        codecs = {field_names("compress", [f])[0]: _codec(f, c) for f, c in compress.items()}
+        compress = any(codecs.values()) and dict(sorted(codecs.items()))
+    elif isinstance(compress, Jpeg):
+        raise TypeError(
+            f"name the fields that may lose detail, as in compress={{'observation': {compress}}}"
+        )
     else:
         compress = field_names("compress", compress) or False
     mutable = None if mutable is None else field_names("mutable", mutable) or None
@@ -496,10 +521,10 @@ def _describe(signature: Any, items: Items | None, options: LeafOptions) -> Any:
     if signature is None:
         if items is not None:
             raise ValueError("with items=, a table needs the signature of one step")
-        if isinstance(options.compress, list) or options.mutable or options.version is not None:
+        if not isinstance(options.compress, bool) or options.mutable or options.version is not None:
             raise ValueError(
-                "mutable, version and a list for compress name fields of the signature, so the "
-                "table needs one; declare it, or pass signature='infer'"
+                "mutable, version and a list or dict for compress name fields of the signature, so "
+                "the table needs one; declare it, or pass signature='infer'"
             )
         return None
     make_format(schema, items._config() if items else None, options)  # for its checks

@@ -104,7 +104,8 @@ class SavedRows:
     def is_stored_as(self, row: RowFormat, config: TableConfig) -> bool:
         """Says whether a table with such rows would store these as they are saved."""
         own, other = (
-            [r.schema.paths[leaf] for leaf in r.roles.compressed] for r in (self._stored, row)
+            [(r.schema.paths[leaf], leaf in r.roles.frames) for leaf in r.roles.compressed]
+            for r in (self._stored, row)
         )
         return own == other and self._compresses == bool(config.compress)
 
@@ -143,7 +144,8 @@ class SavedRows:
             sizes = [min(max(least, compressed.raw_size(blob)), 2**40) for blob in values["blob"]]
             for some in columns.cut(sizes, _DECODED_AT_ONCE):
                 within = slice(some.start, some.stop)
-                portion = self._decode(rows[within], {n: v[within] for n, v in values.items()})
+                blobs = {name: column[within] for name, column in values.items()}
+                portion = self._decode(rows[within], blobs, keep_files=not keep_stored)
                 portion.leaves.update({leaf: column[within] for leaf, column in leaves.items()})
                 yield self._checked(portion if keep_stored else portion._replace(stored=None))
         for part in self._parts:
@@ -163,7 +165,9 @@ class SavedRows:
         elsewhere = f" (or else one of {others} is)" if others else ""
         return damaged(first, f"a row cannot be decoded: {fault}{elsewhere}")
 
-    def _decode(self, rows: Array | range, values: dict[str, Any] | None = None) -> Portion:
+    def _decode(
+        self, rows: Array | range, values: dict[str, Any] | None = None, *, keep_files: bool = False
+    ) -> Portion:
         """Returns what lies in these rows' stored blobs."""
         values = values or self._read(compressed.BLOB_COLUMNS, rows)
         row, stored = self._stored, self._join(rows, values)
@@ -172,7 +176,7 @@ class SavedRows:
             counts = np.where(describes_itself, 0, len(row.packed))
             if list(map(compressed.count_packed_leaves, values["blob"])) != counts.tolist():
                 raise ValueError("it has the wrong number of compressed leaves")
-            packed, blobs = decode_stored(row, *stored)
+            packed, blobs = decode_stored(row, *stored, keep_files=keep_files)
             pairs = list(zip(blobs, describes_itself.tolist(), strict=True))
             leaves: dict[int, Any] = dict(zip(row.packed, packed, strict=True))
             if row.variable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from typing import Any
 
 from shmreplay import _core
 from shmreplay.common.arguments import Deadline
-from shmreplay.data.compression import load_codec
+from shmreplay.data.compression import load_codec, load_libjpeg
 from shmreplay.data.formats import Format, make_format
-from shmreplay.data.nests import Nest
+from shmreplay.data.jpeg_frames import spec_of_files
+from shmreplay.data.leaf_roles import jpeg_leaves
+from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import Lead
@@ -26,6 +29,10 @@ _EXPECTED_COMPRESSION = 16
 def signature_text(schema: Schema | None) -> str:
     """Returns a signature as the table keeps it."""
     return json.dumps(schema and schema.to_json(), separators=(",", ":"))
+
+
+def _part_of(nest: Nest, key: Any) -> Nest:
+    return getattr(nest, key) if is_namedtuple(nest) and isinstance(key, str) else nest[key]
 
 
 class Attachment:
@@ -50,7 +57,9 @@ class Attachment:
             schema = None if description is None else Schema.from_json(description)
             if schema:
                 schema.inferred = self.config.signature == "infer"
-            self._format = self.format_for(schema)
+            item_format = self.format_for(schema)
+            self.row_shape(item_format.row)  # which tells this process's core of its JPEG leaves
+            self._format = item_format
         return self._format
 
     @property
@@ -101,6 +110,7 @@ class Attachment:
         if not schema.specs:
             raise SignatureError("an item with no leaves cannot fix a table's signature")
         try:
+            schema = self._with_pictures(schema, example)
             proposed = self.format_for(schema)
         except ValueError as error:  # such as for a field of mutable= that the item lacks
             raise SignatureError(
@@ -114,6 +124,21 @@ class Attachment:
         self.core.check_priorities(priorities, lead[0] or 0 if lead else 1)
         check_room([(self.config, proposed.row.row_bytes)])
         return self._publish(schema, proposed, timeout)
+
+    def _with_pictures(self, schema: Schema, example: Nest) -> Schema:
+        """Where a first write gives files for a `Jpeg`, their headers tell the leaf's shape."""
+        codecs = jpeg_leaves(schema, self.config.compress)
+        files = [leaf for leaf in codecs if schema.specs[leaf].dtype.kind == "S"]
+        if not files:
+            return schema
+        if self.config.items and self.config.items.stack_axis is not None:
+            raise ValueError("files do not tell the shape of a stack; declare the signature")
+        load_libjpeg()
+        specs = list(schema.specs)
+        for leaf in files:
+            value = functools.reduce(_part_of, schema.paths[leaf], example)
+            specs[leaf] = spec_of_files(value, specs[leaf], codecs[leaf], schema.names[leaf])
+        return Schema(schema.unflatten(specs))
 
     def await_format(
         self, deadline: Deadline, while_waiting: Callable[[], None] = lambda: None

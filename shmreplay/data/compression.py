@@ -1,4 +1,4 @@
-"""The codec of compressed tables, and the format of their blobs, which checkpoints share.
+"""The codecs of compressed tables, and the format of their blobs, which checkpoints share.
 
 In a table that compresses, a row's blob is *stored*. It is a run of numbers, each in unsigned
 LEB128, and bytes:
@@ -8,8 +8,12 @@ LEB128, and bytes:
 
 The parts are the row's *packed* leaves, which are those of fixed size that are compressed, in the
 order of the leaves; and then the sections of the plain blob that `blobs` describes. A part whose
-two sizes are equal is stored as it is. Any other is one zstd frame, or a zero byte and then a frame
-of the part in planes, as storage/planes.hpp describes.
+two sizes are equal is stored as it is. Any other is one of these:
+
+- a zstd frame;
+- a byte 0, and a zstd frame of the part in planes, as storage/planes.hpp describes;
+- a byte 1; the height, width and channels of a picture; 1 if its channels come first, or else 0;
+  and for each picture the size of its JPEG file, and that file.
 
 A blob may name a dictionary, which has this same format, with no part compressed. Its part n is the
 raw-content dictionary of the blob's part n.
@@ -18,14 +22,18 @@ raw-content dictionary of the blob's part n.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmreplay import _core
 from shmreplay.common.forks import delaying_forks
-from shmreplay.data.row_format import RowFormat
 from shmreplay.data.values import Array
 
+if TYPE_CHECKING:
+    from shmreplay.data.row_format import RowFormat
+
 ZSTANDARD = "zstandard[cffi]>=0.23,<0.27"
+_LIBJPEG_INTERFACES = {"6.2": (62, 520, 632), "8.0": (80, 584, 656)}
+"""For each that libjpeg-turbo is built with: its number, and the sizes of its two objects."""
 
 
 @functools.cache
@@ -51,16 +59,45 @@ def load_codec() -> None:
         ) from error
 
 
+@functools.cache
+def load_libjpeg() -> None:
+    """Hands the core the libjpeg that Pillow is linked to, which it then calls without the GIL."""
+    try:
+        with delaying_forks():
+            import ctypes
+
+            from PIL import Image, features
+
+            # A search of a library for a name goes on in the libraries that it needs.
+            library = ctypes.CDLL(Image.core.__file__)
+            interface = _LIBJPEG_INTERFACES[str(features.version_codec("jpg"))]
+        _core.load_libjpeg(
+            lambda name: ctypes.cast(library[name], ctypes.c_void_p).value or 0, *interface
+        )
+    except (ImportError, AttributeError, OSError, KeyError) as error:
+        raise ImportError(
+            f"Jpeg needs the libjpeg-turbo of Pillow, which could not be loaded ({error!r}); run: "
+            "pip install --force-reinstall --only-binary pillow pillow"
+        ) from error
+
+
 def decode_stored(
-    row: RowFormat, stored: Array, lengths: Array, ids: Array, dictionaries: dict[int, bytes]
+    row: RowFormat,
+    stored: Array,
+    lengths: Array,
+    ids: Array,
+    dictionaries: dict[int, bytes],
+    *,
+    keep_files: bool = False,
 ) -> tuple[list[Array], list[Array | None]]:
     """Decodes what `Engine.stored_blobs` gave, with no table. Raises ValueError if it is damaged.
 
     Returns an array for each leaf of `row.packed`, with zeros for an item that describes itself,
-    and each row's plain blob.
+    and each row's plain blob. With `keep_files`, a write of those arrays encodes no frame again.
     """
     load_codec()
-    leaves, blobs = _core.decode_stored(stored, lengths, ids, dictionaries, row.packed_sizes)
+    kept = {n: each for n, each in enumerate(row.jpeg_formats) if each and keep_files}
+    leaves, blobs = _core.decode_stored(stored, lengths, ids, dictionaries, row.packed_sizes, kept)
     specs = [row.schema.specs[leaf] for leaf in row.packed]
     shapes: list[Any] = [(len(lengths), *spec.shape) for spec in specs]
     parts = zip(leaves, specs, shapes, strict=True)

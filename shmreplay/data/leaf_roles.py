@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shmreplay.data.fields import select_leaves
+from shmreplay.data.jpeg import Jpeg
+from shmreplay.data.jpeg_frames import Frames
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import fixed_bytes, is_boxed, is_fixed
-from shmreplay.engine.config import LeafOptions
+from shmreplay.engine.config import Compress, LeafOptions
 
 LEAST_COMPRESSED_BYTES = 1024
 """What `compress=True` takes."""
@@ -17,6 +19,8 @@ class LeafRoles(NamedTuple):
     compressed: tuple[int, ...]
     mutable: tuple[int, ...]
     version: int | None
+    frames: dict[int, Frames]
+    """Of the compressed leaves that are JPEG."""
 
 
 def find_roles(schema: Schema, options: LeafOptions) -> LeafRoles:
@@ -29,7 +33,38 @@ def find_roles(schema: Schema, options: LeafOptions) -> LeafRoles:
             "take it out of mutable"
         )
     compressed = _compressed_leaves(schema, options.compress, set(mutable))
-    return LeafRoles(tuple(leaf for leaf in compressed if leaf != version), mutable, version)
+    frames = {
+        leaf: Frames.of(schema.specs[leaf], codec, schema.names[leaf])
+        for leaf, codec in jpeg_leaves(schema, options.compress).items()
+    }
+    return LeafRoles(
+        tuple(leaf for leaf in compressed if leaf != version), mutable, version, frames
+    )
+
+
+def codecs_by_field(compress: Compress) -> dict[str, Any]:
+    """Returns the fields that `compress` names, as a new dict."""
+    if isinstance(compress, bool):
+        return {}
+    return dict.fromkeys(compress, True) if isinstance(compress, list) else dict(compress)
+
+
+def _codecs_by_leaf(schema: Schema, compress: Compress) -> dict[int, Any]:
+    """Where one field lies within another, the inner one decides."""
+    if isinstance(compress, list):  # at once, since it may name thousands
+        return dict.fromkeys(select_leaves(schema, compress, "compress"), True)
+    fields = sorted(codecs_by_field(compress).items(), key=lambda pair: len(pair[0]))
+    return {
+        leaf: codec
+        for field, codec in fields
+        for leaf in select_leaves(schema, [field], "compress")
+    }
+
+
+def jpeg_leaves(schema: Schema, compress: Compress) -> dict[int, Jpeg]:
+    """Returns the leaves that `compress` gives a `Jpeg`."""
+    codecs = _codecs_by_leaf(schema, compress) if isinstance(compress, dict) else {}
+    return {leaf: Jpeg(**codec) for leaf, codec in codecs.items() if isinstance(codec, dict)}
 
 
 def _mutable_leaves(schema: Schema, fields: list[str]) -> tuple[int, ...]:
@@ -54,7 +89,7 @@ def _version_leaf(schema: Schema, field: str) -> int:
     return leaves[0]
 
 
-def _compressed_leaves(schema: Schema, compress: bool | list[str], mutable: set[int]) -> list[int]:
+def _compressed_leaves(schema: Schema, compress: Compress, mutable: set[int]) -> list[int]:
     if isinstance(compress, bool):
         return [
             leaf
@@ -64,7 +99,7 @@ def _compressed_leaves(schema: Schema, compress: bool | list[str], mutable: set[
             and not is_boxed(spec.dtype)
             and (not is_fixed(spec) or fixed_bytes(spec) >= LEAST_COMPRESSED_BYTES)
         ]
-    leaves = select_leaves(schema, compress, "compress")
+    leaves = sorted(leaf for leaf, codec in _codecs_by_leaf(schema, compress).items() if codec)
     for leaf in leaves:
         name = schema.names[leaf]
         if leaf in mutable:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shmreplay import _core
 from shmreplay.data.blobs import BlobCodec, Joined, Sections
+from shmreplay.data.compression import load_libjpeg
 from shmreplay.data.leaf_roles import find_roles
 from shmreplay.data.nests import Nest
 from shmreplay.data.ragged import Ragged
@@ -42,6 +43,13 @@ class RowFormat:
         self.packed = tuple(leaf for leaf in self.fixed if leaf in compressed)
         """The fixed leaves that are compressed, and so lie in the blob."""
         self.packed_sizes = [fixed_bytes(schema.specs[leaf]) for leaf in self.packed]
+        frames = self.roles.frames
+        self.jpeg_formats = [
+            frames[leaf].format if leaf in frames else None for leaf in self.packed
+        ]
+        if frames:
+            load_libjpeg()
+            schema.frames = dict(frames)
         self.in_row = tuple(leaf for leaf in self.fixed if leaf not in compressed)
         self.viewable = tuple(leaf for leaf in self.in_row if leaf not in mutable)
         """The leaves whose bytes in a row never change while it is pinned."""
@@ -61,7 +69,7 @@ class RowFormat:
                 f"the mutable leaves take {self.mutable_bytes:,} bytes a step, and the limit is "
                 f"{_core.MOST_MUTABLE_BYTES:,}; take some out of mutable"
             )
-        self._lists_fields = isinstance(options.compress, list)
+        self._lists_fields = not isinstance(options.compress, bool)
         self.codec = BlobCodec(
             [schema.specs[leaf] for leaf in self.variable],
             [schema.names[leaf] for leaf in self.variable],
@@ -82,7 +90,7 @@ class RowFormat:
         for leaf, section in zip(self.variable, self.codec.first_sections, strict=True):
             if self._lists_fields and leaf in self.roles.compressed:
                 listed_sections |= 1 << min(section, 63)
-        return _core.RowShape(
+        shape = _core.RowShape(
             self.row_bytes,
             chunk_bits,
             version,
@@ -91,6 +99,9 @@ class RowFormat:
             self.mutable_bytes,
             side_by_side,
         )
+        if self.roles.frames:
+            _core.set_jpeg_formats(shape, list(self.jpeg_formats))
+        return shape
 
     def packer_as(self, numbers: Nest, leaves: tuple[int, ...] | None = None) -> _core.RowPacker:
         """Of some fixed leaves, in a nest of their places. Writing needs the schema's own nest."""

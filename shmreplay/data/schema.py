@@ -10,6 +10,7 @@ from typing import Any
 
 from shmreplay import _core
 from shmreplay.data import nests
+from shmreplay.data.jpeg_frames import Frames
 from shmreplay.data.nests import Nest, Path
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.spec import (
@@ -35,6 +36,8 @@ class Schema:
     def __init__(self, signature: Nest) -> None:
         self.specs: list[Spec] = []
         self.paths: list[Path] = []
+        self.frames: dict[int, Frames] = {}
+        """Of the leaves that a table stores as JPEG, whose values may be files."""
         self.numbers: Nest = nests.transform(signature, self._add_leaf, unwrap_space)
         """The nest, with each leaf's number in its place."""
         self.names = [nests.name_of(path) for path in self.paths]
@@ -86,10 +89,19 @@ class Schema:
     def coerce(self, leaf: int, value: Any, lead: Lead = ()) -> Array:
         """Converts a value to an array that fits this leaf's spec, or raises SignatureError."""
         try:
+            if leaf in self.frames:
+                value = self.frames[leaf].read_files(value, self.names[leaf], lead)
             return coerce(value, self.specs[leaf], self.names[leaf], lead)
         except SignatureError as error:
             self.explain(error, f"{self.names[leaf]} as {self.specs[leaf]}")
             raise
+
+    def take_frames(self, other: Schema, fields: dict[str, str]) -> None:
+        """Lets each of these top-level fields take files as the named one of `other` does."""
+        frames = {other.paths[leaf]: each for leaf, each in other.frames.items()}
+        for leaf, (field, *rest) in enumerate(self.paths):
+            if found := frames.get((fields.get(str(field), field), *rest)):
+                self.frames[leaf] = found
 
     def explain(self, error: SignatureError, fixed: str = "its fields, shapes and dtypes") -> None:
         """Adds to the error's message where an inferred signature came from, and the remedy."""

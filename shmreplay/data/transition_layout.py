@@ -17,6 +17,7 @@ import math
 import numpy as np
 
 from shmreplay.data.fields import dotted, select_leaves
+from shmreplay.data.leaf_roles import codecs_by_field
 from shmreplay.data.nests import Nest
 from shmreplay.data.plans import Read, Selection
 from shmreplay.data.row_format import RowFormat
@@ -40,8 +41,10 @@ class TransitionLayout:
         step = _checked_step(signature)
         self.reward: Spec = step.get("reward", _SINGLE_REWARD)
         """Of one step."""
-        if isinstance(options.compress, list) and "" in options.compress:
-            options = options._replace(compress=list(step))  # which spares an undeclared reward
+        codecs = codecs_by_field(options.compress)
+        if "" in codecs:  # naming its parts spares an undeclared reward
+            whole = dict.fromkeys(step, codecs.pop(""))
+            options = options._replace(compress=whole | codecs)
         schema = signature if "reward" in step else Schema(step | {"reward": self.reward})
         self.leaves = {path: leaf for leaf, path in enumerate(schema.paths)}
         self.reward_leaf = self.leaves["reward",]
@@ -62,6 +65,10 @@ class TransitionLayout:
         self.row = RowFormat(self._with_frames(schema), options)
         self.written = self.row if items.stack_axis is None else RowFormat(schema)
         """A step as a stream takes it: with whole stacks."""
+        for leaf, frames in self.row.roles.frames.items():
+            if leaf in self.stack_axes:
+                frames = frames.stacked(items.frame_stack or 1, self.stack_axes[leaf])
+            self.written.schema.frames[leaf] = frames
 
     def _select(
         self, schema: Schema, argument: str, fields: list[str] | list[str | int] | None

@@ -21,6 +21,9 @@ SELECTOR_KINDS = tuple(_core.SelectorKind.__members__)
 ITEM_KINDS = tuple(kind.name for kind in _core.ItemKind if kind != _core.ItemKind.plain)
 KEY_SPAN = 2**63
 
+Compress = bool | list[str] | dict[str, Any]
+"""A dict gives each field True, False or the arguments of its `Jpeg`."""
+
 _SPARE_ITEMS = 1 << 22  # for items that are being written, or are evicted and still pinned
 _LARGEST_DEFAULT_BYTES = 256 << 30
 _LARGEST_DEFAULT_FILE_BYTES = 1 << 40
@@ -44,7 +47,7 @@ class LimiterConfig(NamedTuple):
 class LeafOptions(NamedTuple):
     """Which fields of a signature are treated specially."""
 
-    compress: bool | list[str] = False
+    compress: Compress = False
     mutable: list[str] | None = None
     version: str | None = None
 
@@ -71,7 +74,7 @@ class TableConfig:
     key_floor: int = 0
     key_span: int = KEY_SPAN
     """Keys lie from key_floor up to key_floor + key_span, so that shards can tell theirs apart."""
-    compress: bool | list[str] = False
+    compress: Compress = False
     mutable: list[str] | None = None
     version: str | None = None
 

@@ -1,5 +1,9 @@
 #include "engine/new_blobs.hpp"
 
+#include <map>
+
+#include "sync/workers.hpp"
+
 namespace shmreplay {
 namespace {
 
@@ -10,7 +14,19 @@ bool has_room_for_dictionaries(const Header& header) {
   return header.dictionaries.bytes <= (4 << 20) + header.arena.live_bytes / 4;
 }
 
+// Never destroyed, because a daemon thread may write while the process exits.
+auto& jpeg_formats_by_name = *new std::map<u64, JpegFormats>{{0, {}}};
+
 }  // namespace
+
+u64 name_jpeg_formats(const JpegFormats& formats) {
+  std::string all;
+  for (const auto& [frame, quality] : formats)
+    all += text(frame.height, ' ', frame.width, ' ', frame.channels, frame.is_planar, quality, ' ');
+  const u64 name = formats.empty() ? 0 : std::hash<std::string>{}(all) | 1;
+  jpeg_formats_by_name.try_emplace(name, formats);
+  return name;
+}
 
 void PlainBlobs::allocate(Blobs& blobs, u32 row, size_t value) const {
   if (bytes(value)) {
@@ -35,7 +51,9 @@ CompressingBlobs::CompressingBlobs(Engine& engine, const RowShape& shape,
     : StoredBlobs({}),
       engine_(engine),
       listed_pieces_(shape.listed_pieces),
-      packed_leaves_(shape.packed_leaves) {
+      packed_leaves_(shape.packed_leaves),
+      jpeg_formats_(jpeg_formats_by_name.at(shape.jpeg_formats)),
+      given_files_(shape.jpeg_formats ? GivenFiles::list() : GivenFiles::List{}) {
   replace_values(std::move(packed), std::move(plain));
   std::vector<std::unique_ptr<Compressor>>& idle = engine.idle_compressors;
   if (idle.empty()) idle.push_back(std::make_unique<Compressor>());
@@ -64,6 +82,23 @@ u64 CompressingBlobs::bytes(size_t value) const {
   return packed_bytes_ + (plain_.empty() ? 0 : plain_[value].bytes());
 }
 
+// By value, and then by packed leaf. With no JPEG leaf there are none.
+std::vector<std::string> CompressingBlobs::encode_jpeg_leaves(size_t first, size_t count,
+                                                              const u32* rows) const {
+  if (jpeg_formats_.empty()) return {};
+  std::vector<std::string> encoded(count * packed_.size());
+  share_work(encoded.size(), time_for_jpeg(count * packed_bytes_), [&](size_t begin, size_t end) {
+    for (size_t at = begin; at < end; ++at) {
+      const size_t i = at / packed_.size(), leaf = at % packed_.size();
+      if (!jpeg_formats_[leaf].quality || (rows && !rows[i])) continue;
+      const Column& column = packed_[leaf];
+      const std::string_view pixels(column.values + (first + i) * column.bytes, column.bytes);
+      encoded[at] = encode_frames(pixels, jpeg_formats_[leaf], given_files_);
+    }
+  });
+  return encoded;
+}
+
 void CompressingBlobs::list_parts(size_t value, std::vector<RawPart>& parts) const {
   parts.clear();
   for (const Column& column : packed_)
@@ -85,6 +120,7 @@ size_t CompressingBlobs::prepare(Caller& caller, size_t first, size_t count, con
   first_ = first;
   rows_.clear();
   const bool may_renew = has_room_for_dictionaries(engine_.header);
+  const std::vector<std::string> encoded = encode_jpeg_leaves(first, count, rows);
   std::vector<RawPart> parts;
   parts.reserve(packed_.size());
   rows_.reserve(count);
@@ -94,6 +130,10 @@ size_t CompressingBlobs::prepare(Caller& caller, size_t first, size_t count, con
       continue;
     }
     list_parts(first + i, parts);
+    for (size_t leaf = 0; !encoded.empty() && leaf < packed_.size(); ++leaf) {
+      parts[leaf].is_to_compress = !jpeg_formats_[leaf].quality;
+      parts[leaf].encoded = encoded[i * packed_.size() + leaf];
+    }
     rows_.push_back(compressor_->compress(parts, packed_.size(), may_renew));
   }
   return count;

@@ -5,6 +5,12 @@
 
 namespace shmreplay {
 
+using JpegFormats = std::vector<JpegFormat>;  // by packed leaf, or empty
+
+// Returns what a RowShape calls these formats: a hash, so it is the same in every process. Each
+// that writes such rows calls this first, with the GIL held.
+u64 name_jpeg_formats(const JpegFormats& formats);
+
 class NewBlobs {
  public:
   virtual ~NewBlobs() = default;
@@ -66,11 +72,14 @@ class CompressingBlobs final : public StoredBlobs {
 
  private:
   bool is_prepared(size_t value) const { return value >= first_ && value - first_ < rows_.size(); }
+  std::vector<std::string> encode_jpeg_leaves(size_t first, size_t count, const u32* rows) const;
   void list_parts(size_t value, std::vector<RawPart>& parts) const;
 
   Engine& engine_;
   const u64 listed_pieces_;
   const u32 packed_leaves_;
+  const JpegFormats& jpeg_formats_;
+  const GivenFiles::List given_files_;
   std::vector<Column> packed_;
   std::vector<Blob> plain_;
   u64 packed_bytes_ = 0;

@@ -106,6 +106,7 @@ class FinalSteps:
         self._row, self._lead = row, lead
         observation = row.schema.signature["observation"]
         self._final = Schema({_NAME: observation})
+        self._final.take_frames(step, {_NAME: "observation"})
         self._is_list = isinstance(observation, list)
         self._final_leaf = {leaf: place for place, leaf in enumerate(_observed_leaves(row))}
 
@@ -120,6 +121,7 @@ class FinalSteps:
         step = self._row.schema
         finals = self._finals(final_observation, ended)
         columns = []
+        self._parts: list[Any] = []  # frames keep the JPEG files they came from while these exist
         for leaf, value in enumerate(step.flatten(values)):
             fixed = is_fixed(step.specs[leaf])
             place = self._final_leaf.get(leaf)
@@ -131,6 +133,7 @@ class FinalSteps:
                 column = [self._final.coerce(place, final[place]) for final in finals]
             else:
                 column = [final[place] for final in finals]
+            self._parts.append(column)
             columns.append(np.stack(column) if fixed else column)
         return self._row.payload(step.unflatten(columns), (len(ended),))
 

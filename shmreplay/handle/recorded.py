@@ -48,6 +48,8 @@ class RecordedRows:
             | ({"extras": step["extras"]} if "extras" in step else {})
         )
         """Of one row, under the names of `extend`'s arguments."""
+        fields = {"observations": "observation", "next_observations": "observation"}
+        self.schema.take_frames(written, fields | {"actions": "action"})
         self._observation = Schema({"observation": step["observation"]})
         reads = [
             layout.read_observed(leaf, Selection())
@@ -107,13 +109,13 @@ class RecordedRows:
             times = piece.times
             if self._layout.written.variable and not pieces.is_one:
                 self._payload(piece, "next_observations")  # for its checks
-            leaves = zip(
-                self._comparable(piece, "observations"),
-                self._comparable(piece, "next_observations"),
-                latest,
-                strict=True,
-            )
             where = None if flags.where is None else flags.where[times]
+            observations = self._comparable(piece, "observations")
+            if self._layout.written.schema.frames:
+                self._restore_lossy(latest, under_way, observations, where)
+            leaves = zip(
+                observations, self._comparable(piece, "next_observations"), latest, strict=True
+            )
             broken = _core.find_begins(list(leaves), ends[times], where, under_way, begins[times])
             if broken >= 0 and refuses_breaks:
                 time, environment = divmod(broken, len(under_way))
@@ -133,6 +135,23 @@ class RecordedRows:
                 digests[number] = _digest(self._stored_codec, [each[number] for each in columns])
             arrays.append(digests)
         return arrays, under_way
+
+    def _restore_lossy(
+        self, latest: list[Array], under_way: Array, observations: list[Array], where: Array | None
+    ) -> None:
+        """Puts back the exact frames of a latest observation, if its next row brings them again."""
+        written = self._layout.written
+        fixed = [leaf for leaf in self._layout.observed if leaf in written.offsets]
+        for leaf, stored, given in zip(fixed, latest, observations, strict=False):
+            frames = written.schema.frames.get(leaf)
+            if frames is None or len(given) == 0:
+                continue
+            given = given.reshape(len(given), *stored.shape)
+            times = 0 if where is None else where.reshape(given.shape[:2]).argmax(axis=0)
+            firsts = given[times, np.arange(len(stored))]
+            for environment in np.flatnonzero(under_way):
+                if frames.is_stored_as(firsts[environment], stored[environment]):
+                    stored[environment] = firsts[environment]
 
     def _comparable(self, piece: Piece, observations: str) -> list[Array]:
         """Returns the fixed leaves of these observations, and a digest of each one's others."""

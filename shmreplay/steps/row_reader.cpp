@@ -57,6 +57,7 @@ u64 RowReader::list_places(const u32* rows, size_t count, Columns packed, size_t
   make_room(count * packed.count);
   const size_t first_new = places_.size();
   const bool decodes = has_shrunk(memory_.header);
+  const auto time_for = memory_.header.rows.jpeg_formats ? time_for_jpeg : time_to_decode;
   u64 nanoseconds = 0;
   for (size_t i = 0; i < count; ++i) {
     for (const Column& column : packed) {
@@ -75,7 +76,7 @@ u64 RowReader::list_places(const u32* rows, size_t count, Columns packed, size_t
           place.related = std::exchange(places_[original].related, places_.size());
         }
       }
-      nanoseconds += place.way == Place::decoded && decodes ? time_to_decode(column.bytes)
+      nanoseconds += place.way == Place::decoded && decodes ? time_for(column.bytes)
                                                             : time_to_copy(1, column.bytes);
       places_.push_back(place);
     }

@@ -113,7 +113,8 @@ CompressedRow Compressor::compress_with(const Digested& digested, const std::vec
   for (size_t number = 0; number < parts.size(); ++number) {
     const std::string_view raw = parts[number].bytes;
     const bool is_tried = parts[number].is_to_compress && payoffs_[number].should_try(raw.size());
-    const std::string_view stored = is_tried ? compress_part(raw, digested.for_part(number)) : raw;
+    std::string_view stored = parts[number].encoded.empty() ? raw : parts[number].encoded;
+    if (is_tried) stored = compress_part(raw, digested.for_part(number));
     const bool has_shrunk = stored.size() < raw.size();
     const bool is_borrowed = !has_shrunk && raw.size() >= kShortestBorrowed;
     append_number(row.bytes, raw.size());
@@ -124,7 +125,7 @@ CompressedRow Compressor::compress_with(const Digested& digested, const std::vec
     } else {
       row.bytes += stored;
     }
-    if (has_shrunk && digested.for_part(number)) row.dictionary = digested.dictionary;
+    if (is_tried && has_shrunk && digested.for_part(number)) row.dictionary = digested.dictionary;
     if (!is_trial && parts[number].is_to_compress) note_outcome(number, raw, has_shrunk);
   }
   return row;
@@ -180,7 +181,8 @@ CompressedRow Compressor::compress(const std::vector<RawPart>& parts, u64 packed
   if (payoffs_.size() < parts.size()) payoffs_.resize(parts.size());
   CompressedRow row = compress_with(current_, parts, packed_leaves, false);
   ++rows_in_round_;
-  for (const RawPart& part : parts) raw_bytes_in_round_ += part.bytes.size();
+  for (const RawPart& part : parts)
+    raw_bytes_in_round_ += part.encoded.empty() ? part.bytes.size() : part.encoded.size();
   bytes_in_round_ += row.size();
   const u32 trial_spacing = std::min(spacing_, kWidestTrialSpacing);
   if (draft_.dictionary && rows_in_round_ % trial_spacing == 0) {

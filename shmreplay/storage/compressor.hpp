@@ -11,6 +11,7 @@ namespace shmreplay {
 struct RawPart {
   std::string_view bytes;
   bool is_to_compress;
+  std::string_view encoded = {};  // by another codec, if it is to be stored as that
 };
 
 // A stored blob that is not in the table yet.

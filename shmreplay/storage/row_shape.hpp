@@ -22,6 +22,7 @@ struct RowShape {
   u64 mutable_bytes;  // the end of the row, which holds the mutable leaves
   u64 side_by_side;   // 1 if a stream's environments share its chunks
   u64 listed_pieces;  // bit n: `compress=` names piece n of a plain blob; the last is for all later
+  u64 jpeg_formats = 0;  // which packed leaves are JPEG, and how: see name_jpeg_formats()
 
   bool operator==(const RowShape& other) const {
     return std::memcmp(this, &other, sizeof other) == 0;

@@ -10,6 +10,7 @@ namespace {
 // A zstd block takes 4 bytes or more, and gives 128 KiB at most.
 constexpr u64 kHighestRatio = 32 << 10;
 constexpr u64 kMostPartBytes = u64{1} << 32;  // no item is larger
+constexpr char kJpegMark = 1;
 
 [[noreturn]] void refuse_damaged(const char* reason) {
   fail(Fault::value, "compressed data is damaged: ", reason);
@@ -24,6 +25,28 @@ u64 take_number(std::string_view& bytes) {
     if (byte < 0x80) return number;
   }
   refuse_damaged("a size is cut short");
+}
+
+bool is_jpeg(const StoredPart& part) {
+  return part.stored.size() < part.raw_bytes && part.stored.front() == kJpegMark;
+}
+
+// Calls visit(number, file, shape) for each frame of a part that is JPEG.
+template <class Visit>
+void for_each_file(const StoredPart& part, Visit visit) {
+  std::string_view rest = part.stored.substr(1);
+  const FrameShape shape{take_number(rest), take_number(rest), take_number(rest),
+                         take_number(rest) != 0};
+  const bool is_picture = std::max(shape.height, shape.width) <= FrameShape::kLongestSide &&
+                          (shape.channels == 1 || shape.channels == 3);
+  if (!is_picture || !shape.bytes() || part.raw_bytes % shape.bytes())
+    refuse_damaged("a part is no whole number of frames");
+  for (u64 number = 0; number < part.raw_bytes / shape.bytes(); ++number) {
+    const u64 bytes = take_number(rest);
+    if (bytes > rest.size()) refuse_damaged("a frame is longer than its part");
+    visit(number, rest.substr(0, bytes), shape);
+    rest.remove_prefix(bytes);
+  }
 }
 
 void decode_zstd(const StoredPart& part, std::string_view dictionary, char* to) {
@@ -42,6 +65,22 @@ void decode_zstd(const StoredPart& part, std::string_view dictionary, char* to) 
 void append_number(std::string& bytes, u64 number) {
   for (; number >= 0x80; number >>= 7) bytes.push_back(static_cast<char>(number | 0x80));
   bytes.push_back(static_cast<char>(number));
+}
+
+std::string encode_frames(std::string_view leaf, const JpegFormat& format,
+                          const GivenFiles::List& given) {
+  const FrameShape& shape = format.frame;
+  std::string stored(1, kJpegMark);
+  for (const u64 number : {shape.height, shape.width, shape.channels, u64{shape.is_planar}})
+    append_number(stored, number);
+  for (u64 at = 0; at + shape.bytes() <= leaf.size(); at += shape.bytes()) {
+    const std::string file = GivenFiles::file_for(given, format, leaf.data() + at);
+    append_number(stored, file.size());
+    stored += file;
+  }
+  const bool can_be_a_part =
+      stored.size() < leaf.size() && leaf.size() <= stored.size() * kHighestRatio;
+  return can_be_a_part ? stored : std::string();
 }
 
 PartReader::PartReader(std::string_view blob) : rest_(blob) {
@@ -77,9 +116,20 @@ const StoredPart& PartDecoder::next() {
 void PartDecoder::decode(char* to) const {
   if (part_.stored.size() == part_.raw_bytes) {
     part_.stored.copy(to, part_.raw_bytes);
+  } else if (is_jpeg(part_)) {
+    for_each_file(part_, [&](u64 number, std::string_view file, const FrameShape& shape) {
+      decode_jpeg(file, shape, to + number * shape.bytes());
+    });
   } else {
     decode_zstd(part_, part_of_dictionary_, to);
   }
+}
+
+void PartDecoder::keep_files(GivenFiles& files, size_t first) const {
+  if (!is_jpeg(part_)) return;
+  for_each_file(part_, [&](u64 number, std::string_view file, const FrameShape& shape) {
+    if (shape.key() == files.shape.key()) files.keep(first + number, file);
+  });
 }
 
 void PartDecoder::decode_leaf(u64 number, char* to, u64 leaf_bytes) {

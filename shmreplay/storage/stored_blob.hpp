@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/basics.hpp"
+#include "storage/given_files.hpp"
 
 namespace shmreplay {
 
@@ -17,10 +17,15 @@ constexpr u64 kLongestNumber = 10;  // in bytes
 
 void append_number(std::string& bytes, u64 number);
 
+// The stored bytes of a leaf that is JPEG frames: their files from `given`, or else new ones.
+// Empty if those are no shorter than the leaf.
+std::string encode_frames(std::string_view leaf, const JpegFormat& format,
+                          const GivenFiles::List& given);
+
 // One leaf, or one piece of a plain blob.
 struct StoredPart {
   u64 raw_bytes = 0;
-  std::string_view stored;  // a zstd frame if it is shorter than raw_bytes
+  std::string_view stored;  // encoded if it is shorter than raw_bytes
 };
 
 // Reads the parts in order. It checks every bound, for a blob may come from a file. An empty
@@ -68,6 +73,8 @@ class PartDecoder {
   // Moves on to the next part, and gives its sizes.
   const StoredPart& next();
   void decode(char* to) const;
+  // Has `files` keep those of the part, if it has any, as the frames from `first` on.
+  void keep_files(GivenFiles& files, size_t first) const;
 
  private:
   PartReader parts_, dictionary_;  // part n of the dictionary serves part n of the blob
