@@ -65,6 +65,7 @@ def final_observation_in(info: Any) -> Any:
 def _observation_packer(row: RowFormat, name: str) -> _core.RowPacker:
     """Makes the packer of an observation whose leaves all have a fixed size. Errors say `name`."""
     own = Schema({name: row.schema.signature["observation"]})
+    own.take_frames(row.schema, {name: "observation"})
     places = [
         (spec.dtype, spec.shape, row.offsets[leaf])
         for spec, leaf in zip(own.specs, _observed_leaves(row), strict=True)
@@ -106,7 +107,7 @@ class FinalSteps:
         self._row, self._lead = row, lead
         observation = row.schema.signature["observation"]
         self._final = Schema({_NAME: observation})
-        self._final.take_frames(step, {_NAME: "observation"})
+        self._final.take_frames(row.schema, {_NAME: "observation"})
         self._is_list = isinstance(observation, list)
         self._final_leaf = {leaf: place for place, leaf in enumerate(_observed_leaves(row))}
 
