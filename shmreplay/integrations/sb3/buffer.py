@@ -23,7 +23,6 @@ from shmreplay.integrations.sb3.model import building_model, horizon_of, loading
 from shmreplay.integrations.sb3.own_store import OwnStore
 from shmreplay.integrations.sb3.shapes import Actions, Observations
 from shmreplay.integrations.sb3.shared_store import SharedStore
-from shmreplay.integrations.sb3.writer import Step
 
 _PICKLE_FORMAT = 2
 _CPU = torch.device("cpu")
@@ -213,17 +212,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
             DeadlineExceededError: Too many steps wait for the rate limiter of the `table`.
             ValueError: A value has the wrong shape, or the `table` does not fit the model.
         """
-        obs, next_obs = self._observations.for_table(obs), self._observations.for_table(next_obs)
-        reward = np.asanyarray(reward, np.float32).reshape(self.n_envs)
-        terminated = np.asanyarray(done, bool).reshape(self.n_envs)
+        n_envs = self.n_envs
         if self.handle_timeout_termination:
             truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-            truncated = truncated.reshape(self.n_envs)
+            truncated = truncated.reshape(n_envs)
         else:
-            truncated = np.zeros(self.n_envs, bool)
-        action, extras = self._actions.for_table(action), self._extras(infos)
-        terminated = terminated > truncated  # and not truncated, in one pass
-        self._store.write(Step(obs, action, reward, next_obs, terminated, truncated, extras))
+            truncated = np.zeros(n_envs, bool)
+        step = {
+            "observation": self._observations.for_table(obs),
+            "action": self._actions.for_table(action),
+            "reward": np.asanyarray(reward, np.float32).reshape(n_envs),
+            "next_observation": self._observations.for_table(next_obs),
+            "terminated": np.asanyarray(done, bool).reshape(n_envs) > truncated,  # and not that
+            "truncated": truncated,
+            "extras": self._extras(infos),
+        }
+        self._store.write(step)
         pos = (self.pos + 1) % self.buffer_size
         attributes = self.__dict__  # since assigning them is checked
         attributes["pos"], attributes["full"] = pos, self.full or pos == 0

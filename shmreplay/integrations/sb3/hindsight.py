@@ -182,7 +182,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         """
         store = self._store
         if self._looks_back and isinstance(store, OwnStore):
-            self._longest = min(max(self._longest, store.most_waiting() + 1), _LONGEST_EPISODE)
+            steps = max(store.count_waiting().tolist()) + 1
+            self._longest = min(max(self._longest, steps), _LONGEST_EPISODE)
         super().add(obs, next_obs, action, reward, done, infos)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:

@@ -6,25 +6,21 @@ must need no room in /dev/shm. A loaded buffer waits too, so the one that it rep
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import mmap
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from shmreplay import (
-    OutOfSpaceError,
-    ReplayError,
-    Table,
-    TableHandle,
-    Transitions,
-    rate_limiters,
-    selectors,
-)
+import numpy as np
+
+from shmreplay import OutOfSpaceError, ReplayError, Table, TableHandle, Transitions
+from shmreplay.common import forks
 from shmreplay.data.nests import Nest
+from shmreplay.data.values import Array
 from shmreplay.integrations.sb3 import format_1, saving
-from shmreplay.integrations.sb3.writer import Step, StepWriter, new_seed
+from shmreplay.integrations.sb3.steps import Step, copied, new_seed
 from shmreplay.private_server import PrivateServer
 
 
@@ -32,7 +28,7 @@ class _Room:
     """A private server, which ends with this object. Only its own process changes the table."""
 
     def __init__(self, table: Table) -> None:
-        self.pid = os.getpid()
+        self.pid = forks.pid
         try:
             self.server = PrivateServer(self, table)
         except OutOfSpaceError as error:
@@ -40,6 +36,9 @@ class _Room:
                 f"{error}. Here max_size is SB3's buffer_size, and images take far less with "
                 "frame_stack and compress in replay_buffer_kwargs"
             ) from None
+        self.table = self.server.attach("sb3")
+        self.stream: Any = None
+        """Opens at the first write, since a loaded buffer may have left no room for its rows."""
         # A forked child keeps the first count as it was, and sees the second go on.
         self._changes = 0
         self._shared_changes = memoryview(mmap.mmap(-1, 8)).cast("Q")
@@ -49,18 +48,22 @@ class _Room:
         self._shared_changes[0] = self._changes
 
     def check_unchanged(self) -> None:
-        if self._shared_changes[0] != self._changes and self.pid != os.getpid():
+        if self.pid != forks.pid and self._shared_changes[0] != self._changes:
             raise RuntimeError(
                 "the parent process has changed this replay buffer since the fork, so the steps "
                 "that this child inherited are gone; fork with a copy.deepcopy of the buffer, call "
                 "reset() to start empty, or share one table with table="
             )
 
+    def empty(self) -> None:
+        self.note_change()
+        self.stream = None  # which frees its waiting steps
+        self.table.reset()
+
     def become_spare(self, spares: list[_Room]) -> None:
-        if not spares and self.pid == os.getpid():
+        if not spares and self.pid == forks.pid:
             with contextlib.suppress(ReplayError):  # the server has stopped
-                self.note_change()
-                self.server.attach("sb3").reset()
+                self.empty()
                 spares.append(self)
 
 
@@ -72,16 +75,11 @@ class OwnStore:
     ) -> None:
         self.items, self._n_envs = items, n_envs
         self._declared = Table(
-            "sb3",
-            sampler=selectors.Uniform(),
-            remover=selectors.Fifo(),
-            max_size=capacity,
-            rate_limiter=rate_limiters.MinSize(1),
-            signature=signature,
-            items=items,
-            compress=compress,
+            "sb3", max_size=capacity, signature=signature, items=items, compress=compress
         )
-        self._started: tuple[_Room, StepWriter] | None = None
+        self._room: _Room | None = None
+        self._recent: collections.deque[Step] = collections.deque()
+        """Copies of the latest steps, while some are not items yet. A checkpoint lacks those."""
         self._saved: dict[str, Any] | None = None
         """What to load at the start."""
         self._spares: list[_Room] = []
@@ -91,90 +89,105 @@ class OwnStore:
         """Copies pass one emptied server on, since starting one is most of a small copy's time."""
         self._spares, self._is_copy = original._spares, True
 
-    def _start(self) -> tuple[_Room, StepWriter]:
+    def _start(self) -> _Room:
         room = self._spares.pop() if self._spares else None
-        if room is None or room.pid != os.getpid():
+        if room is None or room.pid != forks.pid:
             room = _Room(self._declared)
+        self._recent.clear()
         try:
-            table = room.server.attach("sb3", seed=new_seed())
-            writer = StepWriter(table, self._n_envs, own=True)
+            room.table = room.server.attach("sb3", seed=new_seed())
             if self._saved:
-                self._load(table, self._saved)
-                writer.restore_waiting(self._saved["waiting"])
+                self._load(room, self._saved)
         except BaseException:
             room.server.stop()  # the traceback would keep it
             raise
         if self._is_copy:
             weakref.finalize(self, room.become_spare, self._spares).atexit = False
-        self._started, self._saved = (room, writer), None
-        return room, writer
+        self._room, self._saved = room, None
+        return room
 
-    def _load(self, table: TableHandle, saved: dict[str, Any]) -> None:
+    def _load(self, room: _Room, saved: dict[str, Any]) -> None:
         with saving.as_checkpoint(saved["files"]) as checkpoint:
             if saved.get("has_histories"):
-                format_1.copy_items(checkpoint, table, self._declared, self.items)
+                format_1.copy_items(checkpoint, room.table, self._declared, self.items)
             else:
-                table.load(checkpoint, allow_pickle=True)  # it came out of a trusted pickle
+                room.table.load(checkpoint, allow_pickle=True)  # it came out of a trusted pickle
+        steps, counts = saved["waiting"]["steps"], saved["waiting"]["counts"]
+        for place, step in enumerate(steps):
+            self._stream_of(room).step(**step, where=counts >= len(steps) - place)
+        self._recent.extend(steps)
 
-    def _to_change(self) -> StepWriter:
-        if self._started and self._started[0].pid != os.getpid():
-            self._saved, self._started = self.save(), None
-        room, writer = self._started or self._start()
+    def _stream_of(self, room: _Room) -> Any:
+        room.stream = room.stream or room.table.stream(self._n_envs, autoreset="disabled")
+        return room.stream
+
+    def _to_change(self) -> _Room:
+        if self._room and self._room.pid != forks.pid:
+            self._saved, self._room = self.save(), None
+        room = self._room or self._start()
         room.note_change()
-        return writer
+        return room
 
     @property
     def table(self) -> TableHandle:
-        return (self._started or self._start())[1].table
+        return (self._room or self._start()).table
 
     def write(self, step: Step) -> None:
-        self._to_change().write(step)
+        stream = self._stream_of(self._to_change())
+        stream.step(**step)
+        if self.items.future or self.items.n_step > 1:
+            self._recent.append(copied(step))
+            for _ in range(len(self._recent) - max(stream.waiting.tolist())):
+                self._recent.popleft()
 
-    def most_waiting(self) -> int:
-        """Counts the steps that are not items yet, in the environment that has the most."""
-        if self._started:
-            return int(self._started[1].count_waiting().max())
-        return int(self._saved["waiting"]["counts"].max()) if self._saved else 0
+    def count_waiting(self) -> Array:
+        """Counts each environment's steps that are not items yet."""
+        if self._saved:
+            return np.asarray(self._saved["waiting"]["counts"])
+        stream = self._room and self._room.stream
+        return stream.waiting if stream else np.zeros(self._n_envs, np.int64)
 
     def has_waiting_steps(self) -> bool:
-        return self.most_waiting() > 0
+        return bool(self.count_waiting().any())
 
     def end_episodes(self) -> None:
-        self._to_change().end_episodes()
+        self._stream_of(self._to_change()).end_episode()
+        self._recent.clear()
 
     def keep_newest(self, steps: int) -> None:
-        writer = self._to_change()
-        keys = writer.table.keys()
-        kept = steps - int(writer.count_waiting().sum())
-        writer.table.delete(keys[: max(0, len(keys) - kept)])
+        table = self._to_change().table
+        keys = table.keys()
+        kept = steps - int(self.count_waiting().sum())
+        table.delete(keys[: max(0, len(keys) - kept)])
 
     def sample(self, batch_size: int, view_of: Callable[[TableHandle], TableHandle]) -> Nest:
-        room, writer = self._started or self._start()
-        data = view_of(writer.table).sample(batch_size).data
+        room = self._room or self._start()
+        data = view_of(room.table).sample(batch_size).data
         room.check_unchanged()
         return data
 
     def reset(self) -> None:
         self._saved = None
-        if self._started and self._started[0].pid == os.getpid():
-            self._to_change().reset()
+        self._recent.clear()
+        if self._room and self._room.pid == forks.pid:
+            self._room.empty()
         else:
-            self._started = None
+            self._room = None
 
     def __len__(self) -> int:
-        if not (self._started or self._saved):
+        if not (self._room or self._saved):
             return 0
-        room, writer = self._started or self._start()
+        room = self._room or self._start()
         room.check_unchanged()
-        return len(writer.table)
+        return len(room.table)
 
     def save(self) -> dict[str, Any] | None:
         """Returns what the buffer's pickle holds of the steps."""
-        if self._started is None:
+        if self._room is None:
             return self._saved
-        room, writer = self._started
-        saved = {"files": saving.save_files(writer.table), "waiting": writer.save_waiting()}
-        room.check_unchanged()
+        waiting = {"steps": list(self._recent), "counts": self.count_waiting()}
+        saved = {"files": saving.save_files(self._room.table), "waiting": waiting}
+        self._room.check_unchanged()
         return saved
 
     def load(self, saved: dict[str, Any] | None) -> None:

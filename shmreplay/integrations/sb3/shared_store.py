@@ -23,7 +23,7 @@ from shmreplay import (
 from shmreplay.common.forks import lazy
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema, schema_difference
-from shmreplay.integrations.sb3.writer import Step, StepWriter, new_seed
+from shmreplay.integrations.sb3.steps import Step, copied, new_seed
 
 PATIENCE = 60.0
 """Seconds that a sample waits for a table in which nobody inserts."""
@@ -57,7 +57,7 @@ class SharedStore:
         self._most_held_back = min(buffer_size, MOST_HELD_BACK)
         self._held_back: collections.deque[Step | None] = collections.deque()
         """Oldest first. None stands for the end of the open episodes."""
-        self._writer: StepWriter | None = None
+        self._stream: Any = None
         self._pid = os.getpid()
 
     @lazy
@@ -108,25 +108,24 @@ class SharedStore:
                 "priorities, so they would be biased; give the table selectors.Uniform()"
             )
 
-    def _own_writer(self) -> StepWriter:
+    def _own_stream(self) -> Any:
         if self._pid != os.getpid():  # the open episodes are the parent's to write
-            self._pid, self._writer = os.getpid(), None
+            self._pid, self._stream = os.getpid(), None
             self._held_back.clear()
-        if self._writer is None:
-            self._writer = StepWriter(self.table, self._n_envs, own=False)
-        return self._writer
+        self._stream = self._stream or self.table.stream(self._n_envs, autoreset="disabled")
+        return self._stream
 
     def _offer(self, step: Step | None) -> bool:
-        writer = self._own_writer()
+        stream = self._own_stream()
         try:
-            writer.end_episodes() if step is None else writer.write(step)
+            stream.end_episode(timeout=0) if step is None else stream.step(**step, timeout=0)
         except DeadlineExceededError:
             return False
         return True
 
     def _offer_held_back(self) -> None:
         if self._held_back:
-            self._own_writer()
+            self._own_stream()
         while self._held_back:
             step = self._held_back.popleft()
             if not self._offer(step):
@@ -142,11 +141,11 @@ class SharedStore:
                 "learning_starts, raise gradient_steps, or give the table a looser limiter"
             )
         if self._held_back or not self._offer(step):
-            self._held_back.append(step.copy())
+            self._held_back.append(copied(step))
 
     def has_waiting_steps(self) -> bool:
         """Says whether some steps are not items yet, since their episodes are open."""
-        return self._writer is not None and bool(self._own_writer().count_waiting().any())
+        return self._stream is not None and bool(self._own_stream().waiting.any())
 
     def end_episodes(self) -> None:
         self._offer_held_back()
@@ -176,7 +175,8 @@ class SharedStore:
 
     def reset(self) -> None:
         self._held_back.clear()
-        self._own_writer().reset()
+        self._stream = None  # which frees its waiting steps
+        self.table.reset()
 
     def __len__(self) -> int:
         self._offer_held_back()

@@ -48,12 +48,12 @@ from shmreplay.errors import (  # noqa: E402
     SignatureError,
     TableNotFoundError,
 )
+from shmreplay.handle.streams import TransitionStream  # noqa: E402
 from shmreplay.integrations.sb3 import (  # noqa: E402
     HerReplayBuffer,
     ReplayBuffer,
     format_1,
     shared_store,
-    writer,
 )
 
 COLOUR = spaces.Box(0, 255, (20, 24, 3), "uint8")
@@ -322,14 +322,14 @@ def test_an_interrupted_add_never_joins_the_wrong_observations(monkeypatch):
     env = noise(VECTOR)
     steps = play(env, 6)
     ours = fill(make(ReplayBuffer, env), steps[:2])
-    store_step = writer.StepWriter._step
+    store_step = TransitionStream.step
 
-    def interrupted(*arguments):
-        store_step(*arguments)
+    def interrupted(*arguments, **options):
+        store_step(*arguments, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writer.StepWriter, "_step", interrupted)
+        patch.setattr(TransitionStream, "step", interrupted)
         fill(ours, steps[2:3])
     assert_same_batches(fill(ours, steps[2:]), fill(make(buffers.ReplayBuffer, env), steps))
 
@@ -651,7 +651,7 @@ def test_what_cannot_work_is_refused_with_a_remedy():
     with pytest.raises(TypeError, match=r"server\.attach"):
         make(ReplayBuffer, env, table=make_table())
     with pytest.raises(TypeError, match="buffer_size"):
-        make(ReplayBuffer, env, 1e6)
+        make(ReplayBuffer, env, 0.5)
     with pytest.raises(TypeError, match="override sample"):
         make(type("Augmenting", (ReplayBuffer,), {"_get_samples": lambda *_: None}), env)
     with pytest.raises(AttributeError, match="call sample"):
