@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import Spec, Table, TableHandle, Windows, checkpoint, rate_limiters, selectors
+from shmreplay import Spec, Table, TableHandle, Windows, checkpoint
 from shmreplay.common.arguments import LARGEST_COUNT, flag, whole_number
 from shmreplay.data.values import Array
 from shmreplay.integrations.dreamer import chunk_files
@@ -120,8 +120,7 @@ class Replay:
         elif name in ("length", "chunksize"):
             value = whole_number(name, value, 1)
         elif name == "capacity" and value is not None:
-            is_whole = isinstance(value, float) and value.is_integer()  # as 5e6 in a configuration
-            value = whole_number(name, int(value) if is_whole else value, 0)
+            value = whole_number(name, value, 0)
         elif name == "directory":
             value = _local_folder(value) if value else None
             if value:
@@ -145,10 +144,7 @@ class Replay:
             mutable = [key for key in keys if key.startswith(_LATENT_PREFIXES)]
         return Table(
             _TABLE,
-            selectors.Uniform(),
-            selectors.Fifo(),
-            self.capacity or LARGEST_COUNT,
-            rate_limiters.MinSize(1),
+            max_size=self.capacity or LARGEST_COUNT,
             signature=signature,
             items=Windows(self.length),
             compress=self._compress,

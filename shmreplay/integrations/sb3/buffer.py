@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -293,28 +293,30 @@ class ReplayBuffer(buffers.ReplayBuffer):
             discounts = powers[is_step.sum(1, keepdims=True)]
             if rewards.shape[1] > 1:
                 rewards = (rewards * is_step) @ powers[:-1, None]
+        as_tensor = self._tensor_maker()
         kind: Any = DictReplayBufferSamples if self._observations.is_dict else ReplayBufferSamples
         return kind(
-            observations=self._as_observations(observation, env),
-            actions=self._as_tensor(self._actions.for_batch(data["action"])),
-            next_observations=self._as_observations(next_observation, env),
-            dones=self._as_tensor(terminated[:, -1:].astype(np.float32)),
-            rewards=self._as_tensor(rewards),
-            discounts=None if discounts is None else self._as_tensor(discounts),
+            observations=self._as_observations(observation, env, as_tensor),
+            actions=as_tensor(self._actions.for_batch(data["action"])),
+            next_observations=self._as_observations(next_observation, env, as_tensor),
+            dones=as_tensor(terminated[:, -1:].astype(np.float32)),
+            rewards=as_tensor(rewards),
+            discounts=None if discounts is None else as_tensor(discounts),
         )
 
-    def _as_observations(self, sampled: Nest, env: VecNormalize | None) -> Any:
+    def _as_observations(self, sampled: Nest, env: VecNormalize | None, as_tensor: Any) -> Any:
         batch = self._normalize_obs(self._observations.for_batch(sampled), env)
         if isinstance(batch, dict):
-            return {name: self._as_tensor(part) for name, part in batch.items()}
-        return self._as_tensor(batch)
+            return {name: as_tensor(part) for name, part in batch.items()}
+        return as_tensor(batch)
 
-    def _as_tensor(self, array: Array) -> torch.Tensor:
+    def _tensor_maker(self) -> Callable[[Array], torch.Tensor]:
         """Makes no copy on the CPU, since a sampled array is the caller's alone."""
         if getattr(self.to_torch, "__func__", None) is not buffers.BaseBuffer.to_torch:
-            return self.to_torch(array)  # it is overridden
-        tensor = torch.from_numpy(array)
-        return tensor if self.device == _CPU else tensor.to(self.device)
+            return self.to_torch  # it is overridden
+        if self.device == _CPU:
+            return torch.from_numpy
+        return lambda array: torch.from_numpy(array).to(self.device)
 
     def size(self) -> int:
         """Counts the steps of each environment, as SB3 does: the transitions over `n_envs`."""

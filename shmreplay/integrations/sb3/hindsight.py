@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from typing import Any
 
@@ -28,9 +29,9 @@ _Strategy = her.GoalSelectionStrategy
 
 def _widen_desired_goals(data: Nest) -> None:
     """Gives them the dtype that they have in SB3, which joins the two kinds of goal in torch."""
-    achieved, desired = (data["observation"][goal][:0] for goal in _GOALS)
+    achieved, desired = data["observation"]["achieved_goal"], data["observation"]["desired_goal"]
     if achieved.dtype != desired.dtype:
-        joined = torch.cat([torch.from_numpy(goals.ravel()) for goals in (achieved, desired)])
+        joined = torch.cat([torch.from_numpy(goals[:0].ravel()) for goals in (achieved, desired)])
         for field in _OBSERVATIONS:
             data[field]["desired_goal"] = data[field]["desired_goal"].astype(joined.numpy().dtype)
 
@@ -207,7 +208,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         if self.env is None:
             raise RuntimeError("HER needs the environment to compute rewards; call set_env(env)")
         steps_back = self._longest if self._table is None else self._store.items.before
-        data = self._draw(batch_size, True, self.goal_selection_strategy, steps_back)
+        has_sums = self._horizon() > 1
+        data = self._draw(batch_size, has_sums, self.goal_selection_strategy, steps_back)
         _widen_desired_goals(data)
         relabelled = int(self.her_ratio * batch_size)
         if relabelled:
@@ -235,9 +237,9 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         if self.copy_info_dict:
             infos = data["infos"].reshape(-1)[places]
         else:
-            infos = [{} for _ in range(len(goals))]
+            infos = [{} for _ in itertools.repeat(None, len(goals))]
         [rewards] = env.env_method("compute_reward", achieved, goals, infos, indices=[0])
-        data["reward"].reshape(-1)[places] = np.reshape(rewards, len(goals))
+        data["reward"].reshape(-1)[places] = np.asarray(rewards).reshape(len(goals))
 
     def truncate_last_trajectory(self) -> None:
         """Ends the open episodes as truncated, so that their steps can be sampled."""
