@@ -1,4 +1,4 @@
-"""Tables on disk, in the format that docs/checkpoints.md describes."""
+"""Tables on disk, in the format that docs/checkpoint-format.md describes."""
 
 from shmreplay.checkpoint.loading import load, load_all
 from shmreplay.checkpoint.reading import Checkpoint, read_checkpoint
