@@ -17,6 +17,8 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_custom_sections = [("Attributes", "params_style")]  # which allows "one, two: ..."
 
+HIDDEN_COLON = "\N{RATIO}"
+
 
 def skip_foreign(app, what, name, member, skip, options):
     """Leaves out the members that come from other libraries' base classes."""
@@ -34,13 +36,19 @@ def allow_plurals(app, what, name, thing, options, lines):
     lines[:] = re.sub(r"(`[^`]+`)(\w?)", separate, "\n".join(lines)).split("\n")
 
 
-def keep_colons(app, what, name, thing, options, lines):
-    """Napoleon takes what precedes a property's first colon for its type, so give it none."""
-    if what == "property" and lines:
-        lines[0] = f": {lines[0]}"
+def hide_colons(app, what, name, thing, options, lines):
+    """Napoleon takes what precedes a colon in a property or a result for a type. Ours have none."""
+    for number, line in enumerate(lines):
+        if what == "property" or (number and lines[number - 1] in ("Returns:", "Yields:")):
+            lines[number] = line.replace(":", HIDDEN_COLON)
+
+
+def show_colons(app, what, name, thing, options, lines):
+    lines[:] = [line.replace(HIDDEN_COLON, ":") for line in lines]
 
 
 def setup(app):
     app.connect("autodoc-skip-member", skip_foreign)
-    app.connect("autodoc-process-docstring", keep_colons, priority=0)
+    app.connect("autodoc-process-docstring", hide_colons, priority=0)  # before napoleon
+    app.connect("autodoc-process-docstring", show_colons)
     app.connect("autodoc-process-docstring", allow_plurals)
