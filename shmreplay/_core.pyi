@@ -551,6 +551,10 @@ class Stream:
         `observation`, unless it is None, is the one that the step starts from. If some of its
         leaves vary in size, `observed_blobs` has the blobs of it and of the next one.
         """
+    def step_from(
+        self, observation: Any, packer: RowPacker, values: Any, terminated: Any, truncated: Any
+    ) -> _Array | None:
+        """`step` with None for all other arguments. It gives None if `observation` is None."""
     def expect_observations(self, packer: RowPacker) -> None:
         """Takes the packer of a step's `observation`. Call it after `set_autoreset`."""
     def count_waiting(self) -> _Array:

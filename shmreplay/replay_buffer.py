@@ -177,7 +177,7 @@ class ReplayBuffer(TableHandle):
         stream = self._streams.get(get_ident())
         if stream is None or stream._pid != forks.pid or stream._early_starts is not None:
             stream = self._own_stream()
-            if self._attached().format is None:
+            if stream._attachment.format is None:
                 action, next_observation, extras = _with_arrays((action, next_observation, extras))
         if truncated is False:
             truncated = self._none_truncated
@@ -185,6 +185,15 @@ class ReplayBuffer(TableHandle):
         if final is not None and self._num_envs is None:
             next_observation, final = final, None
         try:
+            if stream._is_plain and extras is priority is final is None:
+                step = {"action": action, "observation": next_observation, "reward": reward}
+                keys = stream._core.step_from(
+                    observation, stream._row.packer, step, terminated, truncated
+                )
+                if keys is not None:
+                    return keys
+            if observation is None:
+                raise TypeError("observation is None; pass what env.reset() or env.step() gave")
             return stream.step(
                 action,
                 reward,

@@ -146,6 +146,15 @@ class BoundStream {
     return write_step();
   }
 
+  // step() with fewer arguments, each of which takes time.
+  nb::object step_from(nb::handle observation, const RowPacker& packer, nb::handle values,
+                       nb::handle terminated, nb::handle truncated) {
+    const nb::handle none = Py_None;
+    if (observation.is_none()) return nb::none();
+    return step(packer, values, none, terminated, truncated, none, none, none, none, none,
+                observation, none);
+  }
+
   nb::object count_waiting() {
     nb::object counts = new_array<i64>(lead_.count());
     for (size_t number = 0; number < lead_.count(); ++number)
@@ -306,6 +315,8 @@ void bind_streams(nb::module_& module) {
            "observation"_a.none(), "observed_blobs"_a.none())
       .def("expect_observations", &BoundStream::expect_observations, "packer"_a,
            nb::keep_alive<1, 2>())
+      .def("step_from", &BoundStream::step_from, "observation"_a.none(), "packer"_a, "values"_a,
+           "terminated"_a.none(), "truncated"_a.none())
       .def("count_waiting", &BoundStream::count_waiting)
       .def("latest_rows", &BoundStream::latest_rows)
       .def("keys_by_environment", &BoundStream::keys_by_environment)

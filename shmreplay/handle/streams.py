@@ -190,6 +190,8 @@ class TransitionStream(Stream):
         self._mode = mode_name(autoreset, num_envs)
         super().__init__(attachment, random, num_envs)
         self._random = random
+        self._is_plain = False
+        """Whether the core takes a step as it comes, with no work before or after."""
         self._early_starts: list[tuple[Nest, Array]] | None = []
         """First observations and their masks, until a step fixes the signature. Then None."""
         if attachment.format:
@@ -217,6 +219,7 @@ class TransitionStream(Stream):
         )
         self._firsts = FirstObservations(self._row, self._lead, self._blank)
         self._core.expect_observations(self._firsts.packer)
+        self._is_plain = not (self._row.variable or self._watches_stacks)
         self._early_starts = None
 
     def _infer_signature(

@@ -336,7 +336,7 @@ struct RewriteState {
   static constexpr u32 kStamps = 1021;
 
   std::atomic<u64> sequence;  // odd while a row is being written
-  // That row, and which bytes of its mutable part the journal has the old values of.
+  // That row, and which bytes of its mutable part the journal has the new values of.
   std::atomic<u32> row;
   std::atomic<u64> begin, end;
   std::atomic<bool> has_journal;

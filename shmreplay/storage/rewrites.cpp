@@ -51,33 +51,44 @@ void Rewrites::yield_to_readers() const {
 void Rewrites::write(u32 row, Columns columns, size_t value) const {
   const RowShape& shape = memory_.header.rows;
   const u64 start = shape.bytes - shape.mutable_bytes;
-  u64 begin = shape.mutable_bytes, end = 0;
+  u64 begin = shape.mutable_bytes, end = 0, given = 0;
   for (const Column& column : columns) {
     if (column.bytes == 0) continue;
     begin = std::min(begin, column.offset - start);
     end = std::max(end, column.offset - start + column.bytes);
+    given += column.bytes;
   }
   if (begin >= end) return;
 
-  std::memcpy(memory_.journal + begin, mutable_part(row) + begin, end - begin);
+  if (given < end - begin)  // what lies between the columns stays as it is
+    std::memcpy(memory_.journal + begin, mutable_part(row) + begin, end - begin);
+  for (const Column& column : columns) {
+    if (column.bytes == 0) continue;
+    char* const place = memory_.journal + (column.offset - start);
+    std::memcpy(place, column.values + value * column.bytes, column.bytes);
+  }
   shared_.row.store(row, std::memory_order_relaxed);
   shared_.begin.store(begin, std::memory_order_relaxed);
   shared_.end.store(end, std::memory_order_relaxed);
   crash_point();
   const u64 sequence = shared_.sequence.load(std::memory_order_relaxed) + 1;
   fence_stores();
-  shared_.sequence.store(sequence, std::memory_order_relaxed);
+  shared_.sequence.store(sequence, std::memory_order_relaxed);  // The commit.
   fence_stores();  // a reader would spin on a stamp that is ahead of the sequence
+  crash_point();
+  apply_journal(sequence);
+}
+
+void Rewrites::apply_journal(u64 sequence) const {
+  const u32 row = shared_.row.load(std::memory_order_relaxed);
+  const u64 begin = shared_.begin.load(std::memory_order_relaxed);
+  const u64 end = shared_.end.load(std::memory_order_relaxed);
   stamp(row).store(sequence, std::memory_order_relaxed);
   fence_stores();
-  char* const address = memory_.row_array().address(row);
-  for (const Column& column : columns) {
-    if (column.bytes == 0) continue;
-    std::memcpy(address + column.offset, column.values + value * column.bytes, column.bytes);
-    crash_point();
-  }
+  std::memcpy(mutable_part(row) + begin, memory_.journal + begin, end - begin);
+  crash_point();
   fence_stores();
-  shared_.sequence.store(sequence + 1, std::memory_order_relaxed);  // The commit.
+  shared_.sequence.store(sequence + 1, std::memory_order_relaxed);
   fence_stores();
 }
 
@@ -85,12 +96,7 @@ void Rewrites::repair() const {
   const u64 sequence = shared_.sequence;
   if (sequence % 2 == 0) return;
   expose_journal();
-  const u64 begin = shared_.begin, end = shared_.end;
-  std::memcpy(mutable_part(shared_.row) + begin, memory_.journal + begin, end - begin);
-  crash_point();
-  fence_stores();
-  shared_.sequence = sequence + 1;
-  fence_stores();
+  apply_journal(sequence);
 }
 
 // False if a write may have disturbed the copy.
@@ -129,11 +135,14 @@ void Rewrites::gather_whole(const u32* rows, size_t count, Columns columns, size
   for (size_t begin = 0; begin < count; begin += tile) {
     const size_t end = std::min(count, begin + tile);
     const u64 before = shared_.sequence.load(std::memory_order_acquire);
+    // Its new bytes count already, although it may have no stamp yet.
+    const u32 committed = before % 2 ? shared_.row.load(std::memory_order_relaxed) : 0;
     gather(memory_.row_array(), rows + begin, end - begin, columns, first + begin);
     std::atomic_thread_fence(std::memory_order_acquire);
     if (before % 2 == 0 && shared_.sequence.load(std::memory_order_relaxed) == before) continue;
     for (size_t i = begin; i < end; ++i) {
-      if (rows[i] && stamp(rows[i]).load(std::memory_order_relaxed) >= before)
+      const bool was_written = stamp(rows[i]).load(std::memory_order_relaxed) >= before;
+      if (rows[i] && (was_written || rows[i] == committed))
         insist([&] { return try_to_read(rows[i], columns, first + i); });
     }
   }

@@ -8,8 +8,9 @@ namespace shmreplay {
 
 // Changes the mutable leaves of rows in place, so that each row changes whole.
 //
-// One row at a time, the lock's holder saves the old bytes in the journal, makes the sequence odd,
-// writes the new bytes, and makes it even, which is the commit. Repair puts the journal back.
+// One row at a time, the lock's holder puts the new bytes in the journal, and makes the sequence
+// odd, which is the commit. It then copies them to the row, as repair would, and makes it even.
+// A journal of the old bytes would have to fetch them from memory, which takes a third longer.
 // Readers take no lock, and wait for nobody. They copy, and then look at the sequence to see
 // whether they must copy a row again: from the journal, if that row is being written.
 class Rewrites {
@@ -44,6 +45,7 @@ class Rewrites {
   std::atomic<u64>& stamp(u32 row) const { return shared_.stamps[row % RewriteState::kStamps]; }
   char* mutable_part(u32 row) const;
   void expose_journal() const;
+  void apply_journal(u64 sequence) const;
   bool try_to_read(u32 row, Columns columns, size_t value) const;
 
   Memory& memory_;

@@ -28,6 +28,8 @@ def test_three_lines_and_every_call_of_a_handle():
         assert [run["rewards"].tolist() for run in replay.episodes()] == [[0, 0.5]]
         with pytest.raises(AttributeError, match="no effect"):
             replay.capacity = 5
+        with pytest.raises(TypeError, match="observation is None"):
+            replay.add(None, 1, 0, np.ones(2), False)
         replay.finish()
         with pytest.raises(shmreplay.TableFinishedError):
             replay.add(np.zeros(2), 1, 0, np.ones(2), False)

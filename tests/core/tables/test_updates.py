@@ -67,6 +67,13 @@ def test_only_the_given_leaves_of_the_given_items_change(empty):
     assert table.update([], {"state": {"value": []}}) == 0
 
 
+def test_a_leaf_between_two_that_are_given_stays_as_it_is(local_table):
+    table = local_table(signature=dict.fromkeys("abc", NUMBER), mutable=list("abc"))
+    keys = table.extend({"a": [1, 2], "b": [3, 4], "c": [5, 6]})
+    table.update(keys, {"a": [7, 8], "c": [9, 0]})
+    np.testing.assert_equal(table.get(keys).data, {"a": [7, 8], "b": [3, 4], "c": [9, 0]})
+
+
 def test_a_full_queue_takes_updates_and_stays_full(empty):
     queue = empty("queue")
     keys = queue.extend(steps(4))
