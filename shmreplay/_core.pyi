@@ -122,6 +122,9 @@ def map_arrays(
 def batch_size(value: Any) -> int:
     """The value, checked."""
 
+def join_stacks(stacks: _Array, frames: int, strips: int) -> None:
+    """Interleaves, in place, the whole frames in each row of an array of bytes."""
+
 def thread_count() -> int: ...
 def force_thread_count(count: int) -> None: ...
 def load_zstd(address_of: Callable[[str], int]) -> None: ...
@@ -338,6 +341,14 @@ class Engine:
         """The stored blobs of pinned rows, end to end; their lengths; their dictionaries' ids."""
     def dictionary_of(self, row: int) -> bytes:
         """The dictionary of a pinned row. Its id, which is 0 for none, is a hash of it."""
+    def stored_parts(
+        self, rows: _Array, parts: Sequence[int], sizes: Sequence[int], known: _Array
+    ) -> tuple[_Array, bytes, _Array, _Array, dict[int, bytes]]:
+        """Gives the distinct ones of pinned rows, with only some parts: see `transport.cpp`.
+
+        That is each row's place among them, and then the first arguments of `decode_stored`, but
+        for the dictionaries whose ids are known. An id stands for just these parts of a dictionary.
+        """
 
     # Writing.
     def publish_signature(self, text: str, rows: RowShape, timeout: _Timeout) -> None: ...

@@ -87,6 +87,7 @@ NB_MODULE(_core, module) {
   bind_compression(module, engine);
   bind_claims(module, engine);
   bind_snapshots(module);
+  bind_transport(module, engine);
 
   module.attr("LAYOUT_VERSION") = kLayoutVersion;
   module.attr("SEMAPHORES") = WaitQueue::kSemaphores;

@@ -234,5 +234,6 @@ void bind_rows(nb::class_<Engine>& engine);
 void bind_compression(nb::module_& module, nb::class_<Engine>& engine);
 void bind_claims(nb::module_& module, nb::class_<Engine>& engine);
 void bind_snapshots(nb::module_& module);
+void bind_transport(nb::module_& module, nb::class_<Engine>& engine);
 
 }  // namespace shmreplay

@@ -42,6 +42,8 @@ class Format(abc.ABC):
     batch_packer: _core.RowPacker | None = None
     """The packer of a sampled item, if the core can read a batch with no help from Python."""
     items: ItemsConfig | None = None
+    reads: list[Read] | None = None
+    """Where each leaf of a view comes from. For the plain sample, see `plain_reads`."""
 
     def __init__(self) -> None:
         self.views: dict[Any, Format] = {}
@@ -54,7 +56,7 @@ class Format(abc.ABC):
     def reading(self, output: Schema, reads: list[Read]) -> Format:
         """Returns a format of the same rows, whose samples have those leaves."""
         other = copy.copy(self)
-        other.views = {}
+        other.views, other.reads = {}, reads
         other._follow(output, reads)
         return other
 
