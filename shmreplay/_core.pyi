@@ -99,11 +99,28 @@ def importance_weights(
 ) -> _Array | None:
     """None unless they are arrays as a batch's info has them."""
 
-def read_together(parts: list[tuple[Pinned, RowPacker]], out: Any) -> ReplaySample:
-    """Reads the items of several tables into one batch."""
+def sample_ready(
+    tables: tuple[tuple[Engine, Random, RowPacker] | None, ...],
+    counts: list[int],
+    out: Any,
+    timeout: _Timeout,
+    while_waiting: _WhileWaiting,
+) -> ReplaySample | None:
+    """Draws so many rows of each table into one batch. It waits only for the first one's lock.
 
-def fold_keys(keys: _Array, period: int, start: int) -> None:
-    """Replaces each key by its remainder by the period, plus `start`."""
+    None, having drawn nothing, if a limiter does not admit its rows now, a table is None or holds a
+    foreign item, a leaf varies in size, or `out` cannot be used as it is. If that is found only
+    after other tables have drawn, the batch has just their rows, in new arrays.
+    """
+
+class KeyRanges:
+    """The keys of a mix: see `handle/mix_keys.py`."""
+
+    def __init__(self, tables: int, first: int, span: int, period: int) -> None: ...
+    def fold(self, keys: _Array, counts: list[int]) -> None:
+        """Overwrites the tables' keys, so many of each in turn, with the mix's."""
+    def split(self, keys: _Array) -> list[tuple[int, _Array, _Array]]:
+        """For each table that has some: its place, their flat indexes, and its guesses for them."""
 
 def empty_batch(shape: Sequence[int], dtype: Any) -> _Array:
     """As `numpy.empty`, but a large array reuses the memory of a batch that was dropped."""
@@ -184,11 +201,15 @@ class RowPacker:
         flatten: Callable[[Any], list[Any]],
         coerce: Callable[[int, Any, _Lead], _Array],
         plan: Any = None,
+        varying: Any = None,
     ) -> None:
         """Each leaf is (dtype, shape, offset in a row). The functions take rare cases.
 
-        With a `Plan` of `data/plans.py`, it reads the items of a sequence table.
+        With a `Plan` of `data/plans.py`, it reads the items of a sequence table. With the
+        `VaryingLeaves` of `data/blobs.py`, the nest has those too, numbered after the others.
         """
+    def split(self, nest: Any, lead: _Lead) -> tuple[list[Any], _Lead, _Blobs]:
+        """The fixed leaves as they were given, the settled lead, and the sections of the others."""
     def with_horizon(self, n_step: int, discount: float) -> RowPacker:
         """A copy, of one whose plan has the table's own."""
     def check(self, engine: Engine) -> None:
@@ -216,8 +237,6 @@ class BlobPacker:
         """The leaves, as views of the blob or new objects."""
     def join(self, blobs: list[_Array | None], leaves: Sequence[int]) -> list[_Joined]:
         """Copies these leaves of the blobs, each as the fields of a `data.blobs.Joined`."""
-    def gather(self, engine: Engine, rows: _Array, leaves: Sequence[int]) -> list[_Joined]:
-        """The same for the blobs of pinned rows."""
 
 class Padder:
     """Pads the elements of a `Ragged`, at every level, into one array."""
@@ -233,12 +252,12 @@ class Padder:
 def split_array(values: _Array, shapes: _Array, starts: _Array | None = None) -> list[Any]:
     """Views, of the shapes `(*shapes[i], *values.shape[1:])`. By default they follow in turn."""
 
-def split_elements(
-    data: _Array, starts: _Array, ends: _Array, kind: str, unpickle: _Unpickle | None
-) -> _Array:
-    """An object array of the text, bytes or objects that lie in these ranges of the bytes."""
+def split_elements(data: _Array, lengths: _Array, kind: str, unpickle: _Unpickle | None) -> _Array:
+    """An object array of the text, bytes or objects that follow each other in the bytes."""
 
-def sizes_along(arrays: list[Any], axis: int) -> _Array: ...
+def offsets_along(arrays: list[Any], axis: int) -> _Array:
+    """0, and the running sums of their sizes, as int32."""
+
 def freeze(arrays: list[_Array]) -> None:
     """Makes them read-only."""
 
@@ -355,7 +374,7 @@ class Engine:
     def bind_insert(
         self, random: Random, packer: RowPacker, while_waiting: Callable[[], None]
     ) -> Callable[[Any, Any, _Timeout], int]:
-        """Makes `insert(item, priority, timeout)` for items whose leaves all have a fixed size."""
+        """Makes `insert(item, priority, timeout)`."""
     def insert_any(
         self,
         random: Random,
@@ -412,15 +431,6 @@ class Engine:
         while_waiting: _WhileWaiting,
     ) -> ReplaySample | None:
         """None, having drawn nothing, if `out` cannot be used as it is."""
-    def sample_if_ready(
-        self,
-        random: Random,
-        packer: RowPacker,
-        count: int,
-        timeout: _Timeout,
-        while_waiting: _WhileWaiting,
-    ) -> ReplaySample | None:
-        """None if the limiter does not admit the batch now, or the table holds a foreign item."""
     def draw(
         self,
         random: Random,
@@ -478,6 +488,8 @@ class Pinned:
     def info(self) -> SampleInfo: ...
     def forms(self) -> _Array: ...
     def rows(self) -> _Array: ...
+    def read(self, packer: RowPacker) -> Any:
+        """The data of their batch."""
     def episode_rows(self) -> tuple[_Array, _Array]: ...
     def release(self) -> None: ...
     def seed(self) -> int:

@@ -42,7 +42,7 @@ nb::object encode_element(char box, PyObject* element) {
   if (!element) return {};
   if (box == 'U') {
     if (!PyUnicode_Check(element)) return {};
-    return checked(PyUnicode_AsEncodedString(element, "utf-8", "surrogatepass"));
+    return checked(PyUnicode_AsEncodedString(element, nullptr, "surrogatepass"));  // UTF-8
   }
   return PyBytes_Check(element) ? nb::borrow(element) : nb::object();
 }
@@ -67,17 +67,15 @@ nb::object decode_elements(const npy_intp* shape, size_t rank, Next next) {
   return array;
 }
 
-nb::object split_elements(nb::handle data, nb::handle start_array, nb::handle end_array, char box,
-                          nb::handle unpickle) {
-  const std::string_view bytes = bytes_of_blob(data);
-  const std::vector<i64> starts = to_vector<i64>(start_array), ends = to_vector<i64>(end_array);
-  if (starts.size() != ends.size()) refuse_blob();
-  const auto count = static_cast<npy_intp>(starts.size());
-  size_t next = 0;
-  return decode_elements(&count, 1, [&] {
-    const auto start = static_cast<u64>(starts[next]), end = static_cast<u64>(ends[next++]);
-    if (start > end || end > bytes.size()) refuse_blob();
-    return decode_element(box, bytes.substr(start, end - start), unpickle);
+nb::object split_elements(nb::handle data, nb::handle length_array, char box, nb::handle unpickle) {
+  std::string_view rest = bytes_of_blob(data);
+  const std::vector<i64> lengths = to_vector<i64>(length_array);
+  const auto count = static_cast<npy_intp>(lengths.size());
+  return decode_elements(&count, 1, [&, next = lengths.begin()]() mutable {
+    const auto length = static_cast<u64>(*next++);
+    if (length > rest.size()) refuse_blob();
+    return decode_element(box, std::exchange(rest, rest.substr(length)).substr(0, length),
+                          unpickle);
   });
 }
 
@@ -133,7 +131,9 @@ BlobPacker::BlobPacker(nb::list leaf_list, nb::bytes prefix, u64 most_bytes, nb:
     }
     check_leaf(leaf.dtype, leaf.shape.size());
     leaves_.push_back(std::move(leaf));
+    sections_ += box ? 2 : 1;
   }
+  if (prefix_.size()) ++sections_;
 }
 
 // False unless the value can be stored as it is or, if `lenient`, is a usual stand-in for such an
@@ -196,9 +196,13 @@ nb::object BlobPacker::pack_row(PyObject* const* values, nb::handle convert) con
   const nb::object sizes =
       checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(varying_ * sizeof(i64))));
   char* next_size = PyBytes_AS_STRING(sizes.ptr());
-  nb::list pieces;
-  if (prefix_.size()) pieces.append(prefix_);
-  pieces.append(sizes);
+  const nb::object pieces = checked(PyList_New(static_cast<Py_ssize_t>(sections_)));
+  PyObject_GC_UnTrack(pieces.ptr());  // bytes and numbers make no cycle
+  auto add = [next = PySequence_Fast_ITEMS(pieces.ptr())](nb::handle piece) mutable {
+    *next++ = piece.inc_ref().ptr();
+  };
+  if (prefix_.size()) add(prefix_);
+  add(sizes);
   const bool converts = !convert.is_none();
   u64 bytes = 0;
   for (size_t number = 0; number < leaves_.size(); ++number) {
@@ -218,20 +222,20 @@ nb::object BlobPacker::pack_row(PyObject* const* values, nb::handle convert) con
       std::memcpy(next_size, PyArray_DIMS(as_array(array)) + axis, sizeof(i64));
       next_size += sizeof(i64);
     }
-    pieces.append(array);
-    if (leaf.box) pieces.append(joined);
+    add(array);
+    if (leaf.box) add(joined);
   }
   return pieces;
 }
 
 // Both work on tuples, since a conversion runs code that could change a list.
-nb::object BlobPacker::pack(const nb::list& values, nb::handle convert) const {
+nb::object BlobPacker::pack(nb::handle values, nb::handle convert) const {
   const nb::tuple row(values);
   if (row.size() != leaves_.size()) fail(Fault::value, "wrong number of leaves");
   return pack_row(PySequence_Fast_ITEMS(row.ptr()), convert);
 }
 
-nb::list BlobPacker::pack_rows(const nb::list& column_list, nb::handle convert) const {
+nb::list BlobPacker::pack_rows(nb::handle column_list, nb::handle convert) const {
   std::vector<nb::tuple> columns;
   for (const nb::handle column : column_list) {
     columns.emplace_back(column);
@@ -381,7 +385,7 @@ nb::list BlobPacker::join(const BlobBytes& given, const std::vector<size_t>& wan
   return joined;
 }
 
-nb::list BlobPacker::gather(Engine& engine, nb::handle rows,
+nb::list BlobPacker::gather(Engine& engine, const std::vector<u32>& rows,
                             const std::vector<size_t>& wanted) const {
   std::vector<u64> skipped;  // each unwanted leaf's last section, which locate() does not read
   u64 section = prefix_.size() ? 1 : 0;
@@ -389,7 +393,7 @@ nb::list BlobPacker::gather(Engine& engine, nb::handle rows,
     section += leaves_[number].box ? 2 : 1;
     if (std::find(wanted.begin(), wanted.end(), number) == wanted.end()) skipped.push_back(section);
   }
-  return join(plain_blobs(engine, parse_rows(engine, rows), skipped), wanted);
+  return join(plain_blobs(engine, rows, skipped), wanted);
 }
 
 nb::object DescribedReader::read(std::string_view blob, nb::handle owner) {
@@ -426,9 +430,8 @@ void bind_blobs(nb::module_& module) {
           [](const BlobPacker& self, const nb::list& blobs, const std::vector<size_t>& leaves) {
             return self.join(listed_blobs(blobs), leaves);
           },
-          "blobs"_a, "leaves"_a)
-      .def("gather", &BlobPacker::gather, "engine"_a, "rows"_a, "leaves"_a);
-  module.def("split_elements", split_elements, "data"_a, "starts"_a, "ends"_a, "kind"_a,
+          "blobs"_a, "leaves"_a);
+  module.def("split_elements", split_elements, "data"_a, "lengths"_a, "kind"_a,
              "unpickle"_a.none());
   module.def("read_described", read_described, "blobs"_a, "describe"_a);
   module.def("gather_described", gather_described, "engine"_a, "rows"_a, "describe"_a);

@@ -19,15 +19,16 @@ class BlobPacker {
  public:
   BlobPacker(nb::list leaf_list, nb::bytes prefix, u64 most_bytes, nb::object check_size);
 
-  nb::object pack(const nb::list& values, nb::handle convert) const;
-  nb::list pack_rows(const nb::list& columns, nb::handle convert) const;
+  nb::object pack(nb::handle values, nb::handle convert) const;
+  nb::list pack_rows(nb::handle columns, nb::handle convert) const;
 
   // Sets a value for each leaf, or for each that is `wanted`. Arrays are views, which keep the
   // array `owner` alive.
   void unpack(std::string_view blob, nb::handle owner, nb::handle unpickle, nb::object* values,
               const u8* wanted = nullptr) const;
   nb::list join(const BlobBytes& given, const std::vector<size_t>& wanted) const;
-  nb::list gather(Engine& engine, nb::handle rows, const std::vector<size_t>& wanted) const;
+  nb::list gather(Engine& engine, const std::vector<u32>& rows,
+                  const std::vector<size_t>& wanted) const;
 
   size_t leaf_count() const { return leaves_.size(); }
 
@@ -52,7 +53,8 @@ class BlobPacker {
   const u64 most_bytes_;
   const nb::object check_size_;
   std::vector<Leaf> leaves_;
-  size_t varying_ = 0;
+  size_t varying_ = 0;   // axes, of all the leaves
+  size_t sections_ = 1;  // of a blob
 };
 
 // Reads items that describe themselves. `describe` takes the text of a description, and returns

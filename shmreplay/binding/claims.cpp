@@ -18,16 +18,6 @@ struct BoundClaim : Pinned {
     return deliveries;
   }
 
-  nb::object read(const RowPacker& packer) {
-    Values values(packer, Lead::of(static_cast<npy_intp>(count())));
-    nb::object data = values.allocate();
-    PythonCaller caller;
-    let_threads_run_if_long(caller, count(), values.columns());
-    read_batch(engine->memory, packer.plan, rows(), count(), values.columns(), seed);
-    caller.take_gil();
-    return data;
-  }
-
   Claim claim;
 };
 

@@ -4,12 +4,43 @@
 #include <limits>
 
 #include "binding/tensors.hpp"
+#include "storage/moves.hpp"
 
 namespace shmreplay {
 namespace {
 
+#ifdef __x86_64__
+#define SHMREPLAY_WIDELY_VECTORISED [[gnu::target_clones("avx512f", "avx2", "default")]]
+#else
+#define SHMREPLAY_WIDELY_VECTORISED
+#endif
+
 constexpr u64 kLongConversionBytes = 512 << 10;
 constexpr i64 kExactInDouble = i64{1} << 53;
+
+template <class To, class From>
+[[gnu::always_inline]] inline To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// A float16, which not every compiler has.
+struct Half {
+  static constexpr double kLeastNormal = 0x1p-14, kLeastInfinite = 65520;
+
+  // Adding 2^42 times a number's power of two rounds it to 10 places, which are the sum's last.
+  [[gnu::always_inline]] static Half nearest(double number) {
+    const double size = std::abs(number), finite = size < 0x1p16 ? size : 0x1p16;
+    const u64 power = same_bits<u64>(finite > kLeastNormal ? finite : kLeastNormal) >> 52;
+    const u64 places = same_bits<u64>(finite + same_bits<double>((power + 42) << 52)) & 0xfff;
+    const u64 exponent = power - (same_bits<u64>(kLeastNormal) >> 52);
+    const u64 sign = same_bits<u64>(number) >> 63, nan_bit = size == size ? 0 : 0x200;
+    return {static_cast<std::uint16_t>(sign << 15 | ((exponent << 10) + places) | nan_bit)};
+  }
+
+  std::uint16_t bits;
+};
 
 // The rule: a number may be rounded to a float, and may change in no other way.
 template <class To, class From>
@@ -18,6 +49,10 @@ template <class To, class From>
   if constexpr (std::is_same_v<To, bool>) {
     to = from == From{1};
     return to | (from == From{0});
+  } else if constexpr (std::is_same_v<To, Half>) {
+    const auto number = static_cast<double>(from);
+    to = Half::nearest(number);
+    return !(std::abs(number) >= Half::kLeastInfinite) | std::isinf(from);
   } else if constexpr (std::is_floating_point_v<To>) {
     to = static_cast<To>(from);
     if constexpr (std::is_floating_point_v<From>) return std::isinf(to) == std::isinf(from);
@@ -55,7 +90,16 @@ template <class Visit>
   }
 }
 
-// The same, for all that C++ has.
+// The same for the types of arrays that are cast. Python widens any other to one of these.
+template <class Visit>
+[[gnu::always_inline]] inline bool with_source_type(int type_number, Visit visit) {
+  if (type_number == NPY_UINT64 || type_number == NPY_ULONGLONG) return visit(u64{});
+  if (type_number == NPY_LONGLONG) return visit(i64{});
+  if (type_number == NPY_LONGDOUBLE) return visit(0.0L);
+  return with_usual_type(type_number, visit);
+}
+
+// The same for the types that are cast to.
 template <class Visit>
 [[gnu::always_inline]] inline bool with_number_type(int type_number, Visit visit) {
   switch (type_number) {
@@ -68,9 +112,12 @@ template <class Visit>
     case NPY_UINT32:
       return visit(u32{});
     case NPY_UINT64:
+    case NPY_ULONGLONG:
       return visit(u64{});
     case NPY_LONGLONG:
       return visit(i64{});
+    case NPY_FLOAT16:
+      return visit(Half{});
     default:
       return with_usual_type(type_number, visit);
   }
@@ -94,15 +141,14 @@ struct Strided {
     for (; rank < 2; ++rank) sizes[rank] = 1, strides[rank] = 0;
   }
 
-  // Calls run(first byte) for each run of sizes[0] neighbouring elements, in C order.
-  template <class Run>
-  [[gnu::always_inline]] void for_each_run(Run run) const {
+  // Calls line(first byte) for each line of sizes[1] runs, in C order. A run is sizes[0]
+  // neighbouring elements.
+  template <class Line>
+  [[gnu::always_inline]] void for_each_line(Line line) const {
     npy_intp places[kMostDimensions + 1];
     std::fill_n(places, rank, 0);
-    const npy_intp count = sizes[1], stride = strides[1];
     for (const char* first = data;;) {
-#pragma GCC unroll 4
-      for (npy_intp i = 0; i < count; ++i) run(first + i * stride);
+      line(first);
       size_t axis = 2;
       for (; axis < rank && ++places[axis] == sizes[axis]; ++axis) {
         first -= (sizes[axis] - 1) * strides[axis];
@@ -118,57 +164,87 @@ struct Strided {
   npy_intp sizes[kMostDimensions + 1], strides[kMostDimensions + 1];
 };
 
-template <class Size>
-void copy_runs(const Strided& from, Size bytes, char* out) {
-  from.for_each_run([bytes, out](const char* run) mutable {
-    std::memcpy(out, run, bytes);
-    out += bytes;
-  });
+// With a constant step, as between the pixels of one colour, the compiler uses vectors.
+template <class Unit, npy_intp kStep>
+SHMREPLAY_VECTORISED void copy_every(const char* __restrict from, npy_intp count,
+                                     char* __restrict to) {
+  for (npy_intp i = 0; i < count; ++i)
+    std::memcpy(to + i * npy_intp{sizeof(Unit)}, from + i * kStep * npy_intp{sizeof(Unit)},
+                sizeof(Unit));
+}
+
+template <class Unit>
+auto copy_every_for(npy_intp stride) {
+  constexpr npy_intp kBytes = sizeof(Unit);
+  return stride == 2 * kBytes   ? copy_every<Unit, 2>
+         : stride == 3 * kBytes ? copy_every<Unit, 3>
+         : stride == 4 * kBytes ? copy_every<Unit, 4>
+                                : nullptr;
 }
 
 void copy_strided(const Strided& from, char* out) {
-  switch (const auto bytes = static_cast<size_t>(from.sizes[0] * from.strides[0])) {
-    case 1:
-      return copy_runs(from, std::integral_constant<size_t, 1>{}, out);
-    case 2:
-      return copy_runs(from, std::integral_constant<size_t, 2>{}, out);
-    case 4:
-      return copy_runs(from, std::integral_constant<size_t, 4>{}, out);
-    case 8:
-      return copy_runs(from, std::integral_constant<size_t, 8>{}, out);
-    default:
-      return copy_runs(from, bytes, out);
+  constexpr npy_intp kLongLine = 32;
+  const npy_intp bytes = from.sizes[0] * from.strides[0];
+  const npy_intp count = from.sizes[1], stride = from.strides[1];
+  const auto copy_line = count < kLongLine ? nullptr
+                         : bytes == 1      ? copy_every_for<u8>(stride)
+                         : bytes == 4      ? copy_every_for<u32>(stride)
+                                           : nullptr;
+  if (copy_line) {
+    return from.for_each_line(
+        [&](const char* line) { copy_line(line, count, std::exchange(out, out + count * bytes)); });
   }
+  with_copy_for(static_cast<u64>(bytes), [&](auto copy) {
+    from.for_each_line([=, to = out](const char* line) mutable {
+#pragma GCC unroll 4
+      for (npy_intp i = 0; i < count; ++i, to += bytes)
+        copy(to, line + i * stride, static_cast<u64>(bytes));
+    });
+  });
 }
 
-// Many environments observe in float64. True if every result is finite, and so fits.
-SHMREPLAY_VECTORISED bool narrow_finite(const double* from, size_t count, float* __restrict to) {
-  u32 largest = 0;
-#pragma GCC unroll 4
-  for (size_t i = 0; i < count; ++i) {
-    const float narrow = to[i] = static_cast<float>(from[i]);
-    u32 bits;
-    std::memcpy(&bits, &narrow, sizeof bits);
-    largest = std::max(largest, bits << 1);
+template <class To, class From>
+[[gnu::always_inline]] inline bool cast_run(const char* run, size_t count, To* __restrict to) {
+  // A NumPy bool may be any byte.
+  const auto* const from =
+      reinterpret_cast<const std::conditional_t<std::is_same_v<From, bool>, u8, From>*>(run);
+  // As wide as the numbers, so that the vectors of a loop need no packing.
+  std::conditional_t<sizeof(From) == 8, u64, std::conditional_t<sizeof(From) == 4, u32, u8>> lost{};
+  for (size_t i = 0; i < count; ++i) lost |= !cast_number(static_cast<From>(from[i]), to[i]);
+  return !lost;
+}
+
+// Many environments observe in float64, so narrowing floats has the widest vectors.
+template <class To, class From>
+SHMREPLAY_WIDELY_VECTORISED bool narrow_run(const char* run, size_t count, To* __restrict to) {
+  if constexpr (std::is_same_v<To, float>) {
+    // A finite result fits, which is quicker to see.
+    u32 largest = 0;
+#pragma GCC unroll 2
+    for (size_t i = 0; i < count; ++i) {
+      to[i] = static_cast<float>(reinterpret_cast<const From*>(run)[i]);
+      largest = std::max(largest, same_bits<u32>(to[i]) << 1);
+    }
+    if (largest < 0xff000000) return true;
   }
-  return largest < 0xff000000;
+  return cast_run<To, From>(run, count, to);
 }
 
 template <class To, class From>
 [[gnu::noinline]] bool cast_strided(const Strided& from, To* out) {
-  // A NumPy bool may be any byte.
-  using Stored = std::conditional_t<std::is_same_v<From, bool>, u8, From>;
+  constexpr bool kNarrows = (std::is_same_v<From, double> && std::is_same_v<To, float>) ||
+                            (std::is_floating_point_v<From> && std::is_same_v<To, Half>);
   const auto count = static_cast<size_t>(from.sizes[0]);
-  u8 fits = 1;
-  from.for_each_run([&fits, count, out](const char* run) mutable {
-    const auto* const numbers = reinterpret_cast<const Stored*>(run);
-    To* __restrict const to = std::exchange(out, out + count);
-    if constexpr (std::is_same_v<From, double> && std::is_same_v<To, float>) {
-      if (count >= 8 && narrow_finite(numbers, count, to)) return;
+  bool fits = true;
+  from.for_each_line([&](const char* run) {
+    for (npy_intp i = 0; i < from.sizes[1]; ++i, run += from.strides[1], out += count) {
+      if constexpr (kNarrows) {
+        fits &= count >= 8 ? narrow_run<To, From>(run, count, out)
+                           : cast_run<To, From>(run, count, out);
+      } else {
+        fits &= cast_run<To, From>(run, count, out);
+      }
     }
-    u8 all = 1;
-    for (size_t i = 0; i < count; ++i) all &= cast_number(static_cast<From>(numbers[i]), to[i]);
-    fits &= all;
   });
   return fits;
 }
@@ -188,7 +264,7 @@ bool write_array(nb::handle given, nb::handle dtype, u64 bytes, char* out) {
                                                           reinterpret_cast<decltype(to)*>(out));
     });
   };
-  return is_native && with_usual_type(from_type, cast_from);
+  return is_native && with_source_type(from_type, cast_from);
 }
 
 bool is_plain_list(nb::handle value) {

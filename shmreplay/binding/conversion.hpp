@@ -1,7 +1,7 @@
 // From the numbers that users pass, in arrays, tensors and lists, to the bytes of a leaf.
 //
-// Nothing here refuses a value. What is unusual, or would change in any way but by rounding to a
-// float, is left to data/values.py, which converts it or says what is wrong.
+// This is the one place that knows which numbers a bool, an integer or a usual float can hold. It
+// raises nothing: data/values.py puts what is unusual into a usual form, or says what is wrong.
 #pragma once
 
 #include "binding/python.hpp"

@@ -38,15 +38,22 @@ nb::list split_array(nb::handle given, nb::handle shape_array, nb::handle start_
   return parts;
 }
 
-nb::object sizes_along(const nb::list& arrays, int axis) {
-  std::vector<i64> sizes;
+nb::object offsets_along(const nb::list& arrays, int axis) {
+  std::vector<i32> offsets(1);
+  offsets.reserve(arrays.size() + 1);
+  u64 total = 0;
   for (const nb::handle array : arrays) {
     const bool plain =
         PyArray_Check(array.ptr()) && axis >= 0 && axis < PyArray_NDIM(as_array(array));
-    sizes.push_back(plain ? PyArray_DIM(as_array(array), axis)
-                          : nb::cast<i64>(array.attr("shape")[axis]));
+    total += plain  ? static_cast<u64>(PyArray_DIM(as_array(array), axis))
+             : axis ? nb::cast<u64>(array.attr("shape")[axis])
+                    : nb::len(array);
+    offsets.push_back(static_cast<i32>(total));
   }
-  return to_array(sizes);
+  if (total > std::numeric_limits<i32>::max())
+    fail(Fault::value, "int32 offsets cannot reach ", counted(total, "value"),
+         "; pack fewer elements at a time");
+  return to_array(offsets);
 }
 
 void freeze_arrays(const nb::list& arrays) {
@@ -206,7 +213,7 @@ class Padder {
 
 void bind_ragged(nb::module_& module) {
   module.def("split_array", split_array, "values"_a, "shapes"_a, "starts"_a.none() = nb::none());
-  module.def("sizes_along", sizes_along, "arrays"_a, "axis"_a);
+  module.def("offsets_along", offsets_along, "arrays"_a, "axis"_a);
   module.def("freeze", freeze_arrays, "arrays"_a);
   nb::class_<Padder>(module, "Padder")
       .def(nb::init<nb::handle, nb::handle, nb::handle, const std::vector<npy_intp>&>(), "ragged"_a,

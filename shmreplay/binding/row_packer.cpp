@@ -44,8 +44,16 @@ nb::object Lead::to_tuple() const {
   return nb::tuple(list);
 }
 
+VaryingLeaves::VaryingLeaves(nb::handle given)
+    : blob_packer(given.attr("packer")),
+      convert(given.attr("convert")),
+      split(given.attr("split")),
+      finish(given.attr("finish")),
+      packer(nb::cast<const BlobPacker&>(blob_packer)),
+      wanted(nb::cast<std::vector<size_t>>(given.attr("wanted"))) {}
+
 RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatten_nest,
-                     nb::object coerce_leaf, nb::handle reads)
+                     nb::object coerce_leaf, nb::handle reads, nb::handle varying_leaves)
     : Structure(structure), flatten(std::move(flatten_nest)), coerce(std::move(coerce_leaf)) {
   for (const nb::handle entry : leaf_list) {
     Leaf leaf{nb::borrow(entry[0]), nb::cast<std::vector<npy_intp>>(entry[1]),
@@ -61,7 +69,9 @@ RowPacker::RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatte
     columns_.push_back({leaf.offset, leaf.bytes, nullptr});
     leaves.push_back(std::move(leaf));
   }
-  if (leaf_count() != leaves.size()) fail(Fault::value, "the structure does not match its leaves");
+  if (!varying_leaves.is_none()) varying.emplace(varying_leaves);
+  if (varying ? leaf_count() <= leaves.size() : leaf_count() != leaves.size())
+    fail(Fault::value, "the structure does not match its leaves");
   if (!reads.is_none()) plan = parse_plan(reads);
 }
 
@@ -77,9 +87,9 @@ nb::object RowPacker::array(size_t number, const Lead& lead, char* data, nb::han
 }
 
 Values::Values(const RowPacker& packer, Lead leading_axes) : lead(leading_axes), packer_(packer) {
-  if (packer.leaves.size() <= kInline) return;
+  if (packer.leaf_count() <= kInline) return;
   more_columns_.resize(packer.leaves.size());
-  more_given_.resize(packer.leaves.size());
+  more_given_.resize(packer.leaf_count());
   columns_ = more_columns_.data();
   given_ = more_given_.data();
 }
@@ -163,7 +173,7 @@ bool Values::walk(nb::handle nest) {
 
 void Values::flatten_in_python(nb::handle nest) {
   const nb::object found = packer_.flatten(nest);
-  for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) given_[leaf].object = found[leaf];
+  for (size_t leaf = 0; leaf < packer_.leaf_count(); ++leaf) given_[leaf].object = found[leaf];
 }
 
 void Values::convert_in_python(size_t leaf) {
@@ -171,8 +181,39 @@ void Values::convert_in_python(size_t leaf) {
   if (!take_array(leaf)) fail(Fault::signature, "leaf ", leaf, " could not be converted");
 }
 
+void Values::pack_varying() {
+  const VaryingLeaves& varying = *packer_.varying;
+  const size_t first = packer_.leaves.size(), count = packer_.leaf_count() - first;
+  const nb::tuple values =
+      nb::steal<nb::tuple>(checked(PyTuple_New(static_cast<Py_ssize_t>(count))).release());
+  for (size_t place = 0; place < count; ++place) {
+    nb::object value = given_[first + place].object;
+    if (lead.rank == 1 && PyList_CheckExact(value.ptr()) && lead.sizes[0] == Lead::kAny)
+      lead.sizes[0] = PyList_GET_SIZE(value.ptr());
+    const bool lists_rows = lead.rank == 1 && PyList_CheckExact(value.ptr()) &&
+                            lead.sizes[0] == PyList_GET_SIZE(value.ptr());
+    if (lead.rank && !lists_rows) {
+      const nb::object rows_and_lead = varying.split(place, value, lead.to_tuple());
+      value = rows_and_lead[0];
+      lead = Lead::parse(rows_and_lead[1]);
+    }
+    PyTuple_SET_ITEM(values.ptr(), place, value.release().ptr());
+  }
+  blobs_ = lead.rank ? nb::object(varying.packer.pack_rows(values, varying.convert))
+                     : nb::make_tuple(varying.packer.pack(values, varying.convert));
+}
+
+nb::object Values::split(nb::handle nest) {
+  if (!walk(nest)) flatten_in_python(nest);
+  if (packer_.varying) pack_varying();
+  nb::list fixed;
+  for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) fixed.append(given_[leaf].object);
+  return nb::make_tuple(fixed, lead.to_tuple(), blobs_ ? nb::object(nb::list(blobs_)) : nb::none());
+}
+
 [[gnu::flatten]] void Values::read(nb::handle nest) {
   if (!walk(nest)) flatten_in_python(nest);
+  if (packer_.varying) pack_varying();
   const size_t count = packer_.leaves.size();
   for (size_t leaf = 0; leaf < count; ++leaf) {
     if (!take_array(leaf) && !take_scalar(leaf) && !convert(leaf)) convert_in_python(leaf);
@@ -193,7 +234,7 @@ bool Values::columns_overlap() const {
 }
 
 bool Values::adopt(nb::handle nest) {
-  if (!walk(nest)) return false;
+  if (packer_.varying || !walk(nest)) return false;
   for (size_t leaf = 0; leaf < packer_.leaves.size(); ++leaf) {
     if (nb::object array = share_tensor(given_[leaf].object))
       given_[leaf].object = std::move(array);
@@ -202,8 +243,15 @@ bool Values::adopt(nb::handle nest) {
   return !columns_overlap();
 }
 
-nb::object Values::allocate() {
-  return packer_.build([this](size_t leaf) {
+nb::object Values::allocate(Engine* engine, const std::vector<u32>& rows) {
+  nb::object batches;
+  if (const auto& varying = packer_.varying) {
+    if (!engine) fail(Fault::value, "leaves of varying size need their rows");
+    batches =
+        varying->finish(varying->packer.gather(*engine, rows, varying->wanted), lead.to_tuple());
+  }
+  return packer_.build([&](size_t leaf) -> nb::object {
+    if (leaf >= packer_.leaves.size()) return batches[leaf - packer_.leaves.size()];
     nb::object array = packer_.array(leaf, lead);
     point(leaf, PyArray_DATA(as_array(array)));
     return array;
@@ -217,6 +265,7 @@ ParsedPayload::ParsedPayload(Engine& engine, const RowShape& shape, const RowPac
   values_.read(nest);
   if (values_.lead.sizes[0] == Lead::kAny)
     fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
+  blobs = values_.blobs_or(blobs);
   if (blobs.is_none() && !packer.has_packed_leaves()) return;
   if (engine.memory.config.compresses()) {
     compress(engine, shape, parse_blobs(blobs, values_.lead.count(), pieces_));
@@ -228,8 +277,10 @@ ParsedPayload::ParsedPayload(Engine& engine, const RowShape& shape, const RowPac
 std::vector<Blob> parse_blobs(nb::handle blobs, size_t count, std::vector<nb::object>& kept) {
   std::vector<Blob> parsed;
   if (blobs.is_none()) return parsed;
+  parsed.reserve(count);
   for (const nb::handle pieces : blobs) {
-    Blob& blob = parsed.emplace_back();
+    Blob& blob = parsed.emplace_back(nb::len(pieces));
+    if (kept.empty()) kept.reserve(count * nb::len(pieces));
     for (const nb::handle piece : pieces) {
       if (PyBytes_Check(piece.ptr())) {
         const auto size = static_cast<u64>(PyBytes_GET_SIZE(piece.ptr()));
@@ -268,8 +319,15 @@ std::vector<u32> parse_rows(const Engine& engine, nb::handle array) {
 
 void bind_row_packer(nb::module_& module) {
   nb::class_<RowPacker>(module, "RowPacker")
-      .def(nb::init<nb::handle, nb::list, nb::object, nb::object, nb::handle>(), "numbers"_a.none(),
-           "leaves"_a, "flatten"_a, "coerce"_a, "plan"_a.none() = nb::none())
+      .def(nb::init<nb::handle, nb::list, nb::object, nb::object, nb::handle, nb::handle>(),
+           "numbers"_a.none(), "leaves"_a, "flatten"_a, "coerce"_a, "plan"_a.none() = nb::none(),
+           "varying"_a.none() = nb::none())
+      .def(
+          "split",
+          [](const RowPacker& self, nb::handle nest, nb::handle lead) {
+            return Values(self, Lead::parse(lead)).split(nest);
+          },
+          "nest"_a.none(), "lead"_a)
       .def(
           "with_horizon",
           [](const RowPacker& self, u32 n_step, double discount) {

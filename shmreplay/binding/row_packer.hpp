@@ -1,7 +1,7 @@
 // Between Python nests and the columns that the copy loops take.
 #pragma once
 
-#include "binding/structure.hpp"
+#include "binding/blobs.hpp"
 #include "engine/insert.hpp"
 #include "steps/plan.hpp"
 
@@ -21,8 +21,17 @@ struct Lead {
   size_t count() const { return static_cast<size_t>(sizes[0] * sizes[1]); }
 };
 
-// A nest of fixed-size leaves, and their places in a row. For the batches of a sequence table, a
-// plan tells from which of an item's rows each leaf comes.
+// The leaves of a nest that lie in its row's blob: see VaryingLeaves in data/blobs.py.
+struct VaryingLeaves {
+  explicit VaryingLeaves(nb::handle given);
+
+  const nb::object blob_packer, convert, split, finish;
+  const BlobPacker& packer;
+  const std::vector<size_t> wanted;  // of the blob's leaves, each once
+};
+
+// A nest of leaves, and the places in a row of those of fixed size, which are numbered first. For
+// the batches of a sequence table, a plan tells from which of an item's rows each leaf comes.
 class RowPacker : public Structure {
  public:
   struct Leaf {
@@ -35,7 +44,7 @@ class RowPacker : public Structure {
 
   // See the stub for the arguments. The two functions handle all that is not the common case.
   RowPacker(nb::handle structure, nb::list leaf_list, nb::object flatten_nest,
-            nb::object coerce_leaf, nb::handle reads);
+            nb::object coerce_leaf, nb::handle reads, nb::handle varying_leaves);
 
   // A new array, or with `data` a view that keeps `owner` alive.
   nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {},
@@ -49,7 +58,7 @@ class RowPacker : public Structure {
   // For calls that use each leaf's address in a row.
   void check_lies_in_rows(const RowShape& shape) const {
     check_fits_rows(shape);
-    if (has_packed_leaves()) refuse();
+    if (has_packed_leaves() || varying) refuse();
   }
   void check_fits_batches(const Engine& engine) const {
     if (plan.selections.empty()) return check_fits_rows(engine.header.rows);
@@ -65,6 +74,7 @@ class RowPacker : public Structure {
   bool has_packed_leaves() const { return packed_end_ != 0; }
 
   std::vector<Leaf> leaves;
+  std::optional<VaryingLeaves> varying;
   Plan plan;
   const nb::object flatten, coerce;
 
@@ -86,8 +96,14 @@ class Values {
   void read(nb::handle nest);
   // Takes a caller's arrays or tensors to write into. False unless each can be used just as it is.
   bool adopt(nb::handle nest);
-  // Makes arrays to write into, and returns their nest.
-  nb::object allocate();
+  // Makes arrays to write into, and returns their nest. Leaves of varying size are read at once, so
+  // a packer that has some needs the pinned rows.
+  nb::object allocate(Engine* engine = nullptr, const std::vector<u32>& rows = {});
+  // Encodes only the leaves of varying size. See `split` in the stub.
+  nb::object split(nb::handle nest);
+
+  // The sections of each row's blob: those that read() has made, or else the given ones.
+  nb::handle blobs_or(nb::handle given) const { return blobs_ ? nb::handle(blobs_) : given; }
 
   Columns columns() const { return {columns_, packer_.leaves.size()}; }
 
@@ -107,6 +123,7 @@ class Values {
   bool walk(nb::handle nest);
   [[gnu::noinline]] void flatten_in_python(nb::handle nest);
   [[gnu::noinline]] void convert_in_python(size_t leaf);
+  [[gnu::noinline]] void pack_varying();
   bool columns_overlap() const;
   void point(size_t leaf, void* values);
 
@@ -117,6 +134,7 @@ class Values {
   std::vector<Given> more_given_;
   Column* columns_ = inline_columns_;
   Given* given_ = inline_given_;
+  nb::object blobs_;
   size_t scratch_used_ = 0;
   alignas(std::max_align_t) char scratch_[2048];  // spares small converted leaves an array
 };

@@ -6,51 +6,34 @@
 namespace shmreplay {
 namespace {
 
-// A batch of fixed-size items in one call. None if `out` needs a closer look, or if draw_into()
-// leaves the hold empty.
-template <class DrawInto>
-nb::object read_fixed(Engine& engine, const RowPacker& packer, size_t count, nb::handle out,
-                      nb::handle timeout, nb::handle while_waiting, u64 seed, DrawInto draw_into) {
-  packer.check_fits_batches(engine);
-  Values values(packer, Lead::of(static_cast<npy_intp>(count)));
-  if (!out.is_none() && !values.adopt(out)) return nb::none();
-  const nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
-  const InfoArrays info(count);
-  nb::object result = retype_tuple(replay_sample_type, nb::make_tuple(info.of_batch(count), data));
-  engine.enter();
-  size_t drawn;
-  {
-    PythonCaller caller(timeout, while_waiting);
-    Pins pins(engine.index.leases, Purpose::reading);
-    if (count >= kLongCallItems) caller.let_threads_run();
-    draw_into(caller, info.infos, pins);
-    drawn = pins.rows().size();
-    let_threads_run_if_long(caller, drawn, values.columns());
-    read_batch(engine.memory, packer.plan, pins.rows().data(), drawn, values.columns(), seed);
-  }
-  if (!drawn) return nb::none();
-  return result;
-}
-
-nb::object sample_fixed(Engine& engine, HandleRandom& random, const RowPacker& packer,
+// A batch in one call. None if `out` needs a closer look.
+nb::object sample_batch(Engine& engine, HandleRandom& random, const RowPacker& packer,
                         nb::handle batch_size, nb::handle out, nb::handle timeout,
                         nb::handle while_waiting) {
   const size_t count = parse_count(batch_size);
-  return read_fixed(engine, packer, count, out, timeout, while_waiting, random.batch_seed(),
-                    [&](Caller& caller, const Infos& infos, Pins& pins) {
-                      sample(engine, caller, random.get(), {count, false, true}, infos, pins);
-                    });
-}
-
-nb::object sample_fixed_if_ready(Engine& engine, HandleRandom& random, const RowPacker& packer,
-                                 nb::handle batch_size, nb::handle timeout,
-                                 nb::handle while_waiting) {
-  const size_t count = parse_count(batch_size);
-  if (count > engine.index.limiter.largest_batch()) return nb::none();
-  return read_fixed(engine, packer, count, Py_None, timeout, while_waiting, random.batch_seed(),
-                    [&](Caller& caller, const Infos& infos, Pins& pins) {
-                      sample_if_ready(engine, caller, random.get(), count, infos, pins);
-                    });
+  packer.check_fits_batches(engine);
+  Values values(packer, Lead::of(static_cast<npy_intp>(count)));
+  if (!out.is_none() && !values.adopt(out)) return nb::none();
+  // Where it can, it allocates first, so that a lack of memory loses no items.
+  nb::object data = out.is_none() && !packer.varying ? values.allocate() : nb::borrow(out);
+  const InfoArrays info(count);
+  const u64 seed = random.batch_seed();
+  Random& numbers = random.get();
+  engine.enter();
+  Pins pins(engine.index.leases, Purpose::reading);
+  {
+    PythonCaller caller(timeout, while_waiting);
+    if (count >= kLongCallItems) caller.let_threads_run();
+    sample(engine, caller, numbers, {count, false, true}, info.infos, pins);
+    if (packer.varying) {
+      caller.take_gil();
+      data = values.allocate(&engine, pins.rows());
+    }
+    let_threads_run_if_long(caller, count, values.columns());
+    read_batch(engine.memory, packer.plan, pins.rows().data(), count, values.columns(), seed);
+    pins.release_all();  // before the wait for the GIL
+  }
+  return retype_tuple(replay_sample_type, nb::make_tuple(info.of_batch(count), data));
 }
 
 std::unique_ptr<Pinned> draw(SharedEngine engine, HandleRandom& random, nb::handle batch_size,
@@ -67,46 +50,6 @@ std::unique_ptr<Pinned> draw(SharedEngine engine, HandleRandom& random, nb::hand
   sample(*engine, caller, numbers, {count, piecewise, fitting_only}, pinned->info.infos,
          pinned->pins);
   return pinned;
-}
-
-// One batch of the items that several tables have pinned. Each part is (pinned, packer).
-nb::object read_together(const nb::list& parts, nb::handle out) {
-  if (!parts.size()) fail(Fault::value, "there is nothing to read");
-  const nb::object first_packer = parts[0][1];
-  const auto& first = nb::cast<const RowPacker&>(first_packer);
-  size_t count = 0;
-  for (const nb::handle part : parts) count += nb::cast<const Pinned&>(part[0]).count();
-  Values values(first, Lead::of(static_cast<npy_intp>(count)));
-  if (!out.is_none() && !values.adopt(out)) fail(Fault::value, "the arrays do not fit the batch");
-  const nb::object data = out.is_none() ? values.allocate() : nb::borrow(out);
-  const InfoArrays info(count);
-  std::vector<Column> columns(values.columns().begin(), values.columns().end());
-  size_t begin = 0;
-  for (const nb::handle part : parts) {
-    const nb::object its_pins = part[0], its_packer = part[1];
-    const auto& pinned = nb::cast<const Pinned&>(its_pins);
-    const auto& packer = nb::cast<const RowPacker&>(its_packer);
-    packer.check_fits_batches(*pinned.engine);
-    packer.check_has_leaves_of(first);
-    const size_t items = pinned.count();
-    const Infos &from = pinned.info.infos, &to = info.infos;
-    std::copy_n(from.key, items, to.key + begin);
-    std::copy_n(from.probability, items, to.probability + begin);
-    std::copy_n(from.table_size, items, to.table_size + begin);
-    std::copy_n(from.priority, items, to.priority + begin);
-    std::copy_n(from.times_sampled, items, to.times_sampled + begin);
-    for (size_t leaf = 0; leaf < columns.size(); ++leaf)
-      columns[leaf].offset = packer.leaves[leaf].offset;
-    {
-      const Columns targets{columns.data(), columns.size()};
-      PythonCaller caller;
-      let_threads_run_if_long(caller, items, targets);
-      read_batch(pinned.engine->memory, packer.plan, pinned.rows(), items, targets, pinned.seed);
-    }
-    for (Column& column : columns) column.values += items * column.bytes;
-    begin += items;
-  }
-  return retype_tuple(replay_sample_type, nb::make_tuple(info.of_batch(count), data));
 }
 
 std::unique_ptr<Pinned> pin_keys(SharedEngine engine, nb::handle wanted, nb::handle timeout,
@@ -223,19 +166,6 @@ bool is_plain_array(nb::handle given, int type) {
          PyArray_ISCARRAY_RO(as_array(given));
 }
 
-// In place. A batch's keys are mostly of one lap, so few of them cost a division.
-void fold_keys(nb::handle array, u64 period, u64 start) {
-  if (!is_plain_array(array, NPY_INT64) || !PyArray_ISWRITEABLE(as_array(array)) || !period)
-    fail(Fault::value, "these keys cannot be folded");
-  u64* const keys = elements<u64>(array);
-  const npy_intp count = PyArray_SIZE(as_array(array));
-  u64 lap_begins = 0;
-  for (npy_intp i = 0; i < count; ++i) {
-    if (keys[i] - lap_begins >= period) lap_begins = keys[i] - keys[i] % period;
-    keys[i] = keys[i] - lap_begins + start;
-  }
-}
-
 // None unless the sizes and the probabilities are arrays of one shape, as a batch has them.
 nb::object importance_weights(nb::handle sizes, nb::handle probabilities, double beta,
                               bool normalize) {
@@ -259,9 +189,7 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
   sample_info_type = nb::object(types.attr("SampleInfo")).release();
 
   engine
-      .def("sample", sample_fixed, "random"_a, "packer"_a, "count"_a.none(), "out"_a.none(),
-           "timeout"_a.none(), "while_waiting"_a.none())
-      .def("sample_if_ready", sample_fixed_if_ready, "random"_a, "packer"_a, "count"_a.none(),
+      .def("sample", sample_batch, "random"_a, "packer"_a, "count"_a.none(), "out"_a.none(),
            "timeout"_a.none(), "while_waiting"_a.none())
       .def("draw", draw, "random"_a, "count"_a.none(), "timeout"_a.none(), "piecewise"_a = false,
            "fitting_only"_a = true, "borrowing"_a = false, "while_waiting"_a.none() = nb::none())
@@ -281,8 +209,7 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
 
   module.def("importance_weights", importance_weights, "sizes"_a.none(), "probabilities"_a.none(),
              "beta"_a, "normalize"_a);
-  module.def("read_together", read_together, "parts"_a, "out"_a.none());
-  module.def("fold_keys", fold_keys, "keys"_a, "period"_a, "start"_a);
+  bind_mixing(module);
   module.def("batch_size", parse_count, "value"_a.none());
   nb::class_<Pinned>(module, "Pinned")
       .def("__len__", &Pinned::count)
@@ -295,6 +222,7 @@ void bind_sampling(nb::module_& module, nb::class_<Engine>& engine) {
              return to_array(forms);
            })
       .def("rows", [](const Pinned& self) { return to_array(self.pins.rows()); })
+      .def("read", &Pinned::read, "packer"_a)
       .def("episode_rows", episode_rows)
       .def("seed", [](const Pinned& self) { return self.seed; })
       .def("release", [](Pinned& self) { self.pins.release_all(); })

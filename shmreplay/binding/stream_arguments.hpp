@@ -55,6 +55,7 @@ class ParsedSteps {
     values_.read(nest);
     if (values_.lead.sizes[0] == Lead::kAny)
       fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
+    blobs = values_.blobs_or(blobs);
     if (!blobs.is_none()) blobs_ = parse_blobs(blobs, values_.lead.count(), pieces_);
   }
   // From Python's Payload.

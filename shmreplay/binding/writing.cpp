@@ -23,7 +23,7 @@ i64 insert_any(Engine& engine, HandleRandom& random, const RowPacker& packer, nb
   return key;
 }
 
-// insert(item, priority, timeout) for one handle's items of fixed size. It is a bare CPython
+// insert(item, priority, timeout) for one handle's items. It is a bare CPython
 // function, because finding and converting the other arguments would be a fifth of an insert.
 class BoundInsert {
  public:
@@ -48,7 +48,7 @@ class BoundInsert {
 
  private:
   i64 run(nb::handle item, nb::handle priority, nb::handle timeout) const {
-    if (engine.header.rows.packed_leaves)
+    if (engine.header.rows.packed_leaves || packer.varying)
       return insert_any(engine, random, packer, item, Py_None, priority, timeout, 0, {},
                         while_waiting);
     Values values(packer, {});

@@ -182,13 +182,13 @@ class VariableColumn(Column):
     def _read_elements(self, first: int, last: int) -> Array:
         bounds = self._element_starts[first : last + 1]
         data = self.values.read(int(bounds[0]), int(bounds[-1]))
-        starts, ends = bounds[:-1] - bounds[0], bounds[1:] - bounds[0]
+        lengths = np.diff(bounds)
         try:
             if self._spec.dtype.kind == "U" and data.max(initial=0) > 127:
-                _core.split_elements(data, starts, ends, "U", None)
+                _core.split_elements(data, lengths, "U", None)
         except UnicodeDecodeError as error:
             raise damaged(self.values.path, f"it holds text that is not UTF-8 ({error})") from None
-        return _core.split_elements(data, starts, ends, "S", None)
+        return _core.split_elements(data, lengths, "S", None)
 
 
 def as_text(element: bytes) -> str:

@@ -15,9 +15,10 @@ from shmreplay.checkpoint.columns import as_text, leaf_name
 from shmreplay.checkpoint.parts import Group, OpenList
 from shmreplay.common.forks import lazy
 from shmreplay.data import mixed
+from shmreplay.data.blobs import stack
 from shmreplay.data.compression import decode_stored
 from shmreplay.data.described import describe
-from shmreplay.data.row_format import RowFormat, stack
+from shmreplay.data.row_format import RowFormat
 from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
 from shmreplay.data.values import Array, blank
 from shmreplay.engine.config import TableConfig

@@ -9,6 +9,7 @@ elements. The core writes and reads them a batch at a time; here, other values b
 from __future__ import annotations
 
 import itertools
+import math
 import pickle
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ import numpy as np
 
 from shmreplay import _core
 from shmreplay.common.forks import delaying_forks
+from shmreplay.data.ragged import Ragged
+from shmreplay.data.schema import Schema
 from shmreplay.data.spec import MOST_ITEM_BYTES, Spec, is_boxed
-from shmreplay.data.values import Array, check_size, coerce, object_array
+from shmreplay.data.values import Array, Lead, check_size, coerce, object_array, split_rows
 from shmreplay.errors import SignatureError
 
 Sections = list[Any]
@@ -46,9 +49,8 @@ class Joined(NamedTuple):
     def elements(self, kind: str, unpickle: bool = True) -> Array:
         """Decodes text, bytes or objects, by the kind of their dtype, into a flat object array."""
         assert self.lengths is not None
-        ends = self.lengths.cumsum()
         loads = pickle.loads if unpickle else None
-        return _core.split_elements(self.values, ends - self.lengths, ends, kind, loads)
+        return _core.split_elements(self.values, self.lengths, kind, loads)
 
     def rows(self, kind: str, unpickle: bool = True) -> list[Any]:
         """Returns each row's value. Arrays of numbers are views of `values`."""
@@ -69,14 +71,15 @@ class BlobCodec:
 
     def encode(self, values: list[Any]) -> Sections:
         """Checks one value for each leaf, and returns the sections of their blob."""
-        sections: Sections = self.packer.pack(values, self._convert)
+        sections: Sections = self.packer.pack(values, self.convert)
         return sections
 
     def encode_rows(self, columns: list[list[Any]]) -> list[Sections]:
         """Does so for many rows, given a list of values for each leaf."""
-        return self.packer.pack_rows(columns, self._convert)
+        return self.packer.pack_rows(columns, self.convert)
 
-    def _convert(self, leaf: int, value: Any) -> Any:
+    def convert(self, leaf: int, value: Any) -> Any:
+        """Puts a value that the core does not take into a form that it does."""
         spec, name = self._specs[leaf], self._names[leaf]
         if spec.dtype.kind == "O" and not spec.shape:
             return _pickled(value, name)
@@ -93,9 +96,56 @@ class BlobCodec:
         """
         return list(map(Joined._make, self.packer.join(blobs, range(len(self._specs)))))
 
-    def gather(self, table: _core.Engine, rows: Array, leaves: list[int]) -> list[Joined]:
-        """Does so for some leaves of pinned rows."""
-        return list(map(Joined._make, self.packer.gather(table, rows, leaves)))
+
+class VaryingLeaves:
+    """What a `RowPacker` needs for some leaves of a schema, which lie in these places of a blob.
+
+    The core calls the methods. Each takes a leaf by its number among the given ones.
+    """
+
+    def __init__(
+        self, schema: Schema, codec: BlobCodec, leaves: list[int], places: list[int], unpickle: bool
+    ) -> None:
+        self._schema, self._codec, self._leaves, self._unpickle = schema, codec, leaves, unpickle
+        self.packer = codec.packer
+        self.wanted = list(dict.fromkeys(places))
+        self._reads = [
+            (self.wanted.index(place), schema.specs[leaf])
+            for leaf, place in zip(leaves, places, strict=True)
+        ]
+
+    def convert(self, number: int, value: Any) -> Any:
+        try:
+            return self._codec.convert(number, value)
+        except SignatureError as error:
+            self._schema.explain(error)
+            raise
+
+    def split(self, number: int, value: Any, lead: Lead) -> tuple[list[Any], Lead]:
+        return split_rows(value, lead, self._schema.names[self._leaves[number]])
+
+    def finish(self, wanted: list[Any], lead: tuple[int, ...]) -> list[Any]:
+        """Makes each leaf's batch, given the fields of a `Joined` for each wanted place."""
+        batches = []
+        for number, spec in self._reads:
+            joined, kind = tuple.__new__(Joined, wanted[number]), spec.dtype.kind
+            if None in spec.shape:
+                batches.append(stack(joined.rows(kind, self._unpickle), spec, lead))
+            else:
+                batches.append(joined.elements(kind, self._unpickle).reshape(lead + spec.shape))
+        return batches
+
+
+def stack(values: list[Any], spec: Spec, lead: tuple[int, ...]) -> Any:
+    """The batch of a variable leaf: an object array if its shape is fixed, and otherwise Ragged."""
+    if None not in spec.shape:
+        elements = [element for value in values for element in value.flat] if spec.shape else values
+        return object_array(elements).reshape(*lead, *spec.shape)
+    if len(lead) == 1:
+        return Ragged(values, spec)
+    size = math.prod(lead[1:])
+    parts = [stack(values[row * size : (row + 1) * size], spec, lead[1:]) for row in range(lead[0])]
+    return Ragged(parts, Spec((*lead[1:], *spec.shape), spec.dtype))
 
 
 def _pickled(element: Any, name: str) -> bytes:

@@ -82,17 +82,7 @@ class Format(abc.ABC):
         self, table: _core.Engine, random: _core.Random, while_waiting: Callable[[], None]
     ) -> Callable[[Nest, Any, float | None], int]:
         """Returns a function that inserts an item, given it, a priority and a timeout."""
-        if self.direct:
-            return table.bind_insert(random, self.direct, while_waiting)
-        payload, insert_any = self.payload, table.insert_any
-
-        def insert(item: Nest, priority: Any, timeout: float | None) -> int:
-            packer, values, _, blobs = payload(item)
-            return insert_any(
-                random, packer, values, blobs, priority, timeout, 0, (), while_waiting
-            )
-
-        return insert
+        return table.bind_insert(random, self.row.packer, while_waiting)
 
     @abc.abstractmethod
     def gather(
@@ -102,6 +92,8 @@ class Format(abc.ABC):
 
     def read(self, table: _core.Engine, pinned: _core.Pinned, *, unpickle: bool = True) -> Nest:
         """The data of a batch. Without `unpickle`, objects come as the bytes of their pickles."""
+        if self.batch_packer and unpickle:
+            return pinned.read(self.batch_packer)
         return self.output.unflatten(self.gather(table, pinned, None, unpickle))
 
     def borrow(self, table: _core.Engine, pinned: _core.Pinned) -> list[ReplaySample]:
@@ -128,14 +120,13 @@ class PlainFormat(Format):
         self.row = row = RowFormat(schema, options)
         self.schema = self.output = schema
         self._show(row.leaves)
-        if row.fixed and not row.variable:
+        if row.leaves:
             self.direct = self.batch_packer = row.packer
 
     def _follow(self, output: Schema, reads: list[Read]) -> None:
         self.output = output
         self._show(tuple(read.leaf or 0 for read in reads))
-        is_fixed = all(leaf in self.row.offsets for leaf in self._leaves)
-        self.batch_packer = self.row.packer_as(output.numbers, self._leaves) if is_fixed else None
+        self.batch_packer = self.row.packer_as(output.numbers, self._leaves)
 
     def _show(self, leaves: tuple[int, ...]) -> None:
         """Sets which leaves of the row those of `output` are, and works out how to borrow them."""
@@ -176,6 +167,17 @@ class DescribedFormat(Format):
             )
         items, lead = split_rows(nest, lead, "the items")
         return Payload(self.row.packer, [], lead, [described.encode(item) for item in items])
+
+    def bind_insert(
+        self, table: _core.Engine, random: _core.Random, while_waiting: Callable[[], None]
+    ) -> Callable[[Nest, Any, float | None], int]:
+        packer, insert_any = self.row.packer, table.insert_any
+
+        def insert(item: Nest, priority: Any, timeout: float | None) -> int:
+            blobs = [described.encode(item)]
+            return insert_any(random, packer, (), blobs, priority, timeout, 0, (), while_waiting)
+
+        return insert
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool

@@ -36,6 +36,11 @@ class Outputs:
             for target in self._targets
         ]
 
+    def fill(self, leaves: list[Array]) -> None:
+        """Copies a batch that was read elsewhere."""
+        for target, leaf in zip(self._targets, leaves, strict=True):
+            target[...] = leaf
+
     def finish(self) -> None:
         """Copies into those of the caller's arrays that could not be written directly."""
         for target, array in zip(self._targets, self.arrays, strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.common.arguments import LARGEST_COUNT, whole_number
+from shmreplay.common.arguments import whole_number
 from shmreplay.data.spec import Spec, is_boxed, least_shape
 from shmreplay.data.values import Array, coerce
 
@@ -105,19 +105,17 @@ class Ragged(Sequence[Any]):
             ValueError: The elements differ in a later axis too, or int32 cannot hold their length.
         """
         axis = self.spec.shape.index(None)
-        if self._arrays and all(isinstance(part, Ragged) for part in self):
-            steps = Ragged(itertools.chain.from_iterable(self), self[0].spec)
-            return steps.packed() if axis else (steps, _offsets(np.array(list(map(len, self)))))
-        dtype = object if is_boxed(self.spec.dtype) else self.spec.dtype
-        sizes = _core.sizes_along(self._arrays, axis)
-        offsets = _offsets(sizes)
-        # An empty element need not have the others' sizes in a later axis that varies.
         parts = self._arrays
-        if np.count_nonzero(sizes) < len(parts):
-            parts = list(itertools.compress(parts, sizes.tolist()))
-        if not parts:
+        if parts and type(parts[0]) is not np.ndarray and all(isinstance(p, Ragged) for p in parts):
+            steps = Ragged(itertools.chain.from_iterable(parts), parts[0].spec)
+            return steps.packed() if axis else (steps, _core.offsets_along(parts, 0))
+        dtype = object if is_boxed(self.spec.dtype) else self.spec.dtype
+        offsets = _core.offsets_along(parts, axis)
+        if not offsets[-1]:
             return np.empty(least_shape(self.spec), dtype), offsets
         if self.spec.shape.count(None) > 1:
+            # An empty element need not have the others' sizes in a later axis that varies.
+            parts = [part for part in parts if part.shape[axis]]
             later_sizes = sorted({part.shape[axis + 1 :] for part in parts})
             if len(later_sizes) > 1:
                 raise ValueError(
@@ -133,16 +131,6 @@ def cut(steps: Array | Ragged, lengths: Array, spec: Spec) -> Ragged:
         bounds = itertools.pairwise([0, *lengths.cumsum().tolist()])
         return Ragged([steps[begin:end] for begin, end in bounds], spec)
     return Ragged(_core.split_array(steps, lengths), spec)
-
-
-def _offsets(lengths: Array) -> Array:
-    ends = lengths.cumsum()
-    total = int(ends[-1]) if len(ends) else 0
-    if total > LARGEST_COUNT:
-        raise ValueError(f"int32 offsets cannot reach {total:,}; pack fewer elements at a time")
-    offsets = np.zeros(len(lengths) + 1, np.int32)
-    offsets[1:] = ends
-    return offsets
 
 
 def _padding(fill: Any, dtype: np.dtype[Any]) -> Array:

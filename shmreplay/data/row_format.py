@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
+import bisect
 from typing import Any, NamedTuple
 
 from shmreplay import _core
-from shmreplay.data.blobs import BlobCodec, Joined, Sections
+from shmreplay.data import nests
+from shmreplay.data.blobs import BlobCodec, Sections, VaryingLeaves
 from shmreplay.data.compression import load_libjpeg
 from shmreplay.data.leaf_roles import find_roles
 from shmreplay.data.nests import Nest
-from shmreplay.data.ragged import Ragged
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
-from shmreplay.data.values import Array, Lead, check_size, object_array, split_rows
+from shmreplay.data.values import Array, Lead, check_size
 from shmreplay.engine.config import PLAIN_LEAVES, LeafOptions
-from shmreplay.errors import SignatureError
 
 _CACHE_LINE = 64
 _LONG_ROW = 1024
@@ -74,11 +73,9 @@ class RowFormat:
             [schema.specs[leaf] for leaf in self.variable],
             [schema.names[leaf] for leaf in self.variable],
         )
-        self._list_packers: dict[tuple[int, ...], _core.RowPacker] = {}
-        self.packer = (
-            self.list_packer(self.fixed) if self.variable else self.packer_as(schema.numbers)
-        )
-        """Of the whole nest if every leaf is fixed; otherwise of a list of the fixed leaves."""
+        self._list_packers: dict[tuple[tuple[int, ...], bool], _core.RowPacker] = {}
+        self.packer = self.packer_as(schema.numbers, self.leaves)
+        """Of the whole nest."""
 
     def to_core(self, chunk_bits: int, side_by_side: bool) -> _core.RowShape:
         """Describes these rows to the core."""
@@ -103,36 +100,50 @@ class RowFormat:
             _core.set_jpeg_formats(shape, list(self.jpeg_formats))
         return shape
 
-    def packer_as(self, numbers: Nest, leaves: tuple[int, ...] | None = None) -> _core.RowPacker:
-        """Of some fixed leaves, in a nest of their places. Writing needs the schema's own nest."""
-        leaves = self.fixed if leaves is None else leaves
-        return _make_packer(self.schema, leaves, self.offsets, numbers)
+    def packer_as(
+        self, numbers: Nest, leaves: tuple[int, ...] | None = None, unpickle: bool = True
+    ) -> _core.RowPacker:
+        """Of some leaves, in a nest of their places. Writing needs the schema's own nest.
 
-    def list_packer(self, leaves: tuple[int, ...]) -> _core.RowPacker:
-        """Of a list of these fixed leaves."""
-        if leaves not in self._list_packers:
-            numbers = list(range(len(leaves)))
-            self._list_packers[leaves] = _make_packer(self.schema, leaves, self.offsets, numbers)
-        return self._list_packers[leaves]
+        By default they are the fixed ones. Without `unpickle`, objects are read as bytes.
+        """
+        # The functions must not refer to self: the collector cannot see a cycle through the core.
+        schema, given = self.schema, self.fixed if leaves is None else leaves
+        fixed = [leaf for leaf in given if leaf in self.offsets]
+        specs = [(schema.specs[n].dtype, schema.specs[n].shape, self.offsets[n]) for n in fixed]
+
+        def coerce(place: int, value: Any, lead: Lead) -> Array:
+            return schema.coerce(fixed[place], value, lead)
+
+        if len(fixed) == len(given):
+            return _core.RowPacker(numbers, specs, schema.flatten, coerce)
+        # The core numbers the fixed leaves first.
+        order = sorted(range(len(given)), key=lambda place: given[place] not in self.offsets)
+        renumbered = {place: number for number, place in enumerate(order)}
+
+        def flatten(nest: Nest) -> list[Any]:
+            values = schema.flatten(nest)
+            return [values[place] for place in order]
+
+        others = [given[place] for place in order[len(fixed) :]]
+        places = [bisect.bisect_left(self.variable, leaf) for leaf in others]
+        varying = VaryingLeaves(schema, self.codec, others, places, unpickle)
+        numbers = nests.transform(numbers, lambda _, place: renumbered[place])
+        return _core.RowPacker(numbers, specs, flatten, coerce, None, varying)
+
+    def list_packer(self, leaves: tuple[int, ...], unpickle: bool = True) -> _core.RowPacker:
+        """Of a list of these leaves."""
+        packer = self._list_packers.get((leaves, unpickle))
+        if packer is None:
+            packer = self.packer_as(list(range(len(leaves))), leaves, unpickle)
+            self._list_packers[leaves, unpickle] = packer
+        return packer
 
     def payload(self, nest: Nest, lead: Lead = ()) -> Payload:
-        """Encodes the variable leaves. The core checks the fixed ones as it reads them."""
+        """Encodes the variable leaves now, as a write with `packer` would. It checks no others."""
         if not self.variable:
             return Payload(self.packer, nest, lead, None)
-        values = self.schema.flatten(nest)
-        columns = []
-        for leaf in self.variable if lead else ():
-            column, lead = split_rows(values[leaf], lead, self.schema.names[leaf])
-            columns.append(column)
-        try:
-            if lead:
-                blobs = self.codec.encode_rows(columns)
-            else:
-                blobs = [self.codec.encode([values[leaf] for leaf in self.variable])]
-        except SignatureError as error:
-            self.schema.explain(error)
-            raise
-        return Payload(self.packer, [values[leaf] for leaf in self.fixed], lead, blobs)
+        return Payload(self.list_packer(self.fixed), *self.packer.split(nest, lead))
 
     def gather(
         self,
@@ -144,39 +155,8 @@ class RowFormat:
         unpickle: bool = True,
     ) -> list[Any]:
         """Copies these leaves of pinned rows. Each has the rows' shape in front of its own."""
-        if not self.variable or out is not None:
-            found: list[Any] = table.gather(self.list_packer(leaves), rows, out)
-            return found
-        fixed = tuple(leaf for leaf in leaves if leaf in self.offsets)
-        arrays = iter(table.gather(self.list_packer(fixed), rows, None) if fixed else ())
-        wanted, specs = set(leaves), self.schema.specs
-        places = {leaf: place for place, leaf in enumerate(self.variable) if leaf in wanted}
-        found = self.codec.gather(table, rows, list(places.values())) if places else []
-        joined = dict(zip(places, found, strict=True))
-        return [
-            _as_batch(joined[leaf], specs[leaf], rows.shape, unpickle)
-            if leaf in joined
-            else next(arrays)
-            for leaf in leaves
-        ]
-
-
-def _as_batch(joined: Joined, spec: Spec, lead: tuple[int, ...], unpickle: bool) -> Any:
-    if None not in spec.shape:
-        return joined.elements(spec.dtype.kind, unpickle).reshape(*lead, *spec.shape)
-    return stack(joined.rows(spec.dtype.kind, unpickle), spec, lead)
-
-
-def stack(values: list[Any], spec: Spec, lead: tuple[int, ...]) -> Any:
-    """The batch of a variable leaf: an object array if its shape is fixed, and otherwise Ragged."""
-    if None not in spec.shape:
-        elements = [element for value in values for element in value.flat] if spec.shape else values
-        return object_array(elements).reshape(*lead, *spec.shape)
-    if len(lead) == 1:
-        return Ragged(values, spec)
-    size = math.prod(lead[1:])
-    parts = [stack(values[row * size : (row + 1) * size], spec, lead[1:]) for row in range(lead[0])]
-    return Ragged(parts, Spec((*lead[1:], *spec.shape), spec.dtype))
+        found: list[Any] = table.gather(self.list_packer(leaves, unpickle), rows, out)
+        return found
 
 
 def _arrange(specs: dict[int, Spec], last: set[int]) -> tuple[dict[int, int], int]:
@@ -192,21 +172,6 @@ def _arrange(specs: dict[int, Spec], last: set[int]) -> tuple[dict[int, int], in
         offsets[leaf] = end + -end % alignment(leaf)
         end = offsets[leaf] + fixed_bytes(specs[leaf])
     return offsets, end + -end % max(map(alignment, specs), default=1)
-
-
-def _make_packer(
-    schema: Schema, leaves: tuple[int, ...], offsets: dict[int, int], numbers: Nest
-) -> _core.RowPacker:
-    # The functions refer to the schema alone: the collector cannot see a cycle through the core.
-    places = [
-        (schema.specs[leaf].dtype, schema.specs[leaf].shape, offsets[leaf]) for leaf in leaves
-    ]
-    return _core.RowPacker(
-        numbers,
-        places,
-        schema.flatten,
-        lambda place, value, lead: schema.coerce(leaves[place], value, lead),
-    )
 
 
 NO_LEAVES = RowFormat(Schema([]))

@@ -1,11 +1,13 @@
 """From the values that users pass to arrays of exactly the declared shape and dtype.
 
-The core converts the usual values. Here are the others, and the reasons for every refusal.
+The core converts the usual values, and alone knows which numbers the usual dtypes can hold. Here
+the other values are put into a form that it takes, and every refusal gets its reason.
 """
 
 from __future__ import annotations
 
 import array as array_module
+import bisect
 import itertools
 import math
 import numbers
@@ -26,6 +28,7 @@ Lead = tuple[int | None, ...]
 
 _SCALAR_TYPES = frozenset((bool, int, float, complex, str, bytes, *np.sctypeDict.values()))
 _DTYPES_OF_NUMBERS: dict[type, Any] = {int: np.dtype(np.int64), float: np.dtype(np.float64)}
+_WIDEST_INTEGERS = {"i": "int64", "u": "uint64"}
 _READ_WHOLE = (str, bytes, bytearray, memoryview, array_module.array)
 _UNEVEN = "its rows differ in length; to store it as it is, declare the leaf as Spec((), object)"
 
@@ -227,32 +230,35 @@ def _nearest_float(number: Any, dtype: np.dtype[Any]) -> complex:
 
 
 def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
-    """Casts numbers. It rounds to a float, and refuses any other change of value."""
-    if dtype.isbuiltin == 1 and np.can_cast(array.dtype, dtype):
-        return array.astype(dtype, order="C")
+    """Casts numbers that the core did not take as they came, or says which one would change."""
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise SignatureError(f"{name} is complex, and {dtype.name} is not")
+    if not array.size or (dtype.isbuiltin == 1 and np.can_cast(array.dtype, dtype)):
+        return array.astype(dtype, order="C")
     if array.dtype.kind not in "biufc" or (array.dtype.itemsize < 4 and array.dtype.kind == "f"):
         array = array.astype(np.float32)
+    cast = _cast_or_none(array, dtype)
+    if cast is not None:
+        return cast
+    flat = array.reshape(-1)
+    fitting = bisect.bisect(
+        range(flat.size), False, key=lambda last: _cast_or_none(flat[: last + 1], dtype) is None
+    )
+    raise SignatureError(
+        f"{name} holds {flat[fitting]}, which {dtype.name} cannot; convert the value or declare a "
+        "wider dtype"
+    )
+
+
+def _cast_or_none(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    if dtype.kind in "biu" or dtype.name in ("float16", "float32", "float64"):
+        usual = _WIDEST_INTEGERS.get(array.dtype.kind, array.dtype.char)
+        return _core.convert(np.require(array, usual, "AE"), dtype, array.shape)
+    # The others are floats, which may round but not overflow. Some of 8 bits make NaN of infinity.
     with np.errstate(all="ignore"):
         cast = array.astype(dtype, order="C")
-        if dtype.kind == "b":
-            lost = (array != 0) & (array != 1)
-        elif dtype.kind not in "iu":
-            # Some 8-bit floats have no infinity, and make NaN of it.
-            lost = (np.isinf(cast) != np.isinf(array)) | (np.isnan(cast) != np.isnan(array))
-        elif array.dtype.kind == "f":
-            limits = np.iinfo(dtype)  # both bounds are powers of two, and so exact as floats
-            inside = (array >= float(limits.min)) & (array < float(limits.max + 1))
-            lost = ~inside | (array != np.trunc(array))
-        else:
-            lost = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
-    if lost.any():
-        raise SignatureError(
-            f"{name} holds {array[lost].flat[0]}, which {dtype.name} cannot; convert the value "
-            "or declare a wider dtype"
-        )
-    return cast
+        overflows = (np.isinf(cast) != np.isinf(array)) | (np.isnan(cast) != np.isnan(array))
+    return None if overflows.any() else cast
 
 
 def _box(value: Any, dtype: np.dtype[Any], wanted: Lead) -> Array:

@@ -172,7 +172,7 @@ class Mix(Sealed):
         mixer = self._source()
         size = _core.batch_size(batch_size)
         try:
-            return mixer.draw(size, Deadline(timeout), self._check_open, out=out)
+            return mixer.draw(size, Deadline(timeout), self._check_open, False, None, out)
         except DeadlineExceededError:
             raise mixer.timed_out(size, seconds(timeout)) from None
 
@@ -211,13 +211,12 @@ class Mix(Sealed):
         """
         mixer, deadline = self._source(), Deadline(timeout)
         keys, priorities = as_array(keys), as_array(priorities)
-        flat_keys = _core.checked_keys(keys)
         if keys.shape != priorities.shape:
             raise ValueError(
                 f"keys and priorities must have the same shape, not {keys.shape} and "
                 f"{priorities.shape}"
             )
-        return mixer.items.update_priorities(flat_keys, priorities, deadline)
+        return mixer.items.update_priorities(keys, priorities, deadline)
 
     def update(
         self, keys: Any, fields: Nest, *, start: Any = 0, timeout: float | None = None
@@ -247,7 +246,7 @@ class Mix(Sealed):
         Returns:
             How many of the keys were live.
         """
-        return self._source().items.delete(_core.checked_keys(as_array(keys)), Deadline(timeout))
+        return self._source().items.delete(as_array(keys), Deadline(timeout))
 
     def get(self, keys: Any, *, timeout: float | None = None) -> ReplaySample:
         """Reads items by their keys. This is not a sample, so it counts and consumes nothing.
@@ -274,8 +273,10 @@ class Mix(Sealed):
             ValueError: A key cannot be one of this mix's.
         """
         mixer, keys = self._source(), as_array(keys)
-        places = mixer.keys.places(_core.checked_keys(keys))
-        return places.reshape(keys.shape)
+        places = np.empty(keys.shape, np.int64)
+        for place, indexes, _ in mixer.keys.split(keys):
+            places.put(indexes, place)
+        return places
 
     def close(self) -> None:
         """Lets go of the tables, and of any rows that were drawn before a timeout.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,64 +23,49 @@ class MixItems:
     def __init__(self, sources: list[TableSource], keys: MixKeys) -> None:
         self._sources, self._keys = sources, keys
         self._exponents = [source.config.priority_exponents for source in sources]
-        self.recent_keys = [0] * len(sources)
-        """For each table, one of its own keys. Most of the others are of the same lap."""
 
-    def _by_table(self, keys: Array) -> list[tuple[int, Array]]:
-        """Lists the places of the keys' tables, each with the indexes of its keys."""
-        places = self._keys.places(keys)
-        found = [(place, (places == place).nonzero()[0]) for place in range(len(self._sources))]
-        return [(place, own) for place, own in found if len(own)]
-
-    def _guesses(self, place: int, keys: Array) -> Iterator[tuple[Array, Array | slice]]:
-        """Yields the table's likeliest keys and then all others, with their indexes in `keys`."""
-        lap = self._keys.whole_lap_near(self.recent_keys[place])
-        yield self._keys.in_lap(place, keys, lap), slice(None)
-        yield self._keys.in_other_laps(place, keys, lap)
-
-    def _live_keys(self, place: int, keys: Array, deadline: Deadline) -> Array:
-        """Returns the table's key for each of the mix's, or -1 if its item has gone."""
-        found = np.full(len(keys), -1)
-        for guesses, indexes in self._guesses(place, keys):
-            live = np.isin(guesses, self._sources[place].live_keys(guesses, deadline.left()))
-            found[np.arange(len(keys))[indexes][live]] = guesses[live]
-            if found.min() >= 0:
-                break
+    def _live_keys(self, source: TableSource, guesses: Array, deadline: Deadline) -> Array:
+        """Returns the table's key for each guess, or -1 if its item has gone."""
+        found = np.where(np.isin(guesses, source.live_keys(guesses, deadline.left())), guesses, -1)
+        if found.min() < 0:
+            others, indexes = self._keys.in_other_laps(guesses)
+            live = np.isin(others, source.live_keys(others, deadline.left()))
+            found[indexes[live]] = others[live]
         return found
 
-    def _mutate(self, place: int, keys: Array, priorities: Array | None, deadline: Deadline) -> int:
-        source, live = self._sources[place], 0
-        for guesses, indexes in self._guesses(place, keys):
-            if priorities is None:
-                live += source.delete(guesses, deadline.left())
-            else:
-                live += source.update_priorities(guesses, priorities[indexes], deadline.left())
-            if live == len(keys):
-                break
+    def update_priorities(self, keys: Array, priorities: Array, deadline: Deadline) -> int:
+        updates, live = [], 0
+        for place, own, guesses in self._keys.split(keys):
+            values = _core.checked_priorities(priorities.take(own), self._exponents[place])
+            updates.append((self._sources[place], guesses, values))
+        for source, guesses, values in updates:
+            found = source.update_priorities(guesses, values, deadline.left())
+            if found < len(guesses):
+                others, indexes = self._keys.in_other_laps(guesses)
+                found += source.update_priorities(others, values[indexes], deadline.left())
+            live += found
         return live
 
-    def update_priorities(self, keys: Array, priorities: Array, deadline: Deadline) -> int:
-        priorities = _core.checked_priorities(priorities)
-        updates = [
-            (place, keys[own], _core.checked_priorities(priorities[own], self._exponents[place]))
-            for place, own in self._by_table(keys)
-        ]
-        return sum(self._mutate(*update, deadline) for update in updates)
-
     def delete(self, keys: Array, deadline: Deadline) -> int:
-        tables = self._by_table(keys)
-        return sum(self._mutate(place, keys[own], None, deadline) for place, own in tables)
+        live = 0
+        for place, _, guesses in self._keys.split(keys):
+            source = self._sources[place]
+            found = source.delete(guesses, deadline.left())
+            if found < len(guesses):
+                found += source.delete(self._keys.in_other_laps(guesses)[0], deadline.left())
+            live += found
+        return live
 
     def update(self, keys: Array, fields: Nest, start: Any, deadline: Deadline) -> int:
         parts = []
-        for place, own in self._by_table(_core.checked_keys(keys)):
+        for place, own, guesses in self._keys.split(keys):
             source = self._sources[place]
             check_mutable(source.config)
             if source.format is None:  # nothing has been inserted, so no key is live
                 continue
             update = read_update(source.config, source.format, keys, fields, start)
             table_keys = np.full(len(keys), -1)
-            table_keys[own] = self._live_keys(place, update.keys[own], deadline)
+            table_keys[own] = self._live_keys(source, guesses, deadline)
             parts.append((source, update._replace(keys=table_keys).part(table_keys >= 0)))
         for source, part in parts:
             if source.config.items and source.config.items.kind == "episodes":
@@ -90,13 +74,13 @@ class MixItems:
         return sum(source.update_fields(part, deadline.left()) for source, part in parts)
 
     def get(self, keys: Array, item_format: Format | None, deadline: Deadline) -> ReplaySample:
-        tables = self._by_table(keys)
+        tables = self._keys.split(keys)
         if item_format is None:  # nothing has been inserted
             return ReplaySample(SampleInfo(*[np.empty(0, dtype) for dtype in INFO_DTYPES]), None)
         pieces = PartialBatch()
-        for place, own in tables:
+        for place, _, guesses in tables:
             if self._sources[place].format:
-                live = self._live_keys(place, np.unique(keys[own]), deadline)
+                live = self._live_keys(self._sources[place], np.unique(guesses), deadline)
                 for info, data in self._sources[place].get(live[live >= 0], deadline.left()):
                     info = info._replace(key=self._keys.of_table(place, info.key))
                     pieces.add(ReplaySample(info, data))

@@ -2,8 +2,8 @@
 
 A table's keys take all 63 bits, so there is no room to add the table's place. A mix's key keeps
 only the remainder of the item's key by a *period*, and lies in the table's own range of numbers.
-The item's key is that remainder plus a whole number of periods, its *lap*. To find the lap, the
-table is asked for each.
+The item's key is that remainder plus a whole number of periods, its *lap*. The first *guess* is the
+lap of the table's latest key. If that finds no item, the table is asked for each other lap.
 
 This needs no record of what was drawn, so every copy of a mix, in any process, takes the same keys.
 Keys of different tables always differ. Two keys of one table share a remainder only if they lie
@@ -28,45 +28,22 @@ class MixKeys:
 
     def __init__(self, tables: int) -> None:
         span = (KEY_SPAN - 1 - _FIRST_KEY) // tables
-        self._period = span - _GAP
-        self._whole_laps = KEY_SPAN // self._period
-        """One more lap follows these, and runs past the largest key."""
-        self._starts = [_FIRST_KEY + place * span + _GAP for place in range(tables)]
-        starts = np.array(self._starts)
-        self._edges = np.stack([starts, starts + self._period], axis=1).ravel()
-        self._places_between_edges = np.full(2 * tables + 1, -1)
-        self._places_between_edges[1::2] = range(tables)
-
-    def convert(self, place: int, keys: Array) -> None:
-        """Overwrites keys of the table at that place with the mix's keys for the same items."""
-        _core.fold_keys(keys, self._period, self._starts[place])
+        self._tables, self._period = tables, span - _GAP
+        ranges = _core.KeyRanges(tables, _FIRST_KEY + _GAP, span, self._period)
+        self.fold = ranges.fold
+        self.split = ranges.split
 
     def of_table(self, place: int, table_keys: Array) -> Array:
         """Returns the mix's keys for these items of the table at that place."""
-        keys = table_keys.copy()
-        self.convert(place, keys)
+        keys, counts = table_keys.copy(), [0] * self._tables
+        counts[place] = len(keys)
+        self.fold(keys, counts)
         return keys
 
-    def places(self, keys: Array) -> Array:
-        """Returns the place of each key's table. Raises for one that no mix of so many gives."""
-        places: Array = self._places_between_edges.take(self._edges.searchsorted(keys, "right"))
-        if places.size and places.min() < 0:
-            raise ValueError(
-                f"{keys[places < 0].flat[0]} is not a key of this mix; pass it the info.key of its "
-                "own batches, and a table's keys to that table"
-            )
-        return places
-
-    def whole_lap_near(self, table_key: int) -> int:
-        return min(table_key // self._period, self._whole_laps - 1)
-
-    def in_lap(self, place: int, keys: Array, whole_lap: int) -> Array:
-        """Returns the table's keys that the mix's keys stand for, if they are of that lap."""
-        return keys + (whole_lap * self._period - self._starts[place])
-
-    def in_other_laps(self, place: int, keys: Array, whole_lap: int) -> tuple[Array, Array]:
-        """Lists all the other keys that they can stand for, and each one's index in `keys`."""
-        laps = np.delete(np.arange(self._whole_laps + 1), whole_lap)
-        table_keys = np.add.outer(laps * self._period, keys - self._starts[place])
+    def in_other_laps(self, guesses: Array) -> tuple[Array, Array]:
+        """Lists what else the keys behind one table's guesses can stand for, with their indexes."""
+        lap, remainders = divmod(guesses, self._period)
+        laps = np.delete(np.arange(KEY_SPAN // self._period + 1), lap[0])
+        table_keys = np.add.outer(laps * self._period, remainders)
         possible = table_keys >= 0  # those past the largest have wrapped round
         return table_keys[possible], possible.nonzero()[1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import random
 import threading
@@ -20,13 +19,19 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.values import Array
 from shmreplay.errors import (
     DeadlineExceededError,
-    ReplayError,
     SignatureError,
     TableFinishedError,
 )
 from shmreplay.handle.mix_items import MixItems
 from shmreplay.handle.mix_keys import MixKeys
-from shmreplay.handle.sources import PartialBatch, Revocable, Source, TableSource, WhileWaiting
+from shmreplay.handle.sources import (
+    PartialBatch,
+    Revocable,
+    Source,
+    TableSource,
+    WhileWaiting,
+    rows_of,
+)
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 
 
@@ -45,14 +50,17 @@ class Mixer(Source):
     """Draws each table's share of a batch, and keeps the rows until a call hands them out.
 
     A mix and its iterators share one. A list called `counts` has each table's rows in a batch.
-    A queue keeps its rows until the other tables have theirs, unless its writers need the room.
+    If every table is ready, the core draws the batch at once. Otherwise the rows are collected
+    piece by piece. A queue then keeps its rows until the other tables have theirs, unless its
+    writers need the room.
     """
 
     def __init__(self, sources: list[TableSource], shares: list[float], seed: int | None) -> None:
         self.sources = sources
         self.keys = MixKeys(len(sources))
         self.items = MixItems(sources, self.keys)
-        self._draws_in_order = [it.config.sampler.traits.draws == "in_order" for it in sources]
+        ways = [source.config.sampler.traits.draws for source in sources]
+        self._in_order = [place for place, way in enumerate(ways) if way == "in_order"]
         totals = list(itertools.accumulate(share / max(shares) for share in shares))
         self._ends = [total / totals[-1] for total in totals]
         """Where each table's rows end, as a part of the batch."""
@@ -82,10 +90,19 @@ class Mixer(Source):
     ) -> ReplaySample:
         if self._pid != forks.pid:  # the rows that are held, and the lock, are the parent's
             self._start(None)
-        if claims is not None and any(source.is_queue for source in self.sources):
-            work = functools.partial(self._claim, size, while_waiting, claims)
-        else:
-            work = functools.partial(self._draw, size, while_waiting, out, or_rest)
+
+        def work(deadline: Deadline) -> ReplaySample:
+            if self._unchecked:
+                self._check_formats()
+            counts = self._counts(size)
+            if claims is not None and any(source.is_queue for source in self.sources):
+                batch = self._claim(counts, deadline, while_waiting, claims)
+            elif any(self._held) or not (batch := self._draw_ready(counts, out)):
+                batch = self._draw_in_pieces(counts, deadline, while_waiting, or_rest, out)
+            self._make_mixed(batch.info, counts)
+            self._rounding = self._random.random()
+            return batch
+
         return call_locked(self._lock, work, deadline)
 
     @property
@@ -123,38 +140,42 @@ class Mixer(Source):
             begin = end
         return counts
 
-    def _draw(
-        self,
-        size: int,
-        while_waiting: WhileWaiting,
-        out: Nest,
-        or_rest: bool,
-        deadline: Deadline,
-    ) -> ReplaySample:
-        self._check_formats()
-        counts = self._counts(size)
-        outputs = None
-        if out is not None and self.format:
-            outputs = Outputs(self.format.output, out, size)
-        batch = self._draw_in_place(counts, outputs)
-        if batch is None:
-            counts = self._collect(counts, deadline, while_waiting, or_rest)
-            self._check_formats()
-            assert self.format
-            if out is not None:
-                outputs = outputs or Outputs(self.format.output, out, size)
-            batch = self._hand_out(self._held, counts, outputs)
-        self._rounding = self._random.random()
-        if outputs is None:
+    def _draw_ready(self, counts: list[int], out: Nest) -> ReplaySample | None:
+        """Has each table copy straight into its rows of the batch, if all of them can do so now."""
+        try:
+            batch = _core.sample_ready(self._for_core, counts, out, 0, None)
+        except DeadlineExceededError:  # a lock's holder is stopped, and the timeout may be longer
+            return None
+        if batch is None or len(batch.info.key) == sum(counts):
             return batch
-        outputs.finish()
-        return ReplaySample(batch.info, out)
+        # Another reader was first at one table, and the rows of those before it must be kept.
+        assert self.format
+        for place, rows in enumerate(itertools.pairwise([0, *itertools.accumulate(counts)])):
+            if rows[0] < rows[1] <= len(batch.info.key):
+                self._held[place].add(rows_of(batch, slice(*rows), self.format))
+        return None
+
+    def _draw_in_pieces(
+        self,
+        counts: list[int],
+        deadline: Deadline,
+        while_waiting: WhileWaiting,
+        or_rest: bool,
+        out: Nest,
+    ) -> ReplaySample:
+        if out is not None and self.format:
+            Outputs(self.format.output, out, sum(counts))  # so that a bad one costs no draw
+        self._collect(counts, deadline, while_waiting, or_rest)
+        return self._hand_out(self._held, counts, out)
 
     def _claim(
-        self, size: int, while_waiting: WhileWaiting, claims: list[Revocable], deadline: Deadline
+        self,
+        counts: list[int],
+        deadline: Deadline,
+        while_waiting: WhileWaiting,
+        claims: list[Revocable],
     ) -> ReplaySample:
         """Draws a batch ahead. It waits for no queue, since it must hold no claim meanwhile."""
-        counts = self._counts(size)
         queues = {p: s for p, s in enumerate(self.sources) if s.is_queue and counts[p]}
         if any(self._held[place] for place in queues):
             raise TableFinishedError
@@ -162,55 +183,22 @@ class Mixer(Source):
         self._collect(others, deadline, while_waiting, False)
         if any(s.local_tables() and not s.is_ready(counts[p]) for p, s in queues.items()):
             raise DeadlineExceededError
-        held = list(self._held)
+        held = self._held.copy()
         for place, queue in queues.items():
-            info, data = queue.draw(counts[place], Deadline(0), while_waiting, claims=claims)
             held[place] = PartialBatch()
-            held[place].add(ReplaySample(self._as_mixed(place, info), data))
-        self._check_formats()
-        batch = self._hand_out(held, counts, None)
-        self._rounding = self._random.random()
-        return batch
-
-    def _draw_in_place(self, counts: list[int], outputs: Outputs | None) -> ReplaySample | None:
-        """Has each table copy straight into its rows of the batch, if all of them can do so now."""
-        if self.format is None or any(self._held):
-            return None
-        ready = []
-        for place, count in enumerate(counts):
-            if count:
-                source = self.sources[place]
-                packer = source.packer_if_ready(count)
-                if packer is None or source in self._unchecked:
-                    return None
-                ready.append((place, packer))
-        parts: list[tuple[_core.Pinned, _core.RowPacker]] = []
-        for place, packer in ready:
-            try:
-                pinned = self.sources[place].pin(counts[place])
-            except (ReplayError, ValueError):  # `_collect` meets it again, unless it was a race
-                for (earlier, _), part in zip(ready, parts, strict=False):
-                    self._held[earlier].add(_core.read_together([part], None))
-                return None
-            self._make_mixed(place, pinned.info())
-            parts.append((pinned, packer))
-        out = self.format.output.unflatten(outputs.arrays) if outputs else None
-        return _core.read_together(parts, out)
+            held[place].add(queue.draw(counts[place], Deadline(0), while_waiting, claims=claims))
+        return self._hand_out(held, counts, None)
 
     def _collect(
-        self,
-        counts: list[int],
-        deadline: Deadline,
-        while_waiting: WhileWaiting,
-        or_rest: bool,
-    ) -> list[int]:
-        """Draws until the rows of a batch are held. Returns its counts, which `or_rest` can cut."""
+        self, counts: list[int], deadline: Deadline, while_waiting: WhileWaiting, or_rest: bool
+    ) -> None:
+        """Draws until the rows of a batch are held. With `or_rest` it may cut the counts."""
         while True:
             try:
                 self._take_what_is_there(counts)
                 lacking = self._lacking(counts)
                 if not lacking:
-                    return counts
+                    return
                 with contextlib.suppress(_PutOff):
                     self._wait_for(lacking[0], counts, deadline, while_waiting)
             except _Drained as drained:
@@ -220,11 +208,11 @@ class Mixer(Source):
                         f"table {self.sources[drained.place].config.name!r} is finished, with "
                         f"{left} samples left for its {wanted} rows of the mix's batch"
                     ) from None
-                counts = [-(-count * left // wanted) for count in counts]
+                counts[:] = [-(-count * left // wanted) for count in counts]
 
     def _lacking(self, counts: list[int]) -> list[int]:
         """Lists the tables that owe rows. The ready ones come last, and queues after others."""
-        places = [place for place, held in enumerate(self._held) if held.count < counts[place]]
+        places = [place for place, count in enumerate(counts) if self._held[place].count < count]
         return sorted(places, key=lambda p: (self._is_ready(p, counts), self.sources[p].is_queue))
 
     def _is_ready(self, place: int, counts: list[int]) -> bool:
@@ -264,37 +252,31 @@ class Mixer(Source):
         """Draws some or all of the rows that the table lacks of `count`."""
         source, held = self.sources[place], self._held[place]
         try:
-            info, data = source.draw_piece(count - held.count, deadline, while_waiting)
+            held.add(source.draw_piece(count - held.count, deadline, while_waiting))
         except TableFinishedError:
             raise _Drained(place) from None
-        held.add(ReplaySample(self._as_mixed(place, info), data))
 
-    def _as_mixed(self, place: int, info: SampleInfo) -> SampleInfo:
-        info = info._replace(key=info.key.copy(), probability=info.probability.copy())
-        self._make_mixed(place, info)
-        return info
-
-    def _make_mixed(self, place: int, info: SampleInfo) -> None:
-        """Overwrites the info of a table's rows with what the mix tells of them."""
-        self.items.recent_keys[place] = info.key.item(0)
-        self.keys.convert(place, info.key)
-        if self._draws_in_order[place]:
-            info.probability[:] = 1 / info.table_size  # so that the row's importance weight is 1
-
-    def _hand_out(
-        self, held: list[PartialBatch], counts: list[int], outputs: Outputs | None
-    ) -> ReplaySample:
-        """Joins the first held rows of each table into a batch."""
+    def _hand_out(self, held: list[PartialBatch], counts: list[int], out: Nest) -> ReplaySample:
+        """Joins the first held rows of each table into a batch, and keeps the others."""
+        self._check_formats()
         taken, item_format = PartialBatch(), self.format
         assert item_format
         kept = [rows.split(n, item_format, taken) for rows, n in zip(held, counts, strict=True)]
         batch = taken.joined(item_format.concatenate)
-        if outputs:
-            leaves = item_format.output.flatten(batch.data)
-            for target, leaf in zip(outputs.arrays, leaves, strict=True):
-                target[...] = leaf
+        if out is not None:
+            outputs = Outputs(item_format.output, out, taken.count)
+            outputs.fill(item_format.output.flatten(batch.data))
+            batch = ReplaySample(batch.info, out)
         self._held = kept
         return batch
+
+    def _make_mixed(self, info: SampleInfo, counts: list[int]) -> None:
+        """Overwrites the info of the tables' rows with what the mix tells of them."""
+        self.keys.fold(info.key, counts)
+        for place in self._in_order:
+            begin = sum(counts[:place])
+            rows = slice(begin, begin + counts[place])
+            info.probability[rows] = 1 / info.table_size[rows]  # for an importance weight of 1
 
     def _check_formats(self) -> None:
         """Compares the tables' batches, as soon as each table's signature is known."""
@@ -312,6 +294,9 @@ class Mixer(Source):
                     "mix views of them that read the same, as handle.view() makes"
                 )
             self._unchecked = [other for other in self._unchecked if other is not source]
+        self._for_core = tuple(
+            None if source in self._unchecked else source.for_core() for source in self.sources
+        )
 
 
 def _difference(first: Format, second: Format) -> str | None:

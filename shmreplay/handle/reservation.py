@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from shmreplay import _core
-from shmreplay.common.sealed import Sealed
 from shmreplay.data.nests import Nest
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.values import blank
 from shmreplay.errors import ReplayError
 
 
-class Reservation(Sealed):
+class Reservation:
     """A row to fill in place, as `handle.reserve()` returns it.
 
     Entering it waits for the rate limiter, and gives a nest of writable views of a zeroed row.
@@ -29,11 +28,7 @@ class Reservation(Sealed):
         [[7.0, 7.0, 7.0]]
     """
 
-    _call: tuple[
-        _core.Engine, RowFormat, _core.Random, float | None, float | None, Callable[[], None]
-    ]
-    _open: tuple[_core.Reservation, Nest, list[Any]] | None = None
-    _key: int | None = None
+    __slots__ = ("_call", "_key", "_open")
 
     def __init__(
         self,
@@ -44,8 +39,9 @@ class Reservation(Sealed):
         timeout: float | None,
         while_waiting: Callable[[], None],
     ) -> None:
-        # Sealed's check of each assignment would take as long as all the rest of a reservation.
-        vars(self)["_call"] = (table, row, random, priority, timeout, while_waiting)
+        self._call = (table, row, random, priority, timeout, while_waiting)
+        self._open: tuple[_core.Reservation, Nest, list[Any]] | None = None
+        self._key: int | None = None
 
     @property
     def key(self) -> int | None:
@@ -55,25 +51,24 @@ class Reservation(Sealed):
     def __enter__(self) -> Nest:
         if self._open:
             raise RuntimeError("this reservation is in use; call reserve() again for another row")
-        state = vars(self)
-        state["_key"] = None
+        self._key = None
         table, row, _, priority, timeout, while_waiting = self._call
         reservation = _core.Reservation(table, priority, timeout, while_waiting)
         leaves = reservation.views(row.list_packer(row.viewable))
         for leaf in row.copied:  # compressed and mutable leaves are filled outside the row
             leaves.insert(leaf, blank(row.schema.specs[leaf]))
         item = row.schema.unflatten(leaves)
-        state["_open"] = (reservation, item, leaves)
+        self._open = (reservation, item, leaves)
         return item
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        state = vars(self)
-        reservation, item, views = state.pop("_open")
+        assert self._open
+        (reservation, item, views), self._open = self._open, None
         _table, row, random, priority, timeout, _check = self._call
         try:
             if error_type is None:
                 # This also copies what was assigned, as by `item["reward"] = 1.0`.
-                state["_key"] = reservation.commit(random, row.packer, item, priority, timeout)
+                self._key = reservation.commit(random, row.packer, item, priority, timeout)
         finally:
             _core.freeze(views)
             if self._key is None:

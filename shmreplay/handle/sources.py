@@ -26,6 +26,8 @@ from shmreplay.replay_sample import ReplaySample, SampleInfo
 
 WhileWaiting = Callable[[], None]
 """Is called now and then during a wait, and may raise to end it."""
+CoreTable = tuple[_core.Engine, _core.Random, _core.RowPacker]
+"""A table as `_core.sample_ready` takes it."""
 
 
 class Revocable(Protocol):
@@ -132,13 +134,9 @@ class TableSource(Source):
     def update_priorities(self, keys: Array, priorities: Array, timeout: float | None) -> int:
         """Does as a handle's call does."""
 
-    def packer_if_ready(self, count: int) -> _core.RowPacker | None:
-        """Returns the packer of its batches, if the core alone can draw and read so many now."""
+    def for_core(self) -> CoreTable | None:
+        """Returns what the core needs to draw and read its batches, if it can do so alone."""
         return None
-
-    def pin(self, count: int) -> _core.Pinned:
-        """Draws without waiting, after `packer_if_ready` has given a packer."""
-        raise NotImplementedError
 
     def can_be_put_off(self) -> bool:
         """Whether it is a queue whose writers are known not to wait for a draw."""
@@ -215,6 +213,7 @@ class LocalSource(TableSource):
         self._core, self._random = attachment.core, random
         self.view = view
         self._format: Format | None = None
+        self._for_core: CoreTable | None = None
         self._held = PartialBatch()
         self._leftovers = [] if leftovers is None else leftovers
         self._held_from = self._contents()
@@ -224,6 +223,11 @@ class LocalSource(TableSource):
         if self._format is None and self.attachment.format:
             self._format = self.view.format_for(self.attachment.format)
         return self._format
+
+    def for_core(self) -> CoreTable | None:
+        if self.format and self.format.batch_packer:
+            self._for_core = (self._core, self._random, self.format.batch_packer)
+        return self._for_core
 
     def _check_view(self, deadline: Deadline, while_waiting: WhileWaiting) -> None:
         """Raises before a draw what reading it would."""
@@ -292,29 +296,27 @@ class LocalSource(TableSource):
     def draw_piece(
         self, most: int, deadline: Deadline, while_waiting: WhileWaiting
     ) -> ReplaySample:
-        core, random, item_format = self._core, self._random, self.format
-        if item_format and item_format.batch_packer:
-            packer = item_format.batch_packer
-            if piece := core.sample_if_ready(random, packer, most, deadline.left(), while_waiting):
-                return piece
+        core, tables = self._core, (self._for_core or self.for_core(),)
+        if piece := _core.sample_ready(tables, [most], None, deadline.left(), while_waiting):
+            return piece
         self._check_view(deadline, while_waiting)
         left = deadline.left()
-        pinned = core.draw(random, most, left, piecewise=True, while_waiting=while_waiting)
+        pinned = core.draw(self._random, most, left, piecewise=True, while_waiting=while_waiting)
         assert self.format  # the first insert may have fixed it during the wait
         return ReplaySample(pinned.info(), self.format.read(core, pinned))
 
     def _claim(
         self, size: int, timeout: float | None, while_waiting: WhileWaiting, claims: list[Revocable]
     ) -> ReplaySample:
-        core, packer = self._core, self.format.batch_packer if self.format else None
+        core = self._core
         if self._held or self._leftovers or (core.finished() and not core.can_sample(size)):
             raise TableFinishedError
         try:
-            claim, info, data, _ = core.claim(self._random, packer, size, timeout, while_waiting)
+            claim, info, _, _ = core.claim(self._random, None, size, timeout, while_waiting)
             claims.append(claim)
             assert self.format
             if len(claim) == size:
-                return ReplaySample(info, data if packer else self.format.read(core, claim))
+                return ReplaySample(info, self.format.read(core, claim))
         except DeadlineExceededError:
             raise
         except Exception:
@@ -327,33 +329,16 @@ class LocalSource(TableSource):
         core, item_format = self._core, self.format
         if item_format is None or self._held or self._leftovers:
             return None
-        pinned: _core.Pinned
-        if claims is not None and self.is_queue:
-            pinned, info, _, _ = core.claim(self._random, None, count, 0, None)
-            if len(pinned) < count:
-                return None  # which drops the claim
-            claims.append(pinned)
-        elif item_format.batch_packer:
+        if claims is None or not self.is_queue:
             out = item_format.output.unflatten(leaves)
-            batch = core.sample(self._random, item_format.batch_packer, count, out, 0, None)
+            batch = _core.sample_ready((self.for_core(),), [count], out, 0, None)
             return batch and batch.info
-        else:
-            item_format.check(core)
-            pinned = core.draw(self._random, count, 0)
-            info = pinned.info()
-        item_format.gather(core, pinned, leaves, True)
+        claim, info, _, _ = core.claim(self._random, None, count, 0, None)
+        if len(claim) < count:
+            return None  # which drops the claim
+        claims.append(claim)
+        item_format.gather(core, claim, leaves, True)
         return info
-
-    def packer_if_ready(self, count: int) -> _core.RowPacker | None:
-        item_format = self.format
-        if item_format is None or self._held.count or self._leftovers or not self.is_ready(count):
-            return None
-        return item_format.batch_packer
-
-    def pin(self, count: int) -> _core.Pinned:
-        assert self._format
-        self._format.check(self._core)
-        return self._core.draw(self._random, count, 0)
 
     def is_ready(self, count: int) -> bool:
         return count <= self._core.largest_batch() and self._core.can_sample(count)

@@ -54,8 +54,9 @@ class Sampler:
         """Reads exactly `count` items in one call, or returns None where `draw` is needed."""
         if count > self._left:
             return None
+        table = (self.attachment.core, self.random, packer)
         try:
-            batch = self.attachment.core.sample_if_ready(self.random, packer, count, 0, None)
+            batch = _core.sample_ready((table,), [count], None, 0, None)
         except DeadlineExceededError:  # the lock's holder is stopped; the timeout is for `draw`
             return None
         if batch is None:

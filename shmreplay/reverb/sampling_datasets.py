@@ -298,7 +298,7 @@ class TrajectoryBatches(LocalSource, DatasetIterator):
         assert item_format
         if self._gathers is None:
             self._gathers = reading.gathers_as(item_format, dataset._specs)
-            if self._gathers and item_format.direct:
+            if self._gathers and item_format.direct and not item_format.row.variable:
                 self._packer = item_format.row.packer_as(dataset._numbers)
         if forms.all_fit(pinned):
             if self._gathers:

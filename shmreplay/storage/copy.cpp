@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/sequences.hpp"
+#include "storage/moves.hpp"
 
 #ifdef __x86_64__
 #include <emmintrin.h>
@@ -16,49 +17,12 @@ constexpr u64 kShortRowBytes = 1024;
 constexpr u64 kScatterTileBytes = 8 << 10;
 // Rows that take more than this cannot stay in a processor's cache.
 constexpr u64 kCachedBytes = 32 << 20;
+// A write finds its rows' old lines gone well before that, as a program uses other memory too.
+constexpr u64 kFetchedTableBytes = kCachedBytes / 4, kStreamedTableBytes = kCachedBytes / 2;
 // For a leaf longer than this, memcpy alone is faster than copy_and_fetch.
 constexpr u64 kLongestFetchedBytes = 8192;
 constexpr u64 kSmallLeafBytes = 16;
 constexpr u64 kPrefetchedBytes = 256;
-
-// Moves kHead bytes and then, unless that is all, the last kTail.
-template <u64 kHead, u64 kTail>
-struct Moves {
-  [[gnu::always_inline]] void operator()(char* to, const char* from, u64 bytes) const {
-    move<kHead>(to, from);
-    if constexpr (kTail != 0) move<kTail>(to + bytes - kTail, from + bytes - kTail);
-  }
-
-  // As vectors, since GCC splits a memcpy into halves of what AVX2 can move.
-  template <u64 kBytes>
-  [[gnu::always_inline]] static void move(char* to, const char* from) {
-    using Vector = char __attribute__((vector_size(32), aligned(1), may_alias));
-    if constexpr (kBytes < sizeof(Vector)) std::memcpy(to, from, kBytes);
-    for (u64 i = 0; i < kBytes / sizeof(Vector); ++i)
-      reinterpret_cast<Vector*>(to)[i] = reinterpret_cast<const Vector*>(from)[i];
-  }
-};
-
-struct AnySize {
-  void operator()(char* to, const char* from, u64 bytes) const { std::memcpy(to, from, bytes); }
-};
-
-// Chooses the fewest moves for that many bytes, once for a whole loop.
-template <u64 kHead = 1, class Loop>
-[[gnu::always_inline]] inline void with_copy_for(u64 bytes, Loop loop) {
-  constexpr u64 kShortTail = std::min<u64>(kHead, 16);
-  if constexpr (kHead > 64) {
-    loop(AnySize{});
-  } else if (bytes >= 2 * kHead) {
-    with_copy_for<2 * kHead>(bytes, loop);
-  } else if (bytes == kHead) {
-    loop(Moves<kHead, 0>{});
-  } else if (bytes > kHead + kShortTail) {
-    loop(Moves<kHead, kHead>{});
-  } else if (bytes > kHead) {
-    loop(Moves<kHead, kShortTail>{});
-  }
-}
 
 // The start of what the columns take from a row, and the offset of the last byte to fetch ahead.
 struct Wanted {
@@ -198,16 +162,18 @@ void gather_small_leaf(const RowArray array, const u32* rows, size_t count, cons
   }
 }
 
+// The processor's own prefetcher cannot follow stores that go leaf by leaf, hence `fetches`.
 SHMREPLAY_VECTORISED void interleave_in_tiles(char* rows, u64 stride, size_t count, Columns columns,
-                                              size_t first) {
+                                              size_t first, bool fetches) {
   const size_t tile = stride <= kShortRowBytes ? kScatterTileBytes / (stride + 1) : 1;
-  for (size_t begin = 0; begin < count; begin += tile)
-    interleave(rows + begin * stride, stride, std::min(tile, count - begin), columns,
-               first + begin);
+  for (size_t begin = 0; begin < count; begin += tile) {
+    const size_t size = std::min(tile, count - begin);
+    if (fetches) fetch_to_write(rows + (begin + size) * stride, size * stride);
+    interleave(rows + begin * stride, stride, size, columns, first + begin);
+  }
 }
 
 #ifdef __x86_64__
-constexpr u64 kLongestStreamedRow = 256;
 constexpr u64 kStreamedTileBytes = 2 << 10;
 
 // Puts rows together in a small buffer, and sends its whole cache lines straight to memory. A plain
@@ -311,12 +277,12 @@ void scatter(const RowArray& array, Span rows, Columns columns, size_t first) {
   const u64 stride = array.row_bytes;
   char* const start = array.address(rows.first);
   if (rows.count == 1) return interleave(start, stride, 1, columns, first);
+  const u64 table_bytes = stride <= kShortRowBytes ? array.bytes_in_use : 0;
 #ifdef __x86_64__
-  const bool goes_to_memory = array.bytes_in_use >= kCachedBytes && rows.count * stride >= 8192;
-  if (goes_to_memory && stride <= kLongestStreamedRow)
+  if (table_bytes >= kStreamedTableBytes && rows.count * stride >= kScatterTileBytes)
     return stream_rows(start, stride, rows.count, columns, first);
 #endif
-  interleave_in_tiles(start, stride, rows.count, columns, first);
+  interleave_in_tiles(start, stride, rows.count, columns, first, table_bytes >= kFetchedTableBytes);
 }
 
 void Blob::write(char* destination) const {

@@ -52,6 +52,8 @@ class Blob {
     bool is_array;  // of numbers, which may be compressed
   };
 
+  explicit Blob(size_t pieces = 0) { pieces_.reserve(pieces); }
+
   void add(const void* data, u64 bytes, bool is_array) {
     pieces_.push_back({data, round_up(bytes_, kAlignment), bytes, is_array});
     bytes_ = pieces_.back().offset + bytes;

@@ -1,4 +1,4 @@
-"""The core converts arrays, tensors and lists just as Python's general conversion does."""
+"""Arrays, tensors and lists are converted by one rule, and the usual ones with no Python."""
 
 import importlib.util
 import itertools
@@ -17,7 +17,8 @@ USUAL = ["bool", "uint8", "int32", "int64", "float32", "float64"]
 DTYPES = [*USUAL, "int8", "int16", "uint16", "uint32", "uint64", "float16", "complex64", ">f4"]
 EDGES = [2**bits + step for bits in (7, 8, 15, 16, 24, 31, 32, 53, 63, 64) for step in (-1, 0, 1)]
 INTEGERS = [0, 1, 2, -1, 2**60 + 2**36 + 1, *EDGES, *(-edge for edge in EDGES)]
-FLOATS = [-0.0, 0.5, 1e-50, 3.4028235e38, 3.4028236e38, -1e39, np.inf, -np.inf, np.nan]
+FLOATS = [-0.0, 0.5, 1e-50, 65519.0, 65520.0, 3.4028235e38, 3.4028236e38, -1e39]
+FLOATS += [np.inf, -np.inf, np.nan]
 NUMBERS = [True, False, *INTEGERS, *map(float, INTEGERS), *FLOATS]
 
 
@@ -26,24 +27,52 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def in_python(value, spec, lead=()):
-    """Returns the bytes that Python alone makes of the value, or its reason to refuse."""
+def by_the_rule(value, dtype):
+    """Returns the bytes of the numbers if each is only rounded to a float, or else None."""
+    dtype, given = np.dtype(dtype), np.array(value)
+    if given.size > 21:  # only small whole numbers come in bulk
+        return None if given.dtype.kind == "c" != dtype.kind else given.astype(dtype).tobytes()
+    if isinstance(value, list) and dtype.kind in "biu":
+        given = np.array(value, object)  # beside a float, NumPy would round a large integer
+    numbers = [np.array(number)[()] for number in given.flat]
+    if dtype.kind != "c" and any(np.iscomplexobj(number) for number in numbers):
+        return None
+    if dtype.kind in "biu":
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        whole = [int(n) for n in numbers if (type(n) is int or np.isfinite(n)) and n % 1 == 0]
+        fits = len(whole) == len(numbers) and least <= min(whole) and max(whole) <= most
+        return np.array(whole, dtype).tobytes() if fits else None
+    with np.errstate(all="ignore"):
+        rounded = np.array([np.array(number).astype(dtype) for number in numbers])
+    were_finite = [type(number) is int or np.isfinite(number) for number in numbers]
+    return rounded.tobytes() if (np.isfinite(rounded) == were_finite).all() else None
+
+
+def in_python(value, spec):
+    """Returns the bytes that `coerce` makes of a tensor's array, or its reason to refuse."""
+    convert = _core.convert
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_core, "convert", lambda *_: None)
+        patch.setattr(
+            _core, "convert", lambda it, *rest: None if it is value else convert(it, *rest)
+        )
         try:
-            return values.coerce(value, spec, "x", lead).tobytes()
+            return values.coerce(value, spec, "x").tobytes()
         except SignatureError as error:
             return error
 
 
 def check(value, shape, dtype, is_native=True):
-    expected = in_python(value, Spec(shape, dtype))
+    expected = by_the_rule(value, dtype)
     found = _core.convert(value, np.dtype(dtype), shape)
     if found is None:
-        assert isinstance(expected, SignatureError) or not is_native, (value, dtype)
-    else:
-        assert (found.shape, found.dtype, found.flags.c_contiguous) == (shape, dtype, True)
-        assert found.tobytes() == expected, (value, dtype)
+        assert expected is None or not is_native, (value, dtype)
+        try:
+            found = values.coerce(value, Spec(shape, dtype), "x")
+        except SignatureError:
+            assert expected is None, (value, dtype)
+            return
+    assert (found.shape, found.dtype, found.flags.c_contiguous) == (shape, dtype, True)
+    assert found.tobytes() == expected, (value, dtype)
 
 
 def python_calls(call):
@@ -64,8 +93,8 @@ def python_calls(call):
 
 @pytest.mark.parametrize("target", DTYPES[:-1])
 def test_every_edge_of_every_dtype(target):
-    has_loop = target not in ("float16", "complex64")
-    for source, number in itertools.product(DTYPES, NUMBERS):
+    has_loop = target != "complex64"
+    for source, number in itertools.product([*DTYPES, "longdouble"], NUMBERS):
         with np.errstate(all="ignore"):
             try:
                 array = np.array([1] * 20 + [number], object).astype(source)
@@ -75,11 +104,36 @@ def test_every_edge_of_every_dtype(target):
         check(array, (21,), target, is_native)
         check(array[::-2], (11,), target, is_native)
         check(array[-1], (), target, is_native=False)
-        check([array[-1], 0], (2,), target, is_native=False)
+        check([array[-1], False], (2,), target, is_native=False)
     for number in NUMBERS:
         is_native = has_loop and (type(number) is float or abs(number) <= 2**53)
         check(number, (), target, is_native)
         check([[1, number], (1.0, True)], (2, 2), target, is_native)
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_float16_rounds_as_numpy_does_at_and_beside_every_tie(source):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(source)
+    ties = halves[:-1] + np.diff(halves) / 2
+    near = [halves, ties, np.nextafter(ties, ties * 2), np.nextafter(ties, ties / 2)]
+    numbers = np.concatenate([*near, *map(np.negative, near)])
+    found = _core.convert(numbers, np.dtype("float16"), numbers.shape)
+    assert found.tobytes() == numbers.astype("float16").tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "complex64"])
+def test_a_refusal_names_the_first_number_that_does_not_fit(dtype):
+    with pytest.raises(SignatureError, match=r"x holds 1e\+300, which"):
+        values.coerce(np.array([[0, 1, 1e300], [2e300, 0, 0]]), Spec((2, 3), dtype), "x")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("step", [2, 3, 4, 5])
+def test_long_lines_with_a_step(dtype, step):
+    for length in (31, 32, 33, 100):
+        array = (np.arange(3 * length * step) % 251).astype(dtype).reshape(3, -1)
+        for lines in (array[:, step - 1 :: step], array[::-2, ::step]):
+            assert _core.convert(lines, array.dtype, lines.shape).tobytes() == lines.tobytes()
 
 
 def test_a_bool_array_may_hold_any_byte():
@@ -107,9 +161,9 @@ def test_unaligned_and_long_arrays():
     check(unaligned[::2], (20,), "float64")
     check(unaligned, (40,), "float32", is_native=False)
     long = np.arange(600_000.0).reshape(-1, 6)
-    check(long[:, 1:], (100_000, 5), "float32")
+    assert (_core.convert(long[:, 1:], np.dtype("float32"), (100_000, 5)) == long[:, 1:]).all()
     long[-1, -1] = 1e300
-    check(long, long.shape, "float32")
+    assert _core.convert(long, np.dtype("float32"), long.shape) is None
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ from shmreplay import (
     selectors,
 )
 from shmreplay.handle.mix_keys import MixKeys
-from shmreplay.handle.sources import LocalSource
 
 VARYING = {"tokens": Spec((None,), "int32"), "text": Spec((), str)}
 MOVE = {"observation": NUMBER, "action": NUMBER}
@@ -143,11 +142,12 @@ def test_any_key_of_a_table_is_found_again_and_round_ones_stay_apart(tables):
     mixed = np.array([keys.of_table(place, table_keys) for place in places])
     assert mixed.min() >= 0 and len(np.unique(mixed)) == mixed.size
     for place, own in zip(places, mixed, strict=True):
-        lap = keys.whole_lap_near(2**63 - 1 if place else 0)
-        others, rows = keys.in_other_laps(place, own, lap)
-        candidates, rows = np.r_[keys.in_lap(place, own, lap), others], np.r_[: len(own), rows]
+        keys.of_table(place, np.array([2**63 - 1 if place else 0]))  # which changes the guesses
+        ((found, indexes, guesses),) = keys.split(own)
+        others, rows = keys.in_other_laps(guesses)
+        candidates, rows = np.r_[guesses, others], np.r_[indexes, rows]
         is_live = np.isin(candidates, table_keys)
-        assert set(keys.places(own)) == {place} and candidates.min() >= 0
+        assert found == place and candidates.min() >= 0
         assert sorted(rows[is_live]) == list(range(len(own)))
         assert (candidates[is_live] == table_keys[rows[is_live]]).all()
 
@@ -265,16 +265,16 @@ def test_rows_drawn_before_a_timeout_come_with_later_batches_of_any_size(filled)
     assert next(mixed.batches(8)).data.tolist() == [1, 2, 3, 5, 12, 13, 14, 15]
 
 
-def test_rows_that_were_drawn_are_kept_when_another_reader_is_first(filled, monkeypatch):
-    queue, late = filled("queue", [1, 2]), filled("queue2")
-    mixed, out = mix({queue: 1, late: 1}), np.zeros(4, "int64")
-    monkeypatch.setattr(LocalSource, "is_ready", lambda *_: True)
+def test_rows_that_were_drawn_are_kept_when_another_reader_is_first(filled):
+    # Each share of the queue is there until the other has been drawn.
+    a, queue, again = filled("a", [0]), filled("queue"), filled("queue", [1, 2, 3])
+    mixed, out = mix({a: 1, "b": 0, queue: 2, again: 2}), np.full(5, -1)
     with pytest.raises(DeadlineExceededError):
-        mixed.sample(4, out=out, timeout=0)
-    assert len(queue) == 0
-    out[:] = -1
-    late.extend([3, 4])
-    assert mixed.sample(4).data.tolist() == [1, 2, 3, 4]
+        mixed.sample(5, out=out, timeout=0)
+    assert (a.info.num_sampled, queue.info.num_sampled) == (1, 2) and (out == -1).all()
+    queue.insert(4)
+    info, data = mixed.sample(5)
+    assert (data.tolist(), mixed.source(info.key).tolist()) == ([0, 1, 2, 3, 4], [0, 2, 2, 3, 3])
 
 
 def test_retrying_does_not_skip_a_table_whose_share_is_under_a_row(filled):
