@@ -7,6 +7,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
+smartquotes = False  # the docstrings quote strings
 default_role = "py:obj"  # `name` is code, and a link if it is a public name
 add_module_names = False  # the modules that define the names are private
 toc_object_entries_show_parents = "hide"

@@ -106,7 +106,8 @@ def _headline_table(rows: list[Row]) -> str:
 
 def _machine_table() -> str:
     facts = machine()
-    hardware = "{cores} cores of {processor}, {memory_gib} GiB, Linux {kernel}".format(**facts)
+    hardware = "{cores} cores of {processor}, {memory_gib} GiB".format(**facts)
+    hardware += f", Linux {facts['kernel'].partition('-')[0]}"
     versions = ", ".join(f"{name} {facts[name]}" for name in ("python", *PACKAGES) if name in facts)
     return _table_line(["Machine", "Versions"]) + "|---|---|\n" + _table_line([hardware, versions])
 
@@ -116,13 +117,6 @@ def _by_table(rows: list[Row]) -> dict[str, list[Row]]:
     for row in rows:
         tables.setdefault(row.table, []).append(row)
     return tables
-
-
-def _chosen(rows: list[Row], texts: list[str]) -> list[Row]:
-    for text in texts:
-        if not any(text in row.name for row in rows):
-            raise ValueError(f"The manual shows {text!r}, but {rows[0].table!r} has no such row")
-    return [row for row in rows if any(text in row.name for text in texts)]
 
 
 def _as_json(row: Row) -> dict[str, Any]:
@@ -143,26 +137,32 @@ def write(rows: list[Row], folder: Path) -> None:
     (folder / "results.md").write_text("\n".join(parts), encoding="utf-8")
 
 
+def _table_for(place: re.Match[str], tables: dict[str, list[Row]]) -> str:
+    """Raises KeyError, with the name of a table or a row that the run did not measure."""
+    if place["name"] == "headline":
+        return _headline_table(tables[MAIN_TABLE])
+    if place["name"] == "machine" and MAIN_TABLE in tables:
+        return _machine_table()
+    rows, texts = tables[place["name"]], (place["rows"] or "").split(" | ")
+    for text in texts:
+        if not any(text in row.name for row in rows):
+            raise KeyError(text)
+    return markdown_table([row for row in rows if any(text in row.name for text in texts)])
+
+
 def publish(rows: list[Row], root: Path = ROOT) -> None:
     """Replaces the chart, and each table of the README and the manual that the run measured."""
     tables = _by_table(rows)
 
     def refreshed(place: re.Match[str]) -> str:
-        name = place["name"]
-        if name in tables:
-            texts = (place["rows"] or "").split(" | ")
-            return place["mark"] + markdown_table(_chosen(tables[name], texts))
-        if name == "headline" and MAIN_TABLE in tables:
-            return place["mark"] + _headline_table(tables[MAIN_TABLE])
-        if name == "machine" and MAIN_TABLE in tables:
-            return place["mark"] + _machine_table()
-        print(f"The table {name!r} was not measured, and keeps its old figures")
-        return place[0]
+        try:
+            return place["mark"] + _table_for(place, tables)
+        except KeyError as missing:
+            print(f"The table {place['name']!r} keeps its old figures: the run lacks {missing}")
+            return place[0]
 
-    pages = [root / "README.md", root / "docs" / "performance.md"]
-    texts = [PLACE.sub(refreshed, page.read_text(encoding="utf-8")) for page in pages]
-    for page, text in zip(pages, texts, strict=True):
-        page.write_text(text, encoding="utf-8")
+    for page in (root / "README.md", root / "docs" / "performance.md"):
+        page.write_text(PLACE.sub(refreshed, page.read_text(encoding="utf-8")), encoding="utf-8")
     chart(rows, root / "docs")
 
 

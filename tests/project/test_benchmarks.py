@@ -106,12 +106,13 @@ def test_the_manual_gets_the_fastest_peer_and_no_target(tmp_path):
     ]
 
 
-def test_a_page_shows_the_rows_that_it_names_and_misses_none_silently(tmp_path):
+def test_a_page_shows_the_rows_that_it_names_and_misses_none_silently(tmp_path, capsys):
     rows = [row_of("some", name) for name in ("insert one", "extend", "sample")]
     page, _ = published(rows, tmp_path, "<!-- table: some; rows: sample | insert -->\n")
     assert [line.split(" | ")[0] for line in page[3:]] == ["| insert one", "| sample"]
-    with pytest.raises(ValueError, match="'delete', but 'some' has no such row"):
-        published(rows, tmp_path, "<!-- table: some; rows: sample | delete -->\n")
+    page, _ = published(rows, tmp_path, "<!-- table: some; rows: sample | delete -->\n| old |\n")
+    assert page[1:] == ["| old |"]
+    assert "'some' keeps its old figures: the run lacks 'delete'" in capsys.readouterr().out
 
 
 def test_the_readme_and_the_machine_come_from_the_run_of_the_main_table(tmp_path, monkeypatch):
