@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import pwd
 import re
@@ -118,6 +119,11 @@ def check_huge_pages(root: Path, kernel: str) -> Verdict:
     if "[deny]" in choices:
         return Verdict(
             f"huge pages are denied to shared memory, {cost}", f"echo advise | sudo tee /{setting}"
+        )
+    if (page := mmap.PAGESIZE) != 4096:
+        return Verdict(
+            f"with pages of {page >> 10} KB, huge pages are too large for tables to use, {cost}",
+            "none is needed, but for speed: a kernel with pages of 4 KB",
         )
     if segments.kernel_version(kernel) >= _FIRST_KERNEL_TO_COLLAPSE:
         return Verdict("tables get huge pages as they fill")

@@ -1,6 +1,7 @@
 """stop, clean and doctor, and how the command behaves as a process."""
 
 import json
+import mmap
 import os
 import pwd
 import signal
@@ -151,10 +152,17 @@ def test_doctor_knows_when_a_logout_removes_segments(tmp_path, monkeypatch, user
 )
 def test_doctor_knows_when_huge_pages_work(tmp_path, monkeypatch, kernel, setting, remedy):
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [])
+    monkeypatch.setattr(mmap, "PAGESIZE", 4096)
     if setting:
         write_files(tmp_path, {"sys/kernel/mm/transparent_hugepage/shmem_enabled": setting})
     found = doctor.check_huge_pages(tmp_path, kernel).remedy
     assert remedy in found if remedy else found is None
+
+
+def test_doctor_promises_no_huge_pages_where_they_have_512_mb(tmp_path, monkeypatch):
+    monkeypatch.setattr(mmap, "PAGESIZE", 65536)
+    write_files(tmp_path, {"sys/kernel/mm/transparent_hugepage/shmem_enabled": "[never]"})
+    assert "pages of 64 KB" in doctor.check_huge_pages(tmp_path, "6.8.0").finding
 
 
 @pytest.mark.parametrize(
