@@ -41,11 +41,11 @@ def _explain(error: Exception) -> str:
 app = typer.Typer(
     name="shmreplay",
     cls=OneLineErrors,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the rich help shows a type beside each flag, as if it took a value
 )
 
-_LOOK, _RUN, _DATA = "Look", "Run", "Move data"
 _TABLE_HELP = "TABLE or SERVER/TABLE"
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -69,7 +69,8 @@ TableOrAll = Annotated[
     ),
 ]
 SavedTable = Annotated[
-    str | None, typer.Option("--table", help="Which table of a checkpoint that has several.")
+    str | None,
+    typer.Option("--table", metavar="NAME", help="Which table of a checkpoint that has several."),
 ]
 
 
@@ -86,7 +87,7 @@ def start(
         print(context.get_help())
 
 
-@app.command(rich_help_panel=_LOOK)
+@app.command()
 def ls(as_json: AsJson = False) -> None:
     """List the servers and their tables."""
     from shmreplay.cli import listing
@@ -94,7 +95,7 @@ def ls(as_json: AsJson = False) -> None:
     listing.run(as_json)
 
 
-@app.command(rich_help_panel=_LOOK)
+@app.command()
 def info(target: TableOrCheckpoint, table: SavedTable = None, as_json: AsJson = False) -> None:
     """Show a table's set-up and memory, and who is blocked and why."""
     from shmreplay.cli import info
@@ -102,11 +103,14 @@ def info(target: TableOrCheckpoint, table: SavedTable = None, as_json: AsJson = 
     info.run(target, table, as_json)
 
 
-@app.command(rich_help_panel=_LOOK)
+@app.command()
 def top(
     target: TableOrAll = None,
     interval: Annotated[
-        float, typer.Option("--interval", "-i", min=0.05, max=3600, help="Seconds between updates.")
+        float,
+        typer.Option(
+            "--interval", "-i", metavar="SECONDS", min=0.05, max=3600, help="Between updates."
+        ),
     ] = 1.0,
     once: Annotated[bool, typer.Option("--once", help="Measure one interval, and end.")] = False,
     as_json: AsJson = False,
@@ -117,18 +121,21 @@ def top(
     top.run(target, interval, once, as_json)
 
 
-@app.command(rich_help_panel=_LOOK)
+@app.command()
 def peek(
     target: TableOrCheckpoint,
     count: Annotated[
-        int | None, typer.Option("--count", "-n", min=1, help="How many items, if not 5.")
+        int | None,
+        typer.Option("--count", "-n", metavar="N", min=1, help="How many items, if not 5."),
     ] = None,
     highest: Annotated[
         bool, typer.Option("--highest", help="The highest priorities, not the newest items.")
     ] = False,
     keys: Annotated[
         list[int] | None,
-        typer.Option("--key", "-k", min=0, max=2**63 - 1, help="This item. Can be repeated."),
+        typer.Option(
+            "--key", "-k", metavar="KEY", min=0, max=2**63 - 1, help="This item. Can be repeated."
+        ),
     ] = None,
     table: SavedTable = None,
     png: Annotated[
@@ -142,7 +149,7 @@ def peek(
     peek.run(target, table, count, highest, keys or [], png, as_json)
 
 
-@app.command(rich_help_panel=_LOOK)
+@app.command()
 def metrics(target: TableOrAll = None, as_json: AsJson = False) -> None:
     """Print counters in Prometheus's text format."""
     from shmreplay.cli import metrics
@@ -150,7 +157,7 @@ def metrics(target: TableOrAll = None, as_json: AsJson = False) -> None:
     metrics.run(target, as_json)
 
 
-@app.command(rich_help_panel=_LOOK)
+@app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check this machine's set-up, and name the remedies."""
     from shmreplay.cli import doctor
@@ -158,11 +165,12 @@ def doctor(as_json: AsJson = False) -> None:
     doctor.run(as_json)
 
 
-@app.command(rich_help_panel=_RUN)
+@app.command()
 def serve(
     config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The server's tables.")],
     name: Annotated[
-        str | None, typer.Option("--name", help="The server's name, in place of the file's.")
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The server's name, in place of the file's."),
     ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Print what the file defines, and start nothing.")
@@ -174,13 +182,13 @@ def serve(
     serve.run(config, name, check)
 
 
-@app.command(rich_help_panel=_RUN)
+@app.command()
 def stop(
     server: Annotated[
         str, typer.Argument(metavar="SERVER", help="Its name.", autocompletion=complete_server)
     ],
     timeout: Annotated[
-        float, typer.Option("--timeout", min=0, help="Seconds to wait for it to end.")
+        float, typer.Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for it.")
     ] = 600,
 ) -> None:
     """End a server, and free its tables."""
@@ -189,7 +197,7 @@ def stop(
     ending.stop(server, timeout)
 
 
-@app.command(rich_help_panel=_RUN)
+@app.command()
 def clean(
     servers: Annotated[
         list[str] | None,
@@ -206,7 +214,7 @@ def clean(
     ending.clean(servers or [], dry_run, as_json)
 
 
-@app.command(rich_help_panel=_DATA)
+@app.command()
 def save(
     target: Annotated[
         str,
@@ -233,7 +241,7 @@ def save(
     checkpoints.save(target, path, incremental)
 
 
-@app.command(rich_help_panel=_DATA)
+@app.command()
 def load(
     target: TableName,
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A checkpoint.")],
@@ -248,7 +256,7 @@ def load(
     checkpoints.load(target, path, allow_pickle)
 
 
-@app.command(rich_help_panel=_DATA)
+@app.command()
 def export(
     target: TableOrCheckpoint,
     path: Annotated[Path, typer.Argument(metavar="FILE.npz", help="The file to write.")],

@@ -14,6 +14,7 @@ from typing import Any
 
 from shmreplay import (
     Episodes,
+    Jpeg,
     Server,
     Spec,
     Table,
@@ -24,6 +25,7 @@ from shmreplay import (
     selectors,
     storage,
 )
+from shmreplay.data.fields import dotted
 from shmreplay.data.nests import MOST_DEPTH, Nest
 
 if sys.version_info >= (3, 11):
@@ -151,7 +153,7 @@ class _Reader:
                 return value
             return str(self._folder / os.path.expanduser(value))
         if key == "compress":
-            return _compress(value, place)
+            return self._compress(value, place)
         if isinstance(parameter.default, bool) and not isinstance(value, bool):
             raise _fault(place, f"must be true or false, without quotes, not {value!r}")
         return value.lower() if key == "frame_padding" and isinstance(value, str) else _whole(value)
@@ -171,14 +173,32 @@ class _Reader:
             tables.append(self._choose(_TABLES, {"type": "table", "name": name} | table, place))
         return tables
 
+    def _compress(self, given: Any, place: Place) -> Any:
+        if isinstance(given, dict):
+            return dict(self._codecs(given, place, ()))
+        is_quoted_flag = isinstance(given, str) and given.lower() in ("true", "false")
+        if is_quoted_flag or not isinstance(given, bool | str | list):
+            raise _fault(
+                place, f"must be true or false, without quotes, or a list of fields, not {given!r}"
+            )
+        return given
 
-def _compress(given: Any, place: Place) -> Any:
-    is_quoted_flag = isinstance(given, str) and given.lower() in ("true", "false")
-    if is_quoted_flag or not isinstance(given, bool | str | list):
-        raise _fault(
-            place, f"must be true or false, without quotes, or a list of fields, not {given!r}"
-        )
-    return given
+    def _codecs(
+        self, given: dict[str, Any], place: Place, path: Place
+    ) -> Iterator[tuple[str, Any]]:
+        """Yields each field with its codec. TOML reads a dotted key without quotes as a nest."""
+        for key, codec in given.items():
+            field = (*path, key)
+            if (
+                isinstance(codec, dict)
+                and codec
+                and not codec.keys() & {"type", "quality", "layout"}
+            ):
+                yield from self._codecs(codec, place, field)
+            elif isinstance(codec, bool):
+                yield dotted(field), codec
+            else:
+                yield dotted(field), self._choose(_by_name(Jpeg), codec, place + field)
 
 
 def _nest(given: Any, place: Place) -> Nest:

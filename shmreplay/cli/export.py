@@ -6,19 +6,21 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmreplay.checkpoint import Checkpoint, read_checkpoint
-from shmreplay.checkpoint import episodes as saved_episodes
-from shmreplay.cli import display, targets, text
+from shmreplay.cli import display, text
 from shmreplay.cli.item_sources import Batch, LiveItems, SavedItems, read_items
 from shmreplay.cli.npz_archive import Column, Member, leaves_by_suffix, write_archive
-from shmreplay.data.episode_runs import RunBatch, RunReader
+from shmreplay.data.episode_runs import RunBatch
 from shmreplay.data.schema import Schema
-from shmreplay.engine.config import TableConfig
-from shmreplay.handle import episodes as live_episodes
+
+
+class Export(NamedTuple):
+    members: list[Member]
+    contents: str
+    note: str = ""
 
 
 def run(
@@ -34,61 +36,33 @@ def run(
     if os.path.lexists(path) and not force:
         raise FileExistsError(f"{str(path)!r} exists; --force replaces it")
 
-    if episodes:
-        _export_episodes(target, saved_table, path)
-    else:
-        _export_items(target, saved_table, path)
-
-
-def _export_items(target: str, saved_table: str | None, path: Path) -> None:
     def export(source: LiveItems | SavedItems) -> None:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-            groups = _read_groups(source, folder)
-            if not groups:
-                raise ValueError(f"{target!r} has no items to export")
-            write_archive(folder, path, [member for group in groups for member in group.members()])
-        items = text.counted(sum(group.count for group in groups), "item")
-        text.say(f"Wrote {items} to {path} ({text.size(path.stat().st_size)}).")
-        if len(groups) > 1:
-            text.say(
-                f"They have {len(groups)} structures: the others' arrays begin with group1. and on."
-            )
+            members, contents, note = (_read_steps if episodes else _read_items)(source, folder)
+            if not members:
+                raise ValueError(f"{target!r} has no {'steps' if episodes else 'items'} to export")
+            write_archive(folder, path, members)
+        text.say(f"Wrote {contents} to {path} ({text.size(path.stat().st_size)}).")
+        if note:
+            text.say(note)
 
     read_items(target, saved_table, export)
 
 
-def _export_episodes(target: str, saved_table: str | None, path: Path) -> None:
-    def export(reader: RunReader | None, config: TableConfig) -> None:
-        assert config.items
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-            schema = reader.schema if reader else Schema([])
-            runs = Runs(folder, schema, config.items.kind == "transitions")
-            for batch in reader or ():
-                runs.add(batch)
-            if runs.steps == 0:
-                raise ValueError(f"{target!r} has no steps to export")
-            write_archive(folder, path, list(runs.members()))
-        steps, count = text.counted(runs.steps, "step"), text.counted(runs.count, "run")
-        text.say(f"Wrote {steps} in {count} to {path} ({text.size(path.stat().st_size)}).")
-
-    def export_saved(checkpoint: Checkpoint) -> None:
-        saved = targets.saved_table(checkpoint, saved_table)
-        reader = saved_episodes.read_runs(saved)
-        with display.progress_bar("Checking") as report:
-            saved.verify(report)
-        export(reader, saved.config)
-
-    if targets.is_checkpoint(target, saved_table):
-        read_checkpoint(target, export_saved)
-    else:
-        live = targets.live_table(target)[1]
-        export(live_episodes.read_runs(live, targets.LOCK_TIMEOUT, unpickle=False), live.config)
+def _read_steps(source: LiveItems | SavedItems, folder: str) -> Export:
+    reader = source.runs()
+    source.verify()
+    assert source.config.items
+    schema = reader.schema if reader else Schema([])
+    runs = Runs(folder, schema, source.config.items.kind == "transitions")
+    for batch in reader or ():
+        runs.add(batch)
+    contents = f"{text.counted(runs.steps, 'step')} in {text.counted(runs.count, 'run')}"
+    return Export(list(runs.members()) if runs.steps else [], contents)
 
 
-def _read_groups(source: LiveItems | SavedItems, folder: str) -> list[Group]:
-    if isinstance(source, SavedItems):
-        with display.progress_bar("Checking") as report:
-            source.table.verify(report)
+def _read_items(source: LiveItems | SavedItems, folder: str) -> Export:
+    source.verify()
     keys = source.keys()
     groups: dict[Any, Group] = {}
     done = 0
@@ -101,7 +75,9 @@ def _read_groups(source: LiveItems | SavedItems, folder: str) -> list[Group]:
             groups[structure].add(batch)
             done += len(batch.info["key"])
             report(done, len(keys))
-    return list(groups.values())
+    members = [member for group in groups.values() for member in group.members()]
+    note = f"They have {len(groups)} structures: the others' arrays begin with group1. and on."
+    return Export(members, text.counted(done, "item"), note if len(groups) > 1 else "")
 
 
 class Group:

@@ -10,13 +10,16 @@ import numpy as np
 
 from shmreplay import _core
 from shmreplay.checkpoint import SavedTable, read_checkpoint
-from shmreplay.cli import targets
+from shmreplay.checkpoint import episodes as saved_episodes
+from shmreplay.cli import display, targets
 from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
+from shmreplay.data.episode_runs import RunReader
 from shmreplay.data.formats import Format
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
 from shmreplay.data.values import Array
+from shmreplay.handle import episodes as live_episodes
 from shmreplay.reverb import forms
 
 _INFO_TYPES = {"key": np.int64, "priority": np.float64, "times_sampled": np.int32}
@@ -54,6 +57,12 @@ class LiveItems:
         self._attachment = attachment
         self._core = attachment.core
         self.config = attachment.config
+
+    def verify(self) -> None:
+        """Only a checkpoint has checksums to compare."""
+
+    def runs(self) -> RunReader | None:
+        return live_episodes.read_runs(self._attachment, targets.LOCK_TIMEOUT, unpickle=False)
 
     def keys(self, newest: int | None = None) -> Array:
         """Lists all keys, or only so many of the newest, oldest first."""
@@ -94,6 +103,13 @@ class SavedItems:
         self.table = table
         self.config = table.config
         self._fields = {name: table.field(name) for name in (*_INFO_TYPES, "form")}
+
+    def verify(self) -> None:
+        with display.progress_bar("Checking") as report:
+            self.table.verify(report)
+
+    def runs(self) -> RunReader | None:
+        return saved_episodes.read_runs(self.table)
 
     def keys(self, newest: int | None = None) -> Array:
         return self._fields["key"][-(newest or 0) :]

@@ -88,7 +88,9 @@ def _lines(tables: list[Facts]) -> Iterator[str]:
     name = "shmreplay_fields_info"
     yield from _heading(name, "1, with the table's compress, mutable and version as labels.")
     for table in tables:
-        compress = "true" if table["compress"] is True else ",".join(table["compress"] or [])
+        compress = (
+            "true" if table["compress"] is True else ",".join(status.compressed_fields(table))
+        )
         mutable, version = ",".join(table["mutable"]), table["version"]
         if compress or mutable or version is not None:
             yield _series(name, table, 1, compress=compress, mutable=mutable, version=version or "")

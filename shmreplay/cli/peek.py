@@ -12,11 +12,12 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from shmreplay.cli import display, status, text
+from shmreplay.cli import display, text
 from shmreplay.cli.display import label
 from shmreplay.cli.item_sources import LiveItems, SavedItems, read_items
 from shmreplay.cli.status import Facts
 from shmreplay.common.arguments import LARGEST_COUNT
+from shmreplay.data.fields import dotted
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.spec import Spec, dtype_name
 
@@ -87,7 +88,7 @@ def _choose(source: LiveItems | SavedItems, count: int, highest: bool) -> list[i
 def _read(source: LiveItems | SavedItems, keys: list[int]) -> dict[int, Facts]:
     found = {}
     for batch in source.batches(np.array(keys, np.int64)):
-        names = [status.leaf_name(path) for path in batch.schema.paths]
+        names = [dotted(path) for path in batch.schema.paths]
         columns = list(zip(names, batch.schema.specs, batch.leaves, strict=True))
         for row, key in enumerate(batch.info["key"].tolist()):
             info = {name: values[row].item() for name, values in batch.info.items()}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Mapping
@@ -16,11 +17,11 @@ import psutil
 
 from shmreplay.cli.targets import ready_servers
 from shmreplay.cli.text import counted, plain
-from shmreplay.common.arguments import LARGEST_COUNT
 from shmreplay.coordinator import finding
 from shmreplay.coordinator.registry import Record
 from shmreplay.data.attachment import Attachment
-from shmreplay.data.nests import Path
+from shmreplay.data.fields import dotted
+from shmreplay.data.leaf_roles import codecs_by_field
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import dtype_name
 from shmreplay.engine.config import LimiterConfig, TableConfig
@@ -28,6 +29,7 @@ from shmreplay.engine.items_config import ItemsConfig
 from shmreplay.engine.selector_config import SelectorConfig
 from shmreplay.errors import ServerStoppedError
 from shmreplay.handle.info import compression_ratio
+from shmreplay.items import Items
 
 Facts = dict[str, Any]
 
@@ -141,7 +143,7 @@ def _short_name(command: list[str] | None) -> str:
 
 def of_definition(config: TableConfig, schema: Schema | None) -> Facts:
     leaves = schema and [
-        {"name": leaf_name(path), "shape": list(spec.shape), "dtype": dtype_name(spec.dtype)}
+        {"name": dotted(path), "shape": list(spec.shape), "dtype": dtype_name(spec.dtype)}
         for path, spec in zip(schema.paths, schema.specs, strict=True)
     ]
     return {
@@ -156,7 +158,21 @@ def of_definition(config: TableConfig, schema: Schema | None) -> Facts:
 
 
 def of_leaf_options(config: TableConfig) -> Facts:
-    return {"compress": config.compress, "mutable": config.mutable or [], "version": config.version}
+    compress = config.compress
+    if isinstance(compress, dict):
+        compress = {
+            f: c if isinstance(c, bool) else {"type": "jpeg"} | c for f, c in compress.items()
+        }
+    return {"compress": compress, "mutable": config.mutable or [], "version": config.version}
+
+
+def compressed_fields(table: Facts) -> list[str]:
+    """Lists the fields that `compress` names, and says which have another codec than zstd."""
+    names = []
+    for field, codec in codecs_by_field(table["compress"]).items():
+        how = f"JPEG {codec['quality']}" if isinstance(codec, dict) else "raw"
+        names.append(field if codec is True else f"{field} ({how})".strip())
+    return names
 
 
 def of_limiter(limiter: LimiterConfig) -> Facts:
@@ -199,37 +215,13 @@ def of_process(pid: int) -> Facts:
     return {"pid": pid, "command": None, "stopped": False}
 
 
-def leaf_name(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
 def _of_selector(selector: SelectorConfig) -> Facts:
     return {"type": selector.kind} | selector.arguments
 
 
 def _of_items(items: ItemsConfig) -> Facts:
-    arguments: dict[str, Facts] = {
-        "windows": {
-            "length": items.length,
-            "stride": items.stride,
-            "pad": items.pad,
-            "tails": items.tails,
-            "before": items.before,
-        },
-        "episodes": {"max_length": None if items.length == LARGEST_COUNT else items.length},
-        "transitions": {
-            "n_step": items.length,
-            "discount": items.discount,
-            "frame_stack": items.frame_stack,
-            "stacked": items.stacked,
-            "frame_padding": "zero" if items.zero_padding else "first",
-            "stack_axis": items.stack_axis,
-            "future": items.future,
-            "keep_rewards": items.keep_rewards,
-            "before": items.before,
-        },
-    }
-    return {"type": items.kind} | arguments[items.kind]
+    declared: Any = Items._from_config(items)
+    return {"type": items.kind} | dataclasses.asdict(declared)
 
 
 def hindrances(table: Facts) -> list[str]:
@@ -276,7 +268,9 @@ def additions(table: Facts) -> dict[str, str]:
     """
     lines = {}
     if table["compress"]:
-        fields = "large leaves" if table["compress"] is True else ", ".join(table["compress"])
+        fields = (
+            "large leaves" if table["compress"] is True else ", ".join(compressed_fields(table))
+        )
         ratio = table.get("compression_ratio")
         lines["Compressed"] = f"{ratio:,.1f} to 1: {fields}" if ratio else fields
     if table["mutable"]:

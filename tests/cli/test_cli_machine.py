@@ -219,3 +219,9 @@ def test_starting_imports_nothing_that_a_command_may_not_need():
         assert not {"psutil", "rich.progress", "shmreplay.cli.status"} & set(sys.modules)
     """
     run_python(code)
+
+
+@pytest.mark.parametrize("command", [[], ["peek"], ["export"]])
+def test_the_help_shows_no_value_beside_a_flag(command):
+    flags = [line for line in run(*command, "--help").splitlines() if " --" in line]
+    assert flags and not any("bool" in line.lower() for line in flags)
