@@ -81,7 +81,7 @@ Compressor::Digested Compressor::digest(const std::vector<std::string>& parts, i
 }
 
 // Returns the part itself unless it shrinks by enough to be worth decoding.
-std::string_view Compressor::compress_part(std::string_view raw, const void* digested) {
+std::string_view Compressor::compress_part(std::string_view raw, const void* digested, int level) {
   if (raw.empty()) return raw;
   if (scratch_bytes_ < raw.size()) {
     scratch_.reset(new char[raw.size()]);
@@ -98,7 +98,7 @@ std::string_view Compressor::compress_part(std::string_view raw, const void* dig
   const size_t size =
       digested
           ? zstd().compress_usingCDict(context_.get(), to, room, raw.data(), raw.size(), digested)
-          : zstd().compressCCtx(context_.get(), to, room, raw.data(), raw.size(), kLevel);
+          : zstd().compressCCtx(context_.get(), to, room, raw.data(), raw.size(), level);
   return zstd().isError(size) ? raw : std::string_view{to, size};
 }
 
@@ -114,7 +114,7 @@ CompressedRow Compressor::compress_with(const Digested& digested, const std::vec
     const std::string_view raw = parts[number].bytes;
     const bool is_tried = parts[number].is_to_compress && payoffs_[number].should_try(raw.size());
     std::string_view stored = parts[number].encoded.empty() ? raw : parts[number].encoded;
-    if (is_tried) stored = compress_part(raw, digested.for_part(number));
+    if (is_tried) stored = compress_part(raw, digested.for_part(number), kLevel);
     const bool has_shrunk = stored.size() < raw.size();
     const bool is_borrowed = !has_shrunk && raw.size() >= kShortestBorrowed;
     append_number(row.bytes, raw.size());
@@ -136,7 +136,8 @@ void Compressor::note_outcome(size_t number, std::string_view raw, bool has_shru
   const bool may_get_dictionary =
       number < kMostPartsInADraft && raw.size() <= kMostDraftBytesForAPart;
   payoffs_[number].count_miss(raw, may_get_dictionary, [&](std::string_view sample) {
-    return compress_part(sample, nullptr).size() < sample.size();
+    // Only repeats count. A still camera's few places have few values, and its frames many.
+    return compress_part(sample, nullptr, kQuickLevel).size() < sample.size();
   });
 }
 

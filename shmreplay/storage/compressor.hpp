@@ -53,7 +53,7 @@ class Compressor {
   };
 
   static Digested digest(const std::vector<std::string>& parts, int level);
-  std::string_view compress_part(std::string_view raw, const void* digested);
+  std::string_view compress_part(std::string_view raw, const void* digested, int level);
   CompressedRow compress_with(const Digested& digested, const std::vector<RawPart>& parts,
                               u64 packed_leaves, bool is_trial);
   void note_outcome(size_t number, std::string_view raw, bool has_shrunk);

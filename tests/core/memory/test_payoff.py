@@ -51,7 +51,14 @@ def test_frames_that_shrink_little_are_stored_as_they_are(empty):
     assert usage(table)["dictionary_bytes"] == 0
 
 
-def test_their_writer_soon_stops_trying(shared_server):
+NOISE = {
+    "even": "random.integers(0, 128, (2500, 64, 64), np.uint8)",
+    "still camera": "np.arange(4096).reshape(64, 64) // 17 + random.integers(0, 8, (2500, 64, 64))",
+}
+
+
+@pytest.mark.parametrize("noise", NOISE)
+def test_their_writer_soon_stops_trying(shared_server, noise):
     code = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
@@ -59,7 +66,8 @@ import numpy as np, shmreplay, watched_zstd
 table = shmreplay.attach(sys.argv[1] + "/frames")
 for seed in range(2):
     watched_zstd.calls["compress"].clear()
-    values = np.random.default_rng(seed).integers(0, 128, (2500, 64, 64), np.uint8)
+    random = np.random.default_rng(seed)
+    values = {NOISE[noise]}
     table.extend(values)
 print(sum(size for _, size in watched_zstd.calls["compress"]) / values.nbytes)
 """
