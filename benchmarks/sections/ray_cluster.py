@@ -8,6 +8,7 @@ this process's own node, which is its best place.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import runpy
 import time
@@ -19,10 +20,13 @@ import numpy as np
 import psutil
 
 import shmreplay
-from benchmarks.harness.results import OURS, Row, factor
+from benchmarks.harness.results import OURS, Row, factor, number
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.timing import Figure, Turn, interleave
+from benchmarks.sections import pixels
+from benchmarks.workloads.atari_recordings import steps_of
 from benchmarks.workloads.items import ALPHA, BETA, VECTOR, Workload, priorities
+from shmreplay import Jpeg, Spec, Table
 from shmreplay.coordinator import finding
 from shmreplay.integrations.ray import ClusterHandle, ShardedServer
 
@@ -44,6 +48,12 @@ INSERT_ONE = "insert one, from a node with no shard"
 INSERT_GROUP = f"insert {GROUP} at once, from a node with no shard"
 INSERT_WAITING = "insert one and wait for it, from a node with no shard"
 COSTS = "the costs of a call, and the estimates"
+SAMPLE_ATARI = "sample 32 Seaquest transitions of 4-stacks, `compress=True`"
+INSERT_ATARI = "insert 64 Seaquest frames, `compress=True`"
+SAMPLE_CAMERA = "sample 32 camera frames, `Jpeg(90)`"
+INSERT_CAMERA = "insert 64 camera frames, `Jpeg(90)`"
+PIXEL_ROWS = (SAMPLE_ATARI, INSERT_ATARI, SAMPLE_CAMERA, INSERT_CAMERA)
+RAW, COMPRESSED = "Raw", "Compressed"
 
 
 @ray.remote(num_cpus=0, enable_task_events=False)
@@ -179,6 +189,79 @@ def sample_rows(replay: ClusterHandle, peer: Any, settings: Settings) -> Iterato
     yield from compare(settings, SAMPLE_IN_STEP, turns)
 
 
+def on_the_wire(settings: Settings, name: str, works: dict[str, Callable[[int], None]]) -> Row:
+    """Times each side, and counts all the bytes that cross the loopback interface for it."""
+    calls = 10
+    turns = {side: turn(work, calls) for side, work in works.items()}
+    row = settings.times("ray pixels", name, turns, rounds=5)
+    for side, work in works.items():
+        before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        work(calls)
+        sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
+        row.notes[f"KB sent, {side.lower()}"] = number(sent / calls / 1000)
+    return row
+
+
+def camera_clip(count: int) -> np.ndarray:
+    """A pan over a smooth scene, with sensor noise."""
+    random = np.random.default_rng(0)
+    scene = random.normal(128, 40, (8, 16, 3)).repeat(16, 0).repeat(16, 1)
+    frames = [
+        scene[:, at % 128 :][:, :128] + random.normal(0, 2, (128, 128, 3)) for at in range(count)
+    ]
+    return np.clip(frames, 0, 255).astype(np.uint8)
+
+
+def pixel_rows(there: str, settings: Settings) -> Iterator[Row]:
+    """Compares tables that compress with raw ones, whose only shard is on the other node."""
+    steps = list(steps_of("Seaquest", 1000 if settings.quick else 20_000))
+    atari, clip = np.array([step.observation[-1] for step in steps[:640]]), camera_clip(640)
+    tables = []
+    for side, compress in ((RAW, False), (COMPRESSED, True)):
+        tables += [
+            pixels.make_table(len(steps), 3, compress).replace(name=f"stacks {side}"),
+            Table(
+                f"frames {side}", max_size=1000, signature=Spec.like(atari[0]), compress=compress
+            ),
+            Table(
+                f"camera {side}",
+                max_size=1000,
+                signature=Spec.like(clip[0]),
+                compress=compress and {"": Jpeg(90)},
+            ),
+        ]
+    with ShardedServer(tables, name="pixels", nodes=[there], patience=60) as server:
+
+        def sampling(table: str) -> Callable[[int], None]:
+            return each(functools.partial(server.attach(table).sample, 32))
+
+        def inserting(table: str, frames: np.ndarray) -> Callable[[int], None]:
+            replay = server.attach(table)
+
+            def work(count: int) -> None:
+                for part in np.split(frames, count):
+                    replay.extend(part, wait=False)
+                replay.flush()
+
+            return work
+
+        for side in (RAW, COMPRESSED):
+            (shard,) = server.attach(f"stacks {side}").info.shards
+            with pixels.adding(shmreplay.attach(f"{shard.server}/stacks {side}")) as add:
+                for step in steps:
+                    add(step)
+            server.attach(f"camera {side}").extend(clip)
+        works: dict[str, Callable[[str], Callable[[int], None]]] = {
+            SAMPLE_ATARI: lambda side: sampling(f"stacks {side}"),
+            INSERT_ATARI: lambda side: inserting(f"frames {side}", atari),
+            SAMPLE_CAMERA: lambda side: sampling(f"camera {side}"),
+            INSERT_CAMERA: lambda side: inserting(f"camera {side}", clip),
+        }
+        for name, work in works.items():
+            if settings.wants(name):
+                yield on_the_wire(settings, name, {side: work(side) for side in (RAW, COMPRESSED)})
+
+
 def costs(replay: ClusterHandle, settings: Settings) -> dict[str, Figure]:
     """Measures calls to one shard on the other node, in µs. CPU time counts all threads."""
     learner = psutil.Process()
@@ -225,7 +308,15 @@ def estimates(measured: dict[str, Figure]) -> Iterator[Row]:
 
 
 def rows(settings: Settings) -> Iterator[Row]:
-    names = (SAMPLE_AHEAD, SAMPLE_IN_STEP, INSERT_ONE, INSERT_GROUP, INSERT_WAITING, COSTS)
+    names = (
+        SAMPLE_AHEAD,
+        SAMPLE_IN_STEP,
+        INSERT_ONE,
+        INSERT_GROUP,
+        INSERT_WAITING,
+        COSTS,
+        *PIXEL_ROWS,
+    )
     if "cpprb" not in settings.peers or not settings.wants(*names):
         return
     whole = settings.scaled(VECTOR)
@@ -248,3 +339,5 @@ def rows(settings: Settings) -> Iterator[Row]:
                 for name, figure in measured.items():
                     yield Row("ray costs", name, "µs", {"Measured": figure})
                 yield from estimates(measured)
+        if settings.wants(*PIXEL_ROWS):
+            yield from pixel_rows(there, settings)

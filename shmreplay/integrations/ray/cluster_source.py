@@ -75,7 +75,8 @@ class ClusterSource(TableSource):
                 held = self._store.of(self._reads.request)
                 self._keep_late_answers(held)
                 if held.items:
-                    self._links.current()
+                    if self.config.max_times_sampled:  # This handle may be new, and know nothing.
+                        self._links.current()
                     held.drop_stale(self._links, self._reads)
                 before = held.items.count
                 if before < size:

@@ -53,4 +53,6 @@ class Courier:
         finally:
             if not is_done:
                 self._runs = False
-                logger().warning("this process could not deliver %s", self._cargo)
+                logger().warning(
+                    "this process has left Ray, and may not have delivered %s", self._cargo
+                )

@@ -33,9 +33,10 @@ class Held:
         for piece in self.items.pieces:
             shards, is_good = piece.info.key // KEYS_PER_SHARD, np.ones(len(piece.info.key), bool)
             for number, (era, floor) in enumerate(state):
-                is_good &= (shards != number) | (piece.data[-1] >= era)
+                is_exempt = (shards != number) | (piece.data[-1] > era)  # our news may be older
+                is_good &= is_exempt | (piece.data[-1] == era)
                 if floor is not None:
-                    is_good &= (shards != number) | (piece.data[-2] >= floor)
+                    is_good &= is_exempt | (piece.data[-2] >= floor)
             if is_good.any():
                 kept.add(piece if is_good.all() else rows_of(piece, is_good.nonzero()[0], reads))
         self.items, self.checked_for = kept, state

@@ -39,6 +39,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 _PART_BYTES = 96 << 10
 _MOST_INLINE_BYTES = 9 << 20
 _MOST_KEPT_BYTES = 256 << 20
+_MOST_DICTIONARY_BYTES = 512 << 20
 _CHANGES = ("set_priorities", "update_fields", "delete")
 _FOR_THE_LEDGER = ("finish", "reset", "expire")
 """These go through the actor even on its own node, so that it reports them at once."""
@@ -67,6 +68,8 @@ class Call:
         self.done = False
         self.result: Any = None
         self.reply_bytes = self.era = 0
+        self.dictionaries: dict[int, bytes] = {}
+        """Those that the shard was told it need not send."""
 
     def value(self) -> Any:
         if isinstance(self.result, Exception):
@@ -84,6 +87,8 @@ class Link:
         self._actor = actor
         self.origin = Origin(plan.homes[number])
         self.status = Status()
+        self.era = 0
+        """How often its contents were reset or loaded since it last started."""
         self.fault: str | None = None if actor else "its actor has ended"
         """Why the shard counts as lost."""
         self.heard_at = -math.inf
@@ -104,6 +109,7 @@ class Link:
         self.courier = Courier(cargo, plan.patience)
         self.dictionaries: dict[int, bytes] = {}
         """Those of a table that compresses which the shard has sent."""
+        self.most_dictionary_bytes = _MOST_DICTIONARY_BYTES // len(plan.homes)
         self._lock = threading.RLock()
 
     @property
@@ -114,11 +120,6 @@ class Link:
     @property
     def takes_items(self) -> bool:
         return self.fault is None and self.status.room > 0 and not self.status.finished
-
-    @property
-    def era(self) -> int:
-        """How often its contents were reset or loaded, which its own restarts do not count as."""
-        return self.status.replacements - self.origin.replacements
 
     @property
     def is_owed_changes(self) -> bool:
@@ -233,7 +234,7 @@ class Link:
                 return
             if self.fault is not None:
                 logger().warning("shard %d of table %r is back", *names)
-            self.status, self.fault = Status(*status), None
+            self.status, self.era, self.fault = Status(*status), call.era, None
             if self._direct is None and self.origin.node == this_node():
                 self._open()
 

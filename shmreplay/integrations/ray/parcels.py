@@ -27,6 +27,7 @@ class Parcel:
     priorities: Array
     """NaN stands for the default."""
     fixed: list[Array]
+    """A leaf under `Jpeg` has files, which the shard keeps as they are."""
     blobs: list[list[bytes]]
 
     @classmethod
@@ -42,7 +43,9 @@ class Parcel:
         for leaf, value in zip(row.fixed, values, strict=True):
             array = row.schema.coerce(leaf, value, lead)
             lead = array.shape[: len(lead)]
-            fixed.append(array if lead else array[np.newaxis])
+            array = array if lead else array[np.newaxis]
+            frames = row.roles.frames.get(leaf)
+            fixed.append(frames.as_files(array) if frames else array)
         count = (lead[0] or 0) if lead else 1
         given = np.array(np.nan) if priorities is None else checked_priorities(config, priorities)
         if given.shape not in ((), lead):
@@ -70,6 +73,7 @@ class Parcel:
     def size(self) -> int:
         """About how many bytes of memory it takes."""
         sizes = [array.nbytes for array in (self.priorities, *self.fixed)]
+        sizes += [len(file) for leaf in self.fixed if leaf.dtype.hasobject for file in leaf.flat]
         sizes += [len(section) for blob in self.blobs for section in blob]
         return sum(sizes) + _BYTES_AN_OBJECT * len(sizes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,15 @@ from shmreplay.data.spec import Spec, fixed_bytes, is_fixed
 from shmreplay.data.values import Array
 from shmreplay.data.views import View
 from shmreplay.engine.config import TableConfig
+from shmreplay.integrations.ray.stored_leaves import StoredLeaves
 from shmreplay.replay_sample import INFO_DTYPES, ReplaySample, SampleInfo
 
 if TYPE_CHECKING:
     from shmreplay.integrations.ray.links import Call, Link
+
+_INFO_BYTES = sum(np.dtype(dtype).itemsize for dtype in INFO_DTYPES)
+_MOST_DICTIONARIES = 16_384
+"""That a handle keeps of one shard. Each call lists them."""
 
 
 class ShardReads(Format):
@@ -27,6 +33,9 @@ class ShardReads(Format):
 
     By those two a reader finds the items that it holds, and that have since expired or been reset.
     """
+
+    known: Array | None = None
+    """On a shard, if stored leaves are to be sent: the ids of the reader's dictionaries."""
 
     def __init__(self, config: TableConfig, table: Format, view: View) -> None:
         self.shown = view.format_for(table)
@@ -46,48 +55,72 @@ class ShardReads(Format):
             self._versions = View.of(config, version, None, None).format_for(table)
             specs.append(Spec((), self._versions.output.specs[0].dtype))
         self.output = Schema([*specs, Spec((), "int64")])
-        self._item_bytes = sum(np.dtype(dtype).itemsize for dtype in INFO_DTYPES)
-        self._item_bytes += sum(fixed_bytes(spec) for spec in specs if is_fixed(spec))
+        self._stored = StoredLeaves(table, view, self.shown) if config.compress else None
+        fixed = sum(fixed_bytes(spec) for spec in specs if is_fixed(spec))
+        self._item_bytes = _INFO_BYTES + (fixed // 8 if self._stored else fixed)
+        """A guess, where it depends on the items."""
+        self._varies = bool(self._stored) or not all(map(is_fixed, specs))
 
     def ask(self, link: Link, operation: str, count: int, which: Any) -> Call:
         """Begins to read so many items: those that a seed draws, or those of some keys."""
+        held = link.dictionaries
+        known = np.array(list(held), np.uint64) if self._stored and not link.attachment else None
         size = count * self._item_bytes
-        return link.start(operation, self.request, count, which, reply_bytes=size)
+        call = link.start(operation, self.request, known, count, which, reply_bytes=size)
+        call.dictionaries = held
+        return call
+
+    def for_reader(self, known: Array | None) -> ShardReads:
+        other = self if known is None else copy.copy(self)
+        other.known = known
+        return other
 
     def gather(
         self, table: _core.Engine, pinned: _core.Pinned, out: list[Array] | None, unpickle: bool
     ) -> list[Any]:
-        leaves = self.shown.gather(table, pinned, None, unpickle)
-        if self._versions:
-            (steps,) = self._versions.gather(table, pinned, None, True)
-            if self.items and self.items.kind != "transitions":
-                steps = np.array([own.min() for own in steps], self.output.specs[-2].dtype)
-            # Of a stacked observation, the newest frame is the transition's first step.
-            leaves.append(steps if steps.ndim == 1 else steps[:, -1].copy())
-        return leaves
+        """Gives the items' versions, if they have any."""
+        if not self._versions:
+            return []
+        (steps,) = self._versions.gather(table, pinned, None, True)
+        if self.items and self.items.kind != "transitions":
+            return [np.array([own.min() for own in steps], self.output.specs[-2].dtype)]
+        # Of a stacked observation, the newest frame is the transition's first step.
+        return [steps if steps.ndim == 1 else steps[:, -1]]
 
     def read(self, table: _core.Engine, pinned: _core.Pinned, *, unpickle: bool = True) -> Any:
-        """Returns the columns of a batch. Arrays travel as bytes, which pickle much faster."""
-        columns = [*pinned.info(), *self.gather(table, pinned, None, unpickle)]
-        return [as_bytes(it) if _is_numbers(it) else it for it in columns]
+        """Returns what is sent: the info, the versions, and the leaves as they are or as stored."""
+        info, versions = list(map(_sent, pinned.info())), self.gather(table, pinned, None, True)
+        if self._stored and self.known is not None:
+            return info, versions, self._stored.pack(table, pinned, self.known)
+        return info, versions, list(map(_sent, self.shown.gather(table, pinned, None, True)))
 
-    def decode(self, call: Call, columns: list[Any]) -> ReplaySample:
-        info = SampleInfo(*map(np.frombuffer, columns, INFO_DTYPES))
-        count = len(info.key)
-        leaves = [
-            np.ndarray((count, *spec.shape), spec.dtype, it) if is_fixed(spec) else it  # type: ignore[arg-type]
-            for it, spec in zip(columns[len(info) :], self.output.specs, strict=False)
-        ]
-        return ReplaySample(info, [*leaves, np.full(count, call.era)])
+    def decode(self, call: Call, sent: tuple[Any, ...]) -> ReplaySample:
+        columns, versions, leaves = sent
+        info, known = SampleInfo(*map(np.frombuffer, columns, INFO_DTYPES)), call.dictionaries
+        count, before = len(info.key), len(known)
+        if self._stored and isinstance(leaves, tuple):
+            leaves = self._stored.unpack(leaves, count, known)
+        else:
+            leaves = [
+                np.ndarray((count, *spec.shape), spec.dtype, it) if is_fixed(spec) else it  # type: ignore[arg-type]
+                for it, spec in zip(leaves, self.shown.output.specs, strict=True)
+            ]
+        if len(known) > before and (
+            len(known) > _MOST_DICTIONARIES
+            or sum(map(len, list(known.values()))) > call.link.most_dictionary_bytes
+        ):
+            call.link.dictionaries = {}  # Many have left the table. Calls under way keep theirs.
+        if self._varies and call.reply_bytes and count:
+            self._item_bytes = int(1.25 * call.reply_bytes / count)
+        return ReplaySample(info, [*leaves, *versions, np.full(count, call.era)])
 
     def show(self, batch: ReplaySample) -> ReplaySample:
         output = self.shown.output
         return ReplaySample(batch.info, output.unflatten(batch.data[: len(output.specs)]))
 
 
-def as_bytes(array: Array) -> pickle.PickleBuffer:
-    return pickle.PickleBuffer(array.reshape(-1).view(np.uint8))  # type: ignore[arg-type]
-
-
-def _is_numbers(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+def _sent(leaf: Any) -> Any:
+    """Arrays of numbers travel as bytes, which pickle several times faster."""
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return pickle.PickleBuffer(leaf.reshape(-1).view(np.uint8).data)
+    return leaf

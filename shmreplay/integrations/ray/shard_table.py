@@ -149,21 +149,24 @@ class ShardTable:
             raise ServerStoppedError("its server has ended")
         return True
 
-    def give(self, view: View, count: int, seed: int) -> tuple[int, list[Any]]:
-        """Draws up to `count` items. Returns how many were allowed, and the columns of a batch."""
+    def give(self, view: View, known: Array | None, count: int, seed: int) -> tuple[int, Any]:
+        """Draws up to `count` items. Returns how many were allowed, and what `ShardReads` sends."""
         allowed = self._credit()
         count = min(count, allowed)
         if not count:
             return allowed, []
-        sender = _Sender(self._attachment, _core.Random(seed), self._reads_of(view))
+        sender = _Sender(
+            self._attachment, _core.Random(seed), self._reads_of(view).for_reader(known)
+        )
         try:
             info, columns = sender.draw_piece(count, Deadline(0), lambda: None)
         except (DeadlineExceededError, TableFinishedError):  # Another learner was first.
             return 0, []
         return allowed if len(info.key) == count else len(info.key), columns
 
-    def read(self, view: View, _: int, keys: Array) -> Any:
-        return _Sender(self._attachment, self._random, self._reads_of(view)).get(keys, 0)[0].data
+    def read(self, view: View, known: Array | None, _: int, keys: Array) -> Any:
+        sender = _Sender(self._attachment, self._random, self._reads_of(view).for_reader(known))
+        return sender.get(keys, 0)[0].data
 
     def live_keys(self, keys: Array) -> Array:
         return self._source.live_keys(keys, 0)

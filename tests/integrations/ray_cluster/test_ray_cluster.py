@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import functools
 import inspect
+import io
 import multiprocessing
 import os
 import pickle
@@ -83,6 +84,7 @@ TABLES = [
         compress=True,
     ),
     make_table("pixels", PIXELS, compress=True),
+    make_table("camera", Spec((2, 64, 64, 3), "uint8"), compress={"": shmreplay.Jpeg(50)}),
     *(
         Table.queue(f"versioned {kind}", 20, signature=step, items=items, **CHANGING)
         for kind, (step, items) in VERSIONED.items()
@@ -715,7 +717,7 @@ def test_items_that_come_too_late_are_reported(afar, caplog, no_courier, call):
 def test_ctrl_c_neither_repeats_items_nor_loses_them_silently(afar, no_courier):
     replay, *shards = opened(afar, "uniform")
     replay.insert(-1)
-    for interrupt in each_place(step=7):
+    for interrupt in each_place():
         for shard in shards:
             shard.reset()
         replay.extend([0, 1, 2], wait=False)
@@ -822,6 +824,30 @@ def test_writers_from_afar_fill_compressed_shards_which_save_incrementally(afar,
     assert set(data["number"]) == set(range(21)) and all(map(len, shards))
     for row, n in enumerate(data["number"]):
         np.testing.assert_equal({field: data[field][row] for field in PIXELS}, item(n))
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_jpeg_files_reach_the_shard_as_they_are_and_the_reader_so_too(afar, wait):
+    from PIL import Image
+
+    pixels = np.indices((2, 64, 64, 3)).sum(0).astype(np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(pixels[0]).save(file, "JPEG", quality=95)
+    replay, *shards = opened(afar, "camera")
+    expected = shards[0].get([shards[0].insert([file.getvalue(), pixels[1]])]).data
+    replay.reset()
+    for _ in range(3):
+        replay.insert([file.getvalue(), pixels[1]], wait=wait)
+        with pytest.raises(SignatureError, match="whole JPEG files"):
+            replay.extend([[file.getvalue()[:-200], pixels[1]]], wait=wait)
+    assert len(replay) == 3
+    for shard in shards:
+        core = shard._attached().core
+        pinned = core.look_up(shard.keys(), None)
+        assert core.stored_blobs(pinned.rows())[0].tobytes().count(file.getvalue()) == len(shard)
+    with received_bytes(replay) as received:
+        data = replay.sample(3).data
+    assert (data == expected).all() and sum(received) < data.nbytes / 5
 
 
 def write_versions(shard, kind, versions):
