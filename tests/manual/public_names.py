@@ -4,8 +4,8 @@ import importlib.util
 
 import pytest
 
-EXTRAS = ("gymnasium", "torch", "torchrl", "ray", "sb3")
-PACKAGES = {"sb3": "stable_baselines3"}  # where an extra is not named after its package
+EXTRAS = ("gymnasium", "torch", "torchrl", "ray", "sb3", "lerobot")
+PACKAGES = {"sb3": "stable_baselines3", "lerobot": "torch"}  # where an integration needs another
 PUBLIC_MODULES = [
     "shmreplay",
     "shmreplay.checkpointers",
