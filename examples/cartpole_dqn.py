@@ -1,11 +1,11 @@
-"""Trains a DQN agent on CartPole, with actor processes and a learner that share two tables.
+"""Trains a DQN agent on CartPole, with actor processes and a learner that share a replay buffer.
 
-    actors  --- transitions --->  "replay"   --- batches, by priority --->  learner
-    actors  <-------------------  "weights"  <--- the newest network -----  learner
+    actors  --- steps --->  replay buffer      --- batches, by priority --->  learner
+    actors  <-------------  queue of networks  <--- the newest network -----  learner
 
-Neither side is given anything but a table's name. Needs `shmreplay[gymnasium]`. Exits with 0 only
-if the greedy policy averages at least 195 over 20 episodes. With `--seconds 120` it keeps training,
-so that `shmreplay top` can be watched in another terminal.
+Needs `shmreplay[gymnasium]`. Exits with 0 only if the greedy policy averages at least 195 over 20
+episodes. With `--seconds 120` it keeps training, so that `shmreplay top` can be watched in another
+terminal.
 """
 
 import os
@@ -27,12 +27,15 @@ import numpy as np
 from q_network import Adam, gradients, new_network, q_values
 
 import shmreplay
-from shmreplay import Server, Spec, Table, Transitions, rate_limiters, selectors
 
 LAYER_SIZES = (4, 64, 64, 2)
 BATCH_SIZE = 128
 REWARD_SCALE = 0.1  # keeps the Q-values below 10
 PUBLISH_EVERY, COPY_TARGET_EVERY, EVALUATE_EVERY = 25, 25, 250  # learner steps
+# An actor takes a network from the queue, and plays this many steps with it. So whichever side is
+# faster waits, and a step is drawn 16 times on average, whatever the machine and the actors.
+STEPS_PER_NETWORK = 200
+FIRST_STEPS = 1_000  # before learning begins
 GOAL, GOAL_EPISODES = 195, 20
 # Training ends at this score or this step. The score is well above the goal, since it may be luck.
 ENOUGH_SCORE, MOST_STEPS = 400, 20_000
@@ -45,60 +48,32 @@ def make_environment():
     return gymnasium.wrappers.TransformObservation(environment, lambda state: state * scale, None)
 
 
-def make_tables():
-    replay = Table(
-        "replay",
-        sampler=selectors.Prioritized(0.6),
-        remover=selectors.Fifo(),
-        max_size=100_000,
-        # Whichever side is faster waits, so that a transition is drawn 16 times on average, on any
-        # machine and with any number of actors.
-        rate_limiter=rate_limiters.SampleToInsertRatio(
-            samples_per_insert=16, min_size_to_sample=1_000, error_buffer=4_000
-        ),
-        # Actors write single steps, and the table makes 3-step transitions of them.
-        signature={"observation": Spec((4,), "float32"), "action": Spec((), "int64")},
-        items=Transitions(n_step=3, discount=0.99),
-    )
-    # A table of one item is a mailbox: each insert replaces the last, and nobody reads half of one.
-    weights = Table(
-        "weights",
-        sampler=selectors.Lifo(),
-        remover=selectors.Fifo(),
-        max_size=1,
-        rate_limiter=rate_limiters.MinSize(1),
-        signature="infer",
-    )
-    return [replay, weights]
-
-
-def act(epsilon):
-    """Plays with the newest network, but for a share `epsilon` of random actions."""
+def act(replay, networks, epsilon):
+    """Plays with the learner's networks, but for a share `epsilon` of random actions."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the learner ends the run for all
     environment, rng = make_environment(), np.random.default_rng()
+    observation, _ = environment.reset()
     # The first error is the learner's way to say that the run is over. The second means it died.
     with contextlib.suppress(shmreplay.TableFinishedError, shmreplay.ServerStoppedError):
-        replay, weights = shmreplay.attach("replay"), shmreplay.attach("weights")
-        with replay.stream() as stream:
-            while True:
-                network = weights.borrow(1)[0].data  # views of shared memory: nothing is copied
-                observation, _ = environment.reset()
-                stream.start(observation)
-                terminated = truncated = False
-                while not (terminated or truncated):
-                    explore = rng.random() < epsilon
-                    action = rng.integers(2) if explore else q_values(network, observation).argmax()
-                    observation, reward, terminated, truncated, _ = environment.step(action)
-                    # With no priority given, a new transition gets the highest in the table.
-                    stream.step(action, reward * REWARD_SCALE, observation, terminated, truncated)
+        while True:
+            network = networks.borrow(1)[0].data  # views of shared memory: nothing is copied
+            for _ in range(STEPS_PER_NETWORK):
+                explore = rng.random() < epsilon
+                action = rng.integers(2) if explore else q_values(network, observation).argmax()
+                following, reward, terminated, truncated, _ = environment.step(action)
+                # With no priority given, a new transition gets the highest in the buffer.
+                replay.add(
+                    observation, action, reward * REWARD_SCALE, following, terminated, truncated
+                )
+                observation = environment.reset()[0] if terminated or truncated else following
 
 
-def learn(seconds):
+def learn(replay, networks, seconds):
     """Double DQN, for at least `seconds`. Returns the best network that it came by."""
-    replay, weights = shmreplay.attach("replay"), shmreplay.attach("weights")
     network = target = new_network(LAYER_SIZES, np.random.default_rng())
     optimizer = Adam(network, learning_rate=2e-3)
-    weights.insert(network)
+    for _ in range(2 * FIRST_STEPS // STEPS_PER_NETWORK):  # with some to spare
+        networks.insert(network, timeout=60)
     began, best_score, best = time.monotonic(), 0.0, network
     rows = np.arange(BATCH_SIZE)
 
@@ -116,7 +91,7 @@ def learn(seconds):
         network = optimizer.step(network, gradients(network, data["observation"], slopes))
 
         if step % PUBLISH_EVERY == 0:
-            weights.insert(network)
+            networks.insert(network, timeout=60)
         if step % COPY_TARGET_EVERY == 0:
             target = network
         if step % EVALUATE_EVERY == 0:
@@ -153,17 +128,23 @@ def main():
     if options.actors < 1:
         parser.error("--actors must be at least 1")
 
-    # The server, and all its memory, goes when this block or this process ends.
-    with Server(make_tables()) as server:
-        print(f"Server {server.name} is up, with {options.actors} actors.", flush=True)
+    # The buffer makes 3-step transitions of single steps.
+    replay = shmreplay.ReplayBuffer(
+        100_000, n_step=3, priority_exponent=0.6, min_size=FIRST_STEPS, name="cartpole"
+    )
+    server = shmreplay.Server([shmreplay.Table.queue("networks", 2, signature="infer")])
+    # Both, and all their memory, go when this block or this process ends.
+    with replay, server:
+        print(f"{replay} is up, with {options.actors} actors.", flush=True)
+        networks = server.attach("networks")
         actors = [
-            multiprocessing.Process(target=act, args=(epsilon,), daemon=True)
+            multiprocessing.Process(target=act, args=(replay, networks, epsilon), daemon=True)
             for epsilon in np.geomspace(0.4, 0.05, options.actors)
         ]
         for actor in actors:
             actor.start()
-        network = learn(options.seconds)
-        server.attach("replay").finish()
+        network = learn(replay, networks, options.seconds)
+        networks.finish()
         for actor in actors:
             actor.join()
 

@@ -237,6 +237,7 @@ class ReplayBuffer(TableHandle):
         """A handle's first sample comes this way, and is the one that could wait for ever."""
         size, least = len(self), attachment.config.limiter.min_size_to_sample
         if size < least and timeout is None and self._is_alone():
+            attachment.core.refuse_if_finished()
             raise ValueError(
                 f"sample would wait for ever: the buffer has {size:,} transitions, min_size is "
                 f"{least:,}, and no other process or thread is there to add more. Sample only once "
@@ -279,10 +280,11 @@ class ReplayBuffer(TableHandle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._is_handed_out = True
-        return _copy_of, (type(self), self._server, self._table, self._environment)
+        of_subclass = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return _copy_of, (type(self), self._server, self._table, self._environment), of_subclass
 
     def __repr__(self) -> str:
-        return f"<ReplayBuffer of table {f'{self._server}/{self._table}'!r}>"
+        return f"<ReplayBuffer {self._server}/{self._table}>"
 
 
 def _copy_of(

@@ -41,23 +41,17 @@ bool follows(const std::vector<ObservedLeaf>& leaves, size_t row, size_t row_bef
 
 using Expected = Successions::Expected;
 
-SHMREPLAY_VECTORISED bool are_all_under_way(const Expected* expected, size_t count) {
-  u8 any_other = 0;
-  for (size_t i = 0; i < count; ++i) any_other |= expected[i] != Expected::successor;
-  return !any_other;
-}
-
-// Sets what each environment's next step is to be. Returns how many have no event.
-SHMREPLAY_VECTORISED u32 expect(const u8* events, size_t count, Expected after_end,
-                                Expected* __restrict expected) {
-  u32 unmoved = 0;
+// Sets what each environment's next step is to be. Returns whether every one has an event.
+SHMREPLAY_VECTORISED bool expect(const u8* events, size_t count, Expected after_end,
+                                 Expected* __restrict expected) {
+  u8 any_stands_still = 0;
   for (size_t i = 0; i < count; ++i) {
     const bool has_ended = (events[i] & (kEnd | kRestart)) == kEnd;
     const Expected next = has_ended ? after_end : Expected::successor;
     expected[i] = events[i] ? next : expected[i];
-    unmoved += !events[i];
+    any_stands_still |= !events[i];
   }
-  return unmoved;
+  return !any_stands_still;
 }
 
 std::string joined(const Blob& blob) {
@@ -157,7 +151,6 @@ void Successions::mark(const Observations& observations, std::vector<u8>& events
   const Steps& before = observations.before;
   if (leaves_.size() != before.columns.count) find_leaves(before.columns, write.steps.columns);
   if (before.blobs) latest_blobs_.resize(events.size());
-  resets_.clear();
 
   // Nearly always, one look at each whole leaf shows that no environment needs its own.
   bool leaves_follow = true;
@@ -166,20 +159,22 @@ void Successions::mark(const Observations& observations, std::vector<u8>& events
     leaves_follow = std::equal(latest.begin(), latest.end(), before.columns.first[number].values);
   }
   const bool all_follow = leaves_follow && !before.blobs;
-  if (all_follow && are_all_under_way(expected_.data(), expected_.size())) return;
 
   bool any_begins = false;
-  for (u32 environment = 0; environment < events.size(); ++environment) {
+  const auto is_not_under_way = [](Expected expected) { return expected != Expected::successor; };
+  for (auto place = expected_.begin();; ++place) {
+    if (all_follow) place = std::find_if(place, expected_.end(), is_not_under_way);
+    if (place == expected_.end()) break;
+    const auto environment = static_cast<size_t>(place - expected_.begin());
     u8& event = events[environment];
     if (!event) continue;
-    const Expected expected = expected_[environment];
+    const Expected expected = *place;
     const bool is_next =
         expected != Expected::anything &&
         (all_follow || follows(observations, write.steps, environment, leaves_follow));
     if (is_next && expected == Expected::successor) continue;
     if (is_next && !(event & kEnd)) {  // a step that only resets ends no episode
-      event = 0;
-      resets_.push_back(environment);
+      event = kStart;
     } else {
       event = static_cast<u8>((event & ~kStart) | kBegin);
       any_begins = true;
@@ -191,13 +186,12 @@ void Successions::mark(const Observations& observations, std::vector<u8>& events
 void Successions::remember(const Observations& observations, const StreamWrite& write,
                            const std::vector<u8>& events, nb::handle values) {
   const Expected after_end = resets_in_next_step_ ? Expected::reset : Expected::anything;
-  const size_t unmoved = expect(events.data(), events.size(), after_end, expected_.data());
-  for (const u32 environment : resets_) expected_[environment] = Expected::anything;
+  const bool have_all_moved = expect(events.data(), events.size(), after_end, expected_.data());
 
   for (Leaf& leaf : leaves_) {
     const Column& column = write.steps.columns.first[leaf.column];
     leaf.given = column.values;
-    if (unmoved == resets_.size()) {
+    if (have_all_moved) {
       std::copy_n(column.values, leaf.latest.size(), leaf.latest.data());
       continue;
     }

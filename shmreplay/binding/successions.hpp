@@ -27,8 +27,8 @@ class Successions {
   Successions(size_t environments, bool resets_in_next_step)
       : resets_in_next_step_(resets_in_next_step), expected_(environments, Expected::anything) {}
 
-  // Gives kBegin to each event that starts an episode, and clears those that only reset. If any
-  // starts one, `write.firsts` is set, and stays valid until the next call.
+  // Gives kBegin to each event that starts an episode, and makes a kStart of each that only resets.
+  // If any has kBegin, `write.firsts` is set, and stays valid until the next call.
   void mark(const Observations& observations, std::vector<u8>& events, StreamWrite& write);
   // Once the stream has stored the write. `values` owns the memory of its steps.
   void remember(const Observations& observations, const StreamWrite& write,
@@ -52,7 +52,6 @@ class Successions {
   std::vector<Expected> expected_;
   std::vector<Leaf> leaves_;
   std::vector<std::string> latest_blobs_;
-  std::vector<u32> resets_;  // the environments whose events mark() has cleared
   std::vector<Column> first_columns_;
   nb::object latest_values_;  // so that no other array can come to lie at a leaf's `given`
 };

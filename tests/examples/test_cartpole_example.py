@@ -24,7 +24,7 @@ def training(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes) as job:
         try:
-            server = job.stdout.readline().split()[1]
+            server = re.search(r"<ReplayBuffer (.*)/", job.stdout.readline())[1]
             assert "updates" in job.stdout.readline()
             children = psutil.Process(job.pid).children(recursive=True)
             yield job

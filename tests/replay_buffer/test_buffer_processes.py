@@ -151,6 +151,20 @@ def test_a_killed_actor_loses_only_the_steps_that_were_waiting():
         assert audit(replay) == []
 
 
+class Scaling(ReplayBuffer):
+    scale = 1
+
+    def add(self, observation, action, reward, *rest):
+        return super().add(observation, action, reward * self.scale, *rest)
+
+
+def test_a_subclass_keeps_its_attributes_in_a_copy():
+    with Scaling(10) as replay:
+        replay.scale = 3
+        pickle.loads(pickle.dumps(replay)).add(0, 0, 2, 1, False)
+        assert replay.sample(1).data["reward"] == [6]
+
+
 def test_a_name_lets_others_attach_and_shows_in_the_cli(server_name):
     with ReplayBuffer(10, name=server_name) as named, ReplayBuffer(10):
         named.add(3, 0, 0, 4, False)

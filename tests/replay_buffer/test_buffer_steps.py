@@ -118,6 +118,17 @@ def test_compressed_stacks_store_each_frame_once(stack_axis):
         assert usage(replay)["compressed_raw_bytes"] == frames.nbytes
 
 
+def test_lossy_frames_still_follow_each_other():
+    noise = np.random.default_rng(0).integers(20, size=(4, 32, 32, 3), dtype="uint8")
+    frames = noise + np.arange(0, 200, 50, dtype="uint8")[:, None, None, None]
+    with ReplayBuffer(10, n_step=3, compress={"observation": shmreplay.Jpeg(90)}) as replay:
+        for time in range(3):
+            replay.add(frames[time], 0, 1, frames[time + 1], False)
+        assert len(replay) == 1
+        errors = replay.sample(1).data["next_observation"][0] - frames[3].astype(int)
+        assert 0 < abs(errors).mean() < 10
+
+
 def test_a_loop_that_samples_too_early_is_told_so():
     code = """
         import pytest, shmreplay
@@ -132,6 +143,9 @@ def test_a_loop_that_samples_too_early_is_told_so():
                 replay.add(number, 0, 0, number + 1, False)
             assert set(replay.sample(50).data["observation"]) == {0, 1}
             replay.reset()
+        replay.finish()
+        with pytest.raises(shmreplay.TableFinishedError):
+            replay.sample(4)
     """
     run_python(code)  # since this process may have threads and children
 
