@@ -56,6 +56,11 @@ class ReplayBuffer(Sealed):
         >>> buffer.add(state, torch.zeros(1, 6), 1.0, state, done=True, truncated=False)
         >>> buffer.sample(1)["state"]["observation.images.front"].shape
         torch.Size([1, 3, 64, 64])
+        >>> next(buffer.get_iterator(1, async_prefetch=False))["reward"]
+        tensor([1.])
+        >>> dataset = buffer.to_lerobot_dataset("me/steps", root="steps")  # doctest: +SKIP
+        >>> keys = list(state)
+        >>> copy = ReplayBuffer.from_lerobot_dataset(dataset, "cpu", keys)  # doctest: +SKIP
     """
 
     # These can be assigned, and count from the next call.
