@@ -41,21 +41,8 @@ class ItemKind(enum.IntEnum):
     episodes = ...
     transitions = ...
 
-class Form(enum.IntEnum):
-    """How an item relates to the table's signature, and which time axis Reverb's calls show."""
-
-    fitting = ...
-    """No leaf has a time axis: the item came from the handle, or from squeezed columns."""
-    one_step = ...
-    """Stored as `fitting` is, and shown with a time axis of 1."""
-    foreign = ...
-    """It does not fit. Its blob describes the pair (its own form, the item)."""
-    steps = ...
-    """The first axis of every leaf is time."""
-    mixed = ...
-    """Only some leaves have a time axis."""
-    summed = ...
-    """A transition from an old checkpoint, whose first reward is the sum of all its rewards."""
+FOREIGN: int
+"""The form of an item that does not fit its table's signature."""
 
 class Origin(enum.Enum):
     """The step from which a selection of rows counts: see `steps/plan.hpp`."""
@@ -89,6 +76,10 @@ def checked_keys(keys: _Array) -> _Array:
 def checked_priorities(priorities: _Array, exponents: Sequence[float] = []) -> _Array:
     """A flat float64 copy, checked as a table whose Prioritized selectors have these would."""
 
+def ranges_of(numbers: _Array, most: int) -> _Array:
+    """This and `translate` are those of `common/ranges.hpp`."""
+
+def translate(ranges: _Array, known: _Array, targets: _Array) -> _Array: ...
 def list_runs(engine: Engine, most_steps: int, timeout: _Timeout) -> tuple[Any, ...]:
     """The members of `Runs`, in `engine/runs.hpp`."""
 

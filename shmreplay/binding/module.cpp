@@ -32,13 +32,7 @@ void bind_enums(nb::module_& module) {
       .value("discounted_sum", Reading::discounted_sum)
       .value("bootstrap_discount", Reading::bootstrap_discount)
       .value("goal_offset", Reading::goal_offset);
-  nb::enum_<Form>(module, "Form", nb::is_arithmetic())
-      .value("fitting", Form::fitting)
-      .value("one_step", Form::one_step)
-      .value("foreign", Form::foreign)
-      .value("steps", Form::steps)
-      .value("mixed", Form::mixed)
-      .value("summed", Form::summed);
+  module.attr("FOREIGN") = static_cast<int>(Form::foreign);
 }
 
 void bind_checks(nb::module_& module) {

@@ -1,5 +1,6 @@
 #include "binding/compression.hpp"
 #include "binding/counters.hpp"
+#include "common/ranges.hpp"
 #include "engine/loader.hpp"
 #include "engine/runs.hpp"
 
@@ -165,9 +166,39 @@ nb::tuple runs_as_tuple(Engine& engine, u32 most_steps, nb::handle timeout) {
                         runs.has_sums);
 }
 
+nb::object as_pairs(const std::vector<NumberRange>& ranges) {
+  const nb::object numbers = new_array<i64>(2 * ranges.size());
+  std::copy(ranges.begin(), ranges.end(), reinterpret_cast<NumberRange*>(elements<i64>(numbers)));
+  return numbers.attr("reshape")(ranges.size(), 2);
+}
+
+nb::object ranges_of_array(nb::handle given, size_t most) {
+  const nb::object array = checked(PyArray_FROM_OF(given.ptr(), NPY_ARRAY_CARRAY_RO));
+  const auto as = [&](auto number) {
+    const size_t count = static_cast<size_t>(PyArray_SIZE(as_array(array)));
+    return as_pairs(ranges_of(elements<decltype(number)>(array), count, most));
+  };
+  const int type = PyArray_TYPE(as_array(array));
+  if (type == NPY_INT32) return as(i32{});
+  if (type == NPY_UINT32) return as(u32{});
+  if (type != NPY_INT64 && type != NPY_UINT64) fail(Fault::value, "these numbers are too narrow");
+  return as(i64{});
+}
+
+nb::object translate_arrays(nb::handle given, nb::handle given_known, nb::handle given_targets) {
+  const std::vector<i64> ranges = to_vector<i64>(given), known = to_vector<i64>(given_known),
+                         targets = to_vector<i64>(given_targets);
+  if (known.size() != 2 * targets.size()) fail(Fault::value, "each known range needs a target");
+  return as_pairs(translate(reinterpret_cast<const NumberRange*>(ranges.data()), ranges.size() / 2,
+                            reinterpret_cast<const NumberRange*>(known.data()), targets.data(),
+                            targets.size()));
+}
+
 }  // namespace
 
 void bind_snapshots(nb::module_& module) {
+  module.def("ranges_of", ranges_of_array, "numbers"_a, "most"_a);
+  module.def("translate", translate_arrays, "ranges"_a, "known"_a, "targets"_a);
   module.def("list_runs", runs_as_tuple, "engine"_a, "most_steps"_a, "timeout"_a.none());
 
   nb::class_<BoundSnapshot>(module, "Snapshot")

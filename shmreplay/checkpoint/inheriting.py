@@ -99,6 +99,7 @@ def _earlier_rows(source: Source, earlier: SavedTable) -> Array | None:
 def _inherit_group(group: Group, rows: Array, stem: str, most_parts: int) -> Inherited:
     records, counts = group.order_ranges().T
     order = ranges.translate(rows, ranges.in_turn(counts), records)
+    order = ranges.translate(order, extents(group.parts))  # so that no range lies in two parts
     live = _live_bytes(group, order)
     is_small = sum(map(_stored_bytes, group.parts)) <= _ALWAYS_CHECKED_BYTES
     worth_keeping = _worth_keeping(live, most_parts)
@@ -118,12 +119,9 @@ def _stored_bytes(part: Part) -> int:
 
 def _live_bytes(group: Group, order: Array) -> dict[Part, int]:
     """Measures what the records in these ranges take of each part that has any."""
-    records = extents(group.parts)
-    order = ranges.translate(order, records)  # so that no range lies in two parts
-    order = order[np.argsort(order[:, 0], kind="stable")]
-    owned = np.split(order, np.searchsorted(order[:, 0], records[:, 0]))[1:]
     live = {}
-    for part, first, own in zip(group.parts, records[:, 0], owned, strict=True):
+    for part, (first, rows) in zip(group.parts, extents(group.parts), strict=True):
+        own = order[(order[:, 0] >= first) & (order[:, 0] < first + rows)]
         if len(own):
             begins, counts = own[:, 0] - first, own[:, 1]
             columns = [part.columns[name] for name in group.specs]

@@ -16,12 +16,15 @@ _RANGE_BYTES = 16
 
 def write_list(path: str, numbers: Array) -> dict[str, Any]:
     """Writes a flat array as ranges or in a narrow type. Returns its entry in the manifest."""
-    if numbers.dtype.kind == "u":
-        numbers = numbers.astype(np.min_scalar_type(numbers.max(initial=0)), copy=False)
-    if numbers.dtype.kind != "f" and numbers.itemsize > 1:
-        is_start = ranges.breaks(numbers)
-        if np.count_nonzero(is_start) * _RANGE_BYTES < numbers.nbytes:
-            return write_ranges(path, ranges.from_numbers(numbers, is_start))
+    dtype = numbers.dtype
+    if dtype.kind == "u":
+        dtype = np.min_scalar_type(numbers.max(initial=0))
+    if dtype.kind != "f" and dtype.itemsize > 1:
+        most = len(numbers) * dtype.itemsize // _RANGE_BYTES
+        found = ranges.from_numbers(numbers, most)
+        if len(found) < most:
+            return write_ranges(path, found)
+    numbers = numbers.astype(dtype, copy=False)
     return write_array(path, numbers) | {"count": len(numbers), "as": numbers.dtype.name}
 
 

@@ -76,7 +76,7 @@ def take_records(parts: Sequence[Part], specs: dict[str, Spec], records: Array) 
         shape: Any = (len(records), *spec.shape)
         values[name] = np.empty(shape, spec.dtype) if is_fixed(spec) else [None] * len(records)
     for part, places, rows in _locate(parts, records):
-        if len(places) == len(records) and not ranges.breaks(records)[1:].any():
+        if len(places) == len(records) and len(ranges.from_numbers(records, 1)) == 1:
             return {name: part.columns[name].take(range(rows[0], rows[-1] + 1)) for name in specs}
         for name, spec in specs.items():
             found = part.columns[name].take(rows)

@@ -7,29 +7,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from shmreplay import _core
 from shmreplay.data.values import Array
 
 MISSING = -(2**62)
 """The first number of a range that stands for nothing. The whole range is negative."""
 
-_CACHED = 1 << 15
 
-
-def breaks(numbers: Array) -> Array:
-    """Says of each number whether it starts a range."""
-    found = np.ones(len(numbers), bool)
-    for begin in range(1, len(numbers), _CACHED):
-        some = numbers[begin - 1 : begin + _CACHED]
-        found[begin : begin + _CACHED] = some[1:] - some[:-1] != 1
-    if numbers.dtype.kind == "u":  # the difference wraps around
-        found |= numbers == 0
-    return found
-
-
-def from_numbers(numbers: Array, is_start: Array | None = None) -> Array:
-    starts = np.flatnonzero(breaks(numbers) if is_start is None else is_start)
-    counts = np.diff(starts, append=len(numbers))
-    return np.stack([numbers[starts].astype(np.int64), counts], axis=1)
+def from_numbers(numbers: Array, most: int = 2**62) -> Array:
+    """Takes numbers of 32 or 64 bits. It stops once it has more than `most` ranges."""
+    return _core.ranges_of(numbers, most)
 
 
 def to_numbers(ranges: Array) -> Array:
@@ -52,18 +39,5 @@ def translate(ranges: Array, known: Array, targets: Array | None = None) -> Arra
     """
     targets = in_turn(known[:, 1])[:, 0] if targets is None else targets
     ascending = np.argsort(known[:, 0], kind="stable")
-    firsts, counts = known[ascending].T
-    # From here on, the gaps count as known ranges too.
-    starts = np.append(MISSING, np.stack([firsts, firsts + counts], axis=1))
-    ends = np.append(starts[1:], 2**63 - 1)
-    goals = np.full(len(starts), MISSING)
-    goals[1::2] = targets[ascending]
-
-    begins, stops = ranges[:, 0], ranges.sum(axis=1)
-    lowest = np.searchsorted(starts, begins, "right") - 1
-    met = np.searchsorted(starts, stops - 1, "right") - lowest
-    each = to_numbers(np.stack([lowest, met], axis=1))
-    begins = np.maximum(starts[each], np.repeat(begins, met))
-    counts = np.minimum(ends[each], np.repeat(stops, met)) - begins
-    firsts = np.where(goals[each] < 0, MISSING, goals[each] + (begins - starts[each]))
-    return np.stack([firsts, counts], axis=1).compress(counts > 0, axis=0)
+    ascending = ascending[known[ascending, 1] > 0]
+    return _core.translate(ranges, known[ascending], targets[ascending])

@@ -39,7 +39,7 @@ def add_rows(
     rows, leaves, described, stored = portion
     if stored:
         packer, values = row.list_packer(row.in_row), [leaves[leaf] for leaf in row.in_row]
-        flags = (saved.described_forms[rows] >= 0).view(np.uint8)
+        flags = saved.is_described[rows].view(np.uint8)
         try:
             loader.add_stored_rows(
                 packer, values, len(rows), *stored, row.packed_sizes, flags, timeout

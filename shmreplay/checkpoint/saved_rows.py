@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +13,6 @@ from shmreplay.checkpoint.arrays import damaged
 from shmreplay.checkpoint.columns import as_text, leaf_name
 from shmreplay.checkpoint.parts import Group, OpenList
 from shmreplay.common.forks import lazy
-from shmreplay.data import mixed
 from shmreplay.data.blobs import stack
 from shmreplay.data.compression import decode_stored
 from shmreplay.data.described import describe
@@ -95,12 +93,12 @@ class SavedRows:
         return count * max(0, average - sum(self._stored.packed_sizes))
 
     @lazy
-    def described_forms(self) -> Array:
-        """For each row, the form of its item if that describes itself, and otherwise -1."""
-        if self._table.config.items or not self.can_describe_items:
-            return np.broadcast_to(np.int8(-1), self._table.rows)
-        forms = self._table.field("form").astype(np.int8)
-        return np.where(mixed.describes_itself(self._table.schema, forms), forms, np.int8(-1))
+    def is_described(self) -> Array:
+        """Says of each row whether its item describes itself."""
+        table = self._table
+        if table.config.items or not table.schema:
+            return np.broadcast_to(not table.schema, table.rows)
+        return np.asarray(table.field("form") == _core.FOREIGN)
 
     def is_stored_as(self, row: RowFormat, config: TableConfig) -> bool:
         """Says whether a table with such rows would store these as they are saved."""
@@ -137,7 +135,7 @@ class SavedRows:
                 yield self._checked(Portion(rows, leaves, values.get("described")))
                 continue
             # The core cannot tell whether what it decodes is sound text, or a sound description.
-            has_text = self._stored.variable or (self.described_forms[rows] >= 0).any()
+            has_text = self._stored.variable or self.is_described[rows].any()
             if keep_stored and not has_text:
                 yield Portion(rows, leaves, None, self._join(rows, values))
                 continue
@@ -172,7 +170,7 @@ class SavedRows:
         """Returns what lies in these rows' stored blobs."""
         values = values or self._read(compressed.BLOB_COLUMNS, rows)
         row, stored = self._stored, self._join(rows, values)
-        describes_itself = self.described_forms[rows] >= 0
+        describes_itself = self.is_described[rows]
         try:
             counts = np.where(describes_itself, 0, len(row.packed))
             if list(map(compressed.count_packed_leaves, values["blob"])) != counts.tolist():
@@ -192,35 +190,30 @@ class SavedRows:
         return Portion(rows, leaves, described if describes_itself.any() else None, stored)
 
     def _checked(self, portion: Portion) -> Portion:
-        if not portion.described:
-            return portion
-        if not self.described_forms[portion.rows].any():  # all are plain items with no signature
-            with contextlib.suppress(Exception):  # the loop below then names the item
-                _core.read_described(portion.described, describe)
-                return portion
-        for row, blob in zip(portion.rows, portion.described, strict=True):
-            if len(blob) or self.described_forms[row] >= 0:
-                self._decode_item(row, blob)
+        if portion.described:
+            self._check_described(portion.rows, portion.described)
         return portion
 
-    def _decode_item(self, row: int, blob: Array) -> mixed.DescribedItem:
-        form = int(self.described_forms[row])
+    def _check_described(self, rows: range, blobs: list[Array]) -> None:
         try:
-            if form < 0:
-                raise ValueError("it fits the signature")
-            return mixed.decode_item(blob, form)
+            if [len(blob) > 0 for blob in blobs] != self.is_described[rows].tolist():
+                raise ValueError("it has data only if it does not fit the signature")
+            _core.read_described([blob for blob in blobs if len(blob)], describe)
         except ImportError:
             raise
         except Exception as error:  # bytes from outside can make a parser raise anything
-            path = self._path_of("blob" if self._compresses else "described", row)
-            raise damaged(path, f"item {row} cannot be decoded ({error})") from None
+            for place in range(len(rows)) if len(rows) > 1 else ():  # to name the item
+                self._check_described(rows[place : place + 1], [blobs[place]])
+            path = self._path_of("blob" if self._compresses else "described", rows[0])
+            raise damaged(path, f"item {rows[0]} cannot be decoded ({error})") from None
 
-    def take_described(self, row: int) -> mixed.DescribedItem:
-        """Reads an item that describes itself."""
+    def take_described(self, row: int) -> Array:
+        """Reads the blob of an item that describes itself."""
         rows = range(row, row + 1)
         blobs = self._read(["described"], rows).get("described") or self._decode(rows).described
         assert blobs
-        return self._decode_item(row, blobs[0])
+        self._check_described(rows, blobs)
+        return blobs[0]
 
     def take(self, rows: Array, leaves: tuple[int, ...]) -> list[Any]:
         """Reads some leaves of these rows, which ascend, as a portion has them."""

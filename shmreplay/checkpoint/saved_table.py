@@ -17,7 +17,7 @@ from shmreplay.checkpoint.saved_rows import SavedRows
 from shmreplay.checkpoint.skeleton import open_skeleton
 from shmreplay.common.arguments import whole_number
 from shmreplay.common.forks import lazy
-from shmreplay.data import mixed
+from shmreplay.data.described import decode_flat
 from shmreplay.data.formats import Format, make_format
 from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
@@ -136,7 +136,7 @@ class SavedTable:
         if self.config.items and self.config.items.kind == "transitions":
             known |= forms == manifest.SUMMED
         yield "form", known, "a form is unknown"
-        has_described = mixed.describes_itself(self.schema, forms).any() or not self.schema
+        has_described = _core.FOREIGN in forms or not self.schema
         has_data = self.data.can_describe_items or not has_described or not len(self)
         yield "form", has_data, "an item has no data"
         items, episodes = given("episode_item"), given("episode")
@@ -179,7 +179,7 @@ class SavedTable:
         the data with its checksums.
         """
         places = np.asarray(places, np.int64)
-        described = mixed.describes_itself(self.schema, self.field("form")[places])
+        described = self.data.is_described[places]
         places = places % max(1, len(self))
         if described.any() or not self.schema:
             return [self._read_item(place) for place in places.tolist()]
@@ -190,9 +190,9 @@ class SavedTable:
         return item_format.read(core, pinned, unpickle=False)
 
     def _read_item(self, place: int) -> Nest:
-        if not self.config.items and self.data.described_forms[place] >= 0:
-            item, _, form = self.data.take_described(place)
-            return item if form == self.field("form")[place] else (form, item)
+        if self.data.is_described[place]:
+            schema, leaves = decode_flat(self.data.take_described(place))
+            return schema.unflatten(leaves)
         assert self.schema
         return self.schema.unflatten([leaf[0] for leaf in self.schema.flatten(self.read([place]))])
 

@@ -18,7 +18,6 @@ from shmreplay.checkpoint.columns import (
 )
 from shmreplay.checkpoint.compressed import BLOB_COLUMNS, read_live_blobs
 from shmreplay.common.arguments import Deadline
-from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.row_format import NO_LEAVES
 from shmreplay.data.values import Array
@@ -44,7 +43,7 @@ class Source:
         self._schema = table.schema  # after the snapshot, whose items may have just fixed it
         self.row = row = table.format.row if table.format else NO_LEAVES
         forms = self.fields.get("form", np.zeros(0 if self._schema else self.row_count, np.uint8))
-        described = mixed.describes_itself(self._schema, forms)
+        described = (forms == _core.FOREIGN) | (self._schema is None)
         self._described = described if described.any() else None
         """Which rows hold an item that describes itself, if any does."""
         self._dictionaries: set[int] = set()

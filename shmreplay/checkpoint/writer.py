@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from shmreplay.checkpoint.lists import write_list, write_ranges
 from shmreplay.checkpoint.parts import DICTIONARY_COLUMNS, extents, take_records
 from shmreplay.checkpoint.saved_table import SavedTable
 from shmreplay.checkpoint.sources import Source
+from shmreplay.common.forks import lazy
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array
 
@@ -34,7 +36,7 @@ def write_table(
         mutable = writers[1:] if lasting else writers
         for begin, end in source.portions():
             if lasting:
-                for values in source.read_lasting(lasting.take_missing(begin, end)):
+                for values in source.read_lasting(lasting.missing(begin, end)):
                     lasting.append(values)
             for writer, column in zip(mutable, source.read_mutable(begin, end), strict=True):
                 writer.append_changed(begin, end, column)
@@ -54,21 +56,20 @@ class _GroupWriter:
         self, disk: Background, stem: str, specs: dict[str, Spec], inherited: inheriting.Inherited
     ) -> None:
         self._disk, self._stem, self._specs, self._inherited = disk, stem, specs, inherited
-        self._order = ranges.to_numbers(inherited.order) if inherited.parts else None
-        """Each row's record, or a negative number until it has one. None if all rows are new."""
-        self._old_rows = sum(part.rows for part in inherited.parts)
-        self._new_rows = 0
         self._columns: dict[str, ColumnWriter] = {}
+        self._records: Array | None = None
+        """Of a mutable leaf: each row's inherited record, or a negative number if it has none."""
 
-    def take_missing(self, begin: int, end: int) -> Array | slice:
+    @lazy
+    def _missing(self) -> Array:
+        records, counts = self._inherited.order.T
+        return ranges.to_numbers(ranges.in_turn(counts)[records < 0])
+
+    def missing(self, begin: int, end: int) -> Array | slice:
         """Returns those of these rows that are not on disk, which must be appended next."""
-        if self._order is None:
-            self._new_rows += end - begin
+        if not self._inherited.parts:
             return slice(begin, end)
-        missing = begin + np.flatnonzero(self._order[begin:end] < 0)
-        self._order[missing] = self._old_rows + self._new_rows + np.arange(len(missing))
-        self._new_rows += len(missing)
-        return missing
+        return self._missing[slice(*self._missing.searchsorted([begin, end]))]
 
     def append(self, values: dict[str, Any]) -> None:
         for name, column in values.items():
@@ -80,40 +81,43 @@ class _GroupWriter:
     def append_changed(self, begin: int, end: int, values: Array) -> None:
         """Takes a mutable leaf of these rows, and writes it where it differs from the saved one."""
         [name] = self._specs
-        if self._order is not None:
-            records = self._order[begin:end]
+        if self._inherited.parts:
+            if self._records is None:
+                self._records = ranges.to_numbers(self._inherited.order)
+            records = self._records[begin:end]
             known = np.flatnonzero(records >= 0)
             differs = np.ones(len(known), bool)
             with inheriting.passing_over_damage():
                 saved = take_records(self._inherited.parts, self._specs, records[known])[name]
                 differs = (_bits(saved) != _bits(values[known])).any(axis=1)
-            records[known[differs]] = ranges.MISSING
+            records[known[differs]] = ranges.MISSING + known[differs]
             values = values[records < 0]
-        self.take_missing(begin, end)
         if len(values):
             self.append({name: values})
 
     def finish(self) -> dict[str, Any]:
         """Returns the group's entry in the manifest."""
         folder = os.path.dirname(self._stem)
-        parts, order = [], None
-        if self._order is not None:
-            used = ranges.from_numbers(self._order)
-            old = extents(self._inherited.parts)
-            firsts = ranges.translate(used, old)[:, 0]
-            numbers = np.unique(old[:, 0].searchsorted(firsts[firsts >= 0], "right") - 1)
-            parts = [self._inherited.entries[number] for number in numbers]
-            for entry in (entry for entry in self._inherited.entries if entry not in parts):
-                for path in inheriting.part_paths(folder, entry["columns"]):  # all were updated
+        old_parts, entries, order = self._inherited
+        if self._records is not None:  # a part goes if all its rows were updated
+            old = extents(old_parts)
+            order = ranges.translate(ranges.from_numbers(self._records), old)
+            is_used = np.isin(range(len(old)), old[:, 0].searchsorted(order[:, 0], "right") - 1)
+            for entry in itertools.compress(entries, ~is_used):
+                for path in inheriting.part_paths(folder, entry["columns"]):
                     os.unlink(path)
-            used = ranges.translate(
-                used, np.vstack([old[numbers], [self._old_rows, self._new_rows]])
-            )
-            order = write_ranges(f"{self._stem}.{next(iter(self._specs))}.order.npy", used)
-        if self._new_rows:
+            entries = list(itertools.compress(entries, is_used))
+            order = ranges.translate(order, old[is_used])
+        is_new = order[:, 0] < 0
+        counts = order[is_new, 1]
+        listed = None
+        if old_parts:
+            order[is_new, 0] = sum(entry["rows"] for entry in entries) + np.cumsum(counts) - counts
+            listed = write_ranges(f"{self._stem}.{next(iter(self._specs))}.order.npy", order)
+        if counts.any():
             columns = {name: column.finish() for name, column in self._columns.items()}
-            parts.append(inheriting.new_part(folder, self._new_rows, columns))
-        return {"columns": list(self._specs), "order": order, "parts": parts}
+            entries = [*entries, inheriting.new_part(folder, int(counts.sum()), columns)]
+        return {"columns": list(self._specs), "order": listed, "parts": entries}
 
 
 def _bits(values: Array) -> Array:

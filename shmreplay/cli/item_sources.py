@@ -12,7 +12,6 @@ from shmreplay import _core
 from shmreplay.checkpoint import SavedTable, read_checkpoint
 from shmreplay.checkpoint import episodes as saved_episodes
 from shmreplay.cli import display, targets
-from shmreplay.data import mixed
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.episode_runs import RunReader
 from shmreplay.data.formats import Format
@@ -79,7 +78,7 @@ class LiveItems:
         stored = usage["arena_live_bytes"] + usage["rows_in_use"] * usage["row_bytes"]
         parts = _split(keys, self._attachment.format, stored // max(1, self._core.size()))
         pins = collections.deque(
-            forms.look_up(self._core, part, targets.LOCK_TIMEOUT) for part in parts
+            self._core.look_up(part, targets.LOCK_TIMEOUT, fitting_only=False) for part in parts
         )
         while pins:
             yield from self._read(pins.popleft())
@@ -122,13 +121,14 @@ class SavedItems:
         item_format = table.format
         places = np.flatnonzero(np.isin(self.keys(), keys))
         for part in _split(places, item_format, table.nbytes // max(1, len(table))):
-            described = mixed.describes_itself(table.schema, fields["form"][part])
+            described = table.data.is_described[part]
             fitting = part[~described]
             if len(fitting):
                 leaves = item_format.output.flatten(table.read(fitting))
                 yield Batch(_info(fields, fitting), item_format.output, leaves)
             for place in part[described].tolist():
-                yield _batch_of_one(_info(fields, [place]), table.data.take_described(place))
+                item = forms.decode_item(table.data.take_described(place), fields["form"][place])
+                yield _batch_of_one(_info(fields, [place]), item)
 
 
 def _info(fields: dict[str, Array], places: Any) -> dict[str, Array]:
@@ -144,7 +144,7 @@ def _split(items: Array, item_format: Format | None, stored_bytes_each: int) -> 
     return [items[first : first + step] for first in range(0, len(items), step)]
 
 
-def _batch_of_one(info: dict[str, Array], described: mixed.DescribedItem) -> Batch:
+def _batch_of_one(info: dict[str, Array], described: forms.DescribedItem) -> Batch:
     """Makes a batch of an item that describes itself, with every size taken to vary."""
     exact = Schema.infer(described.item)
     specs = [Spec([None] * len(spec.shape), spec.dtype) for spec in exact.specs]

@@ -10,7 +10,7 @@ namespace shmreplay {
 namespace {
 
 constexpr u32 kHeldParts = 4 * Lease::kEntries;
-constexpr u32 kUnnumbered = ~u32{0};
+constexpr u32 kUnnumbered = static_cast<u32>(StepFields::kNone);
 
 struct KeyedRows {
   i64 first_key;
@@ -250,19 +250,24 @@ std::vector<u32> Snapshot::take(Caller& caller) {
   return items;
 }
 
-void Snapshot::list_episodes(const std::vector<u32>& heads, const std::vector<Episode>& records,
+void Snapshot::list_episodes(std::vector<u32> heads, const std::vector<Episode>& records,
                              const std::vector<EpisodeLinks>& links) {
   std::vector<u32> numbers(records.size());  // by record, from 1
   u32 episodes_seen = 0;
-  reserve_large(fields.episode, heads.size());
-  const bool one_each =
-      std::all_of(heads.begin(), heads.end(), [&](u32 head) { return records[head].id; });
+  const auto number_of = [&](u32 record) {
+    if (!numbers[record]) numbers[record] = ++episodes_seen;
+    return numbers[record] - 1;
+  };
+  if (std::all_of(heads.begin(), heads.end(), [&](u32 head) { return records[head].id; })) {
+    for (u32& head : heads) head = number_of(head);
+    fields.episode = std::move(heads);
+    return;
+  }
   for (u32 item = 0; item < heads.size(); ++item) {
     EpisodeCounter::walk(records.data(), links.data(), heads[item], [&](u32 record) {
       if (!records[record].id) return;
-      if (!numbers[record]) numbers[record] = ++episodes_seen;
-      if (!one_each) fields.episode_item.push_back(item);
-      fields.episode.push_back(numbers[record] - 1);
+      fields.episode_item.push_back(item);
+      fields.episode.push_back(number_of(record));
     });
   }
 }
@@ -273,27 +278,34 @@ void Snapshot::number_steps(const std::vector<u32>& items) {
   const u32 bits = memory.header.rows.chunk_bits, frames = memory.config.items.frame_stack;
   const ReachedSteps reached(memory, items, row_limit_, loaded_steps);
   std::vector<u32> numbers = large_vector(row_limit_, kUnnumbered);
-  reserve_large(rows, row_limit_);
+  rows = large_vector<u32>(row_limit_);
+  u32 count = 0;
   const auto number = [&](u32 row) {
-    numbers[row] = static_cast<u32>(rows.size());
-    rows.push_back(row);
+    numbers[row] = count;
+    rows[count++] = row;
   };
 
   // Serials rise along a chain, so every link leads to a later row of this order.
   std::vector<std::pair<u64, u32>> chunks;
   for (u32 row = 1; row < row_limit_; ++row) {
-    if (reached.has(row) && (chunks.empty() || chunks.back().second != row >> bits))
-      chunks.emplace_back(memory.chunks[row >> bits].serial, row >> bits);
+    if (!reached.has(row)) continue;
+    chunks.emplace_back(memory.chunks[row >> bits].serial, row >> bits);
+    row |= (u32{1} << bits) - 1;
   }
   std::sort(chunks.begin(), chunks.end());
   std::vector<u32> older_frames;
+  const bool side_by_side = memory.header.rows.side_by_side;
   for (const auto& [serial, chunk] : chunks) {
     const Span own = memory.rows_of({chunk, 1});
     for (u32 first = own.first; first < own.end(); ++first) {
       if (!reached.has(first) || numbers[first] != kUnnumbered) continue;
       // Rows that lie side by side keep their order, and so load as they were. Any others go
       // episode by episode.
-      for (u32 row = first; row; row = memory.header.rows.side_by_side ? 0 : reached.next(row)) {
+      if (side_by_side) {
+        number(first);
+        continue;
+      }
+      for (u32 row = first; row; row = reached.next(row)) {
         for (u32 frame = row; older_frames.size() + 1 < frames; older_frames.push_back(frame)) {
           frame = memory.previous[frame];
           if (!frame || numbers[frame] != kUnnumbered) break;
@@ -304,29 +316,27 @@ void Snapshot::number_steps(const std::vector<u32>& items) {
     }
   }
 
-  const auto number_of = [&](u32 row) {
-    return row && numbers[row] != kUnnumbered ? static_cast<i32>(numbers[row]) : StepFields::kNone;
-  };
-  steps.ending.resize(rows.size());
-  reserve_large(steps.next, rows.size());
-  reserve_large(steps.id, rows.size());
-  reserve_large(steps.previous, frames > 1 ? rows.size() : 0);
-  for (size_t step = 0; step < rows.size(); ++step) {
-    const u32 row = rows[step];
+  rows.resize(count);
+
+  // Row 0, which stands for no row, has no number.
+  steps.next = large_vector<i32>(count);
+  steps.id = large_vector<i64>(count);
+  steps.ending = large_vector<u8>(count);
+  steps.previous = large_vector<i32>(frames > 1 ? count : 0);
+  for (u32 step = 0; step < count; ++step) {
+    const u32 row = rows[step], next = numbers[reached.next(row)];
     const Link link = memory.links[row];
-    const i32 next = number_of(reached.next(row));
-    steps.next.push_back(next);
-    if (next != StepFields::kNone && link.terminates)
-      steps.ending[static_cast<u32>(next)] = kTerminated;
+    steps.next[step] = static_cast<i32>(next);
+    if (link.terminates && next != kUnnumbered) steps.ending[next] = kTerminated;
     if (link.row == Link::kEpisodeEnds && !steps.ending[step]) steps.ending[step] = kTruncated;
     const u64 serial = memory.chunks[row >> bits].serial;
-    steps.id.push_back(static_cast<i64>(serial << bits | (row & ((u32{1} << bits) - 1))));
+    steps.id[step] = static_cast<i64>(serial << bits | (row & ((u32{1} << bits) - 1)));
     if (frames == 1) continue;
     // The oldest frame that is needed may have lost the one before it, whose row is now another's.
     const u32 before = memory.previous[row];
-    const bool is_same = before && number_of(before) != StepFields::kNone &&
-                         numbers[before] < step && memory.chunks[before >> bits].serial <= serial;
-    steps.previous.push_back(is_same ? number_of(before) : StepFields::kNone);
+    const bool is_same = before < row_limit_ && numbers[before] < step &&
+                         memory.chunks[before >> bits].serial <= serial;
+    steps.previous[step] = is_same ? static_cast<i32>(numbers[before]) : StepFields::kNone;
   }
 
   fields.step = large_vector<u32>(items.size());
@@ -338,9 +348,8 @@ void Snapshot::number_steps(const std::vector<u32>& items) {
     last_steps[step] =
         next == StepFields::kNone ? static_cast<u32>(step) : last_steps[static_cast<u32>(next)];
   }
-  const u64 most_rows = memory.header.rows.side_by_side
-                            ? rows.size()
-                            : (u64{memory.config.items.most_steps_ahead()} + 1) * frames;
+  const u64 most_rows =
+      side_by_side ? count : (u64{memory.config.items.most_steps_ahead()} + 1) * frames;
   plan_releases(items, [&](u32 item) {
     const u32 own = fields.step[item];
     return static_cast<u32>(std::min<u64>(last_steps[own], own + most_rows));

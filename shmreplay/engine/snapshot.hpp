@@ -54,7 +54,7 @@ class Snapshot {
  private:
   std::vector<u32> take(Caller& caller);
   void hold_all_rows();
-  void list_episodes(const std::vector<u32>& heads, const std::vector<Episode>& records,
+  void list_episodes(std::vector<u32> heads, const std::vector<Episode>& records,
                      const std::vector<EpisodeLinks>& links);
   void number_steps(const std::vector<u32>& items);
   template <class LastRow>

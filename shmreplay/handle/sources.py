@@ -300,10 +300,21 @@ class LocalSource(TableSource):
         if piece := _core.sample_ready(tables, [most], None, deadline.left(), while_waiting):
             return piece
         self._check_view(deadline, while_waiting)
-        left = deadline.left()
-        pinned = core.draw(self._random, most, left, piecewise=True, while_waiting=while_waiting)
+        pinned = self.pin_piece(most, deadline.left(), while_waiting)
         assert self.format  # the first insert may have fixed it during the wait
         return ReplaySample(pinned.info(), self.format.read(core, pinned))
+
+    def pin_piece(
+        self,
+        most: int,
+        timeout: float | None,
+        while_waiting: WhileWaiting | None = None,
+        fitting_only: bool = True,
+    ) -> _core.Pinned:
+        """Draws as `draw_piece` does, and leaves the reading to the caller."""
+        return self._core.draw(
+            self._random, most, timeout, True, fitting_only, while_waiting=while_waiting
+        )
 
     def _claim(
         self, size: int, timeout: float | None, while_waiting: WhileWaiting, claims: list[Revocable]

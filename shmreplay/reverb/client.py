@@ -17,7 +17,7 @@ from shmreplay.data.values import as_array
 from shmreplay.errors import SignatureError
 from shmreplay.handle.info import TableInfo
 from shmreplay.replay_sample import ReplaySample, SampleInfo
-from shmreplay.reverb import forms, reading
+from shmreplay.reverb import reading
 from shmreplay.reverb.backlog import MOST_ITEMS, seconds_of
 from shmreplay.reverb.connection import CONNECT_TIMEOUT, Connection
 from shmreplay.reverb.destination import Destination, as_priority
@@ -127,10 +127,10 @@ class Client:
         """
         count = whole_number("num_samples", num_samples, 1, 2**63)
         timeout = seconds_of(timeout_ms)
-        handle = self._connection.table(table, timeout)
-        attachment = handle._attached()
+        source = self._connection.table(table, timeout)._source()
+        attachment = source.attachment
         for _ in range(count):
-            pinned = forms.draw(attachment.core, handle._random, 1, timeout)
+            pinned = source.pin_piece(1, timeout, fitting_only=False)
             info = SampleInfo(*(field.item() for field in pinned.info()))
             (item,) = reading.read_items(attachment, pinned)
             del pinned  # or its row would stay pinned for as long as the generator rests

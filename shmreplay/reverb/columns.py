@@ -10,13 +10,11 @@ import numpy as np
 
 from shmreplay.data.nests import Path
 from shmreplay.data.values import Array
-from shmreplay.reverb import leaves
+from shmreplay.reverb import forms, leaves
 from shmreplay.reverb.destination import Episode
-from shmreplay.reverb.forms import Form
 from shmreplay.reverb.leaves import Kind, Value
 
 _new = object.__new__
-_FITTING = int(Form.fitting)  # an enum is slow to look up and to pass, for each item
 _EXPIRED = (
     "a reference has expired: its column has received num_keep_alive_refs newer values, or was "
     "cleared by end_episode"
@@ -187,5 +185,5 @@ def collect(columns: list[Any]) -> tuple[list[Value], int, list[Episode]]:
     if not values:
         raise ValueError("a trajectory needs at least one column")
     if squeezed == len(values):
-        return values, _FITTING, list(episodes)
-    return values, Form.mixed if squeezed else Form.steps, list(episodes)
+        return values, forms.UNTIMED, list(episodes)
+    return values, forms.MIXED if squeezed else forms.STEPS, list(episodes)

@@ -18,7 +18,6 @@ from shmreplay.data.values import as_array, object_array
 from shmreplay.errors import SignatureError
 from shmreplay.handle.table_handle import TableHandle
 from shmreplay.reverb import forms, leaves
-from shmreplay.reverb.forms import Form
 from shmreplay.reverb.leaves import Value
 
 
@@ -150,7 +149,7 @@ class Destination:
         """Encodes whole steps as an item. The signature may describe a step, or the item."""
         if len(steps) == 1:
             try:
-                return self.make_item(structure, steps[0], Form.one_step, priority, episodes, True)
+                return self.make_item(structure, steps[0], forms.ONE_STEP, priority, episodes, True)
             except SignatureError:
                 if not self.misfit(steps[0]):
                     raise
@@ -160,7 +159,7 @@ class Destination:
             leaves.stack(column, f"leaf {number} of the steps")
             for number, column in enumerate(zip(*steps, strict=True))
         ]
-        return self.make_item(structure, columns, Form.steps, priority, episodes, False)
+        return self.make_item(structure, columns, forms.STEPS, priority, episodes, False)
 
 
 def _encode(

@@ -1,7 +1,8 @@
 """The forms of Reverb's items: which leaves have a time axis, and whether they fit the signature.
 
-Reverb's writers may store a *foreign* item, which does not fit. The handle's calls refuse to read
-one, so whatever must read every item pins and copies them here.
+Reverb's writers may store a *foreign* item, which does not fit. It describes itself, as every item
+does in a table with no signature, and its blob holds the pair (its form, the item). The other
+layers know only that mark, and the handle's calls refuse to read such an item.
 """
 
 from __future__ import annotations
@@ -14,12 +15,26 @@ from shmreplay import _core
 from shmreplay.data import described
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.blobs import Sections
-from shmreplay.data.mixed import DescribedItem, decode_item, describes_itself
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
 
-Form = _core.Form
-_FOREIGN = int(Form.foreign)  # an enum is slow to look up
+# Checkpoints hold these numbers.
+UNTIMED = 0
+"""No leaf has a time axis: the item came from the handle, or from squeezed columns."""
+ONE_STEP = 1
+"""Stored as UNTIMED is, and shown with a time axis of 1."""
+STEPS = 3
+"""The first axis of every leaf is time."""
+MIXED = 4
+"""Only some leaves have a time axis."""
+
+
+class DescribedItem(NamedTuple):
+    """An item that was read from its own description. Its arrays are views of the blob."""
+
+    item: Nest
+    leaves: list[Any]
+    form: int
 
 
 class MixedBatch(NamedTuple):
@@ -34,46 +49,32 @@ class MixedBatch(NamedTuple):
 
 def encode_foreign(item: Nest, form: int) -> tuple[Sections, int]:
     """Returns the blob and the stored form of an item that does not fit its table's signature."""
-    return described.encode((np.uint8(form), item)), _FOREIGN
+    return described.encode((np.uint8(form), item)), _core.FOREIGN
 
 
-def draw(
-    core: _core.Engine,
-    random: _core.Random,
-    count: int,
-    timeout: float | None,
-    *,
-    piecewise: bool = False,
-) -> _core.Pinned:
-    """Samples and pins items of any form."""
-    return core.draw(random, count, timeout, piecewise, fitting_only=False)
-
-
-def look_up(core: _core.Engine, keys: Array, timeout: float | None) -> _core.Pinned:
-    """Pins the live items among these keys, of any form."""
-    return core.look_up(keys, timeout, fitting_only=False)
+def decode_item(blob: Array, stored_form: int) -> DescribedItem:
+    schema, leaves = described.decode_flat(blob)
+    if stored_form != _core.FOREIGN:
+        return DescribedItem(schema.unflatten(leaves), leaves, stored_form)
+    form, item = schema.unflatten(leaves)
+    return DescribedItem(item, leaves[1:], int(form))
 
 
 def all_fit(pinned: _core.Pinned) -> bool:
-    return _FOREIGN not in pinned.forms().tobytes()
+    return _core.FOREIGN not in pinned.forms().tobytes()
 
 
 def read_pinned(attachment: Attachment, pinned: _core.Pinned, *, unpickle: bool) -> MixedBatch:
     """Copies pinned items of a live table, whether or not they fit its signature."""
     core, item_format = attachment.core, attachment.format
-    if item_format is None:  # nothing has been inserted yet
-        return MixedBatch(np.arange(0), [], {})
+    assert item_format
     if attachment.schema is not None and all_fit(pinned):
         leaves = item_format.gather(core, pinned, None, unpickle)
         return MixedBatch(np.arange(len(pinned)), leaves, {})
-    forms = pinned.forms()
-    alone = describes_itself(attachment.schema, forms)
-    places = np.flatnonzero(alone)
-    fitting_places = np.flatnonzero(~alone)
-    rows = pinned.rows()  # only a table whose items are single rows gets this far
-    items = map(decode_item, core.copy_blobs(rows[places]), forms[places].tolist())
-    leaves = []
-    if len(fitting_places):
-        row = item_format.row
-        leaves = row.gather(core, rows[fitting_places], row.leaves, unpickle=unpickle)
-    return MixedBatch(fitting_places, leaves, dict(zip(places.tolist(), items, strict=True)))
+    forms, rows = pinned.forms(), pinned.rows()  # only items that are single rows get this far
+    alone = (forms == _core.FOREIGN) | (attachment.schema is None)
+    items = map(decode_item, core.copy_blobs(rows[alone]), forms[alone].tolist())
+    row = item_format.row
+    leaves = [] if alone.all() else row.gather(core, rows[~alone], row.leaves, unpickle=unpickle)
+    places = np.flatnonzero(alone).tolist()
+    return MixedBatch(np.flatnonzero(~alone), leaves, dict(zip(places, items, strict=True)))

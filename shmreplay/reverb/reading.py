@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 from shmreplay import _core
 from shmreplay.data.attachment import Attachment
-from shmreplay.data.formats import Format
 from shmreplay.data.ragged import Ragged
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec, is_boxed
 from shmreplay.data.values import Array
 from shmreplay.reverb import forms, leaves
-from shmreplay.reverb.forms import Form
 
 
 class StoredItem(NamedTuple):
@@ -22,14 +20,14 @@ class StoredItem(NamedTuple):
     form: int
 
     def whole(self) -> list[Array]:
-        if self.form == Form.one_step:
+        if self.form == forms.ONE_STEP:
             return [column[None] for column in self.columns]
         return self.columns
 
     def steps(self) -> list[list[Array]]:
-        if self.form in (Form.fitting, Form.one_step):
+        if self.form in (forms.UNTIMED, forms.ONE_STEP):
             return [self.columns]
-        if self.form == Form.mixed or len(set(map(len, self.columns))) > 1:
+        if self.form == forms.MIXED or len(set(map(len, self.columns))) > 1:
             raise ValueError(
                 f"an item whose columns differ in length, with shapes "
                 f"{[column.shape for column in self.columns]}, cannot be split into steps; use "
@@ -52,7 +50,7 @@ def item_schema(attachment: Attachment) -> Schema | None:
 
 def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[StoredItem]:
     batch = forms.read_pinned(attachment, pinned, unpickle=True)
-    item_forms = [Form.steps] * len(pinned) if has_steps(attachment) else pinned.forms().tolist()
+    item_forms = [forms.STEPS] * len(pinned) if has_steps(attachment) else pinned.forms().tolist()
     items = []
     row = 0
     for place, form in enumerate(item_forms):
@@ -65,26 +63,12 @@ def read_items(attachment: Attachment, pinned: _core.Pinned) -> list[StoredItem]
     return items
 
 
-def gathers_as(item_format: Format, specs: list[Spec]) -> bool:
-    """Says whether `item_format.gather` gives plain batches that fit these specs."""
-    own = item_format.output.specs
-    return len(own) == len(specs) and all(
-        None not in ours.shape
-        and not is_boxed(ours.dtype)
-        and leaves.fits(ours.dtype, ours.shape, wanted)  # type: ignore[arg-type]
-        for ours, wanted in zip(own, specs, strict=True)
-    )
-
-
 def gather_alike(
     attachment: Attachment, pinned: _core.Pinned, specs: list[Spec]
 ) -> list[Array] | None:
-    """Reads items whose signature lets sizes vary as one batch, if they agree and fit these specs.
-
-    None of the items may be foreign.
-    """
+    """Reads the items as one batch, if they are numbers, agree in size and fit these specs."""
     schema = item_schema(attachment)
-    if not schema or len(schema.specs) != len(specs):
+    if not schema or len(schema.specs) != len(specs) or not forms.all_fit(pinned):
         return None
     if any(is_boxed(spec.dtype) for spec in schema.specs):
         return None

@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import abc
-import sys
-import threading
-import weakref
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-
 from shmreplay import _core
-from shmreplay.common import forks
 from shmreplay.common.arguments import Deadline, whole_number
 from shmreplay.data import nests
 from shmreplay.data.nests import Nest
@@ -19,55 +13,20 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
 from shmreplay.data.values import Array
 from shmreplay.errors import SignatureError, TableFinishedError
-from shmreplay.handle.sources import LocalSource, PartialBatch, WhileWaiting
 from shmreplay.replay_sample import ReplaySample, SampleInfo
 from shmreplay.reverb import forms, leaves, reading
 from shmreplay.reverb.backlog import seconds_of
 from shmreplay.reverb.connection import Connection
 from shmreplay.reverb.dataset import Chained, Dataset, DatasetIterator, list_to_tuple
-from shmreplay.reverb.forms import Form
-from shmreplay.reverb.sampler import INFO_SPEC, Sampler, reverb_info
+from shmreplay.reverb.sampler import INFO_SPEC, UNLIMITED, Sampler, TrajectoryBatches, reverb_info
 
-Self = TypeVar("Self", bound="SampleDataset")
-
-_NO_DEADLINE = Deadline(None)
-# The part of a batch that a dropped iterator had drawn from a queue, for its dataset's next one.
-# It is no attribute, so that no pickle of the dataset has it.
-_leftovers: weakref.WeakKeyDictionary[Dataset, list[Any]] = weakref.WeakKeyDictionary()
+Self = TypeVar("Self", bound="OfTable")
 
 
-class SampleDataset(Dataset):
-    """What the datasets of a table's samples have in common."""
+class OfTable:
+    """The second constructor of these datasets, and of their versions for TensorFlow."""
 
     _of_steps: ClassVar[bool]
-
-    def __init__(
-        self,
-        server_address: str,
-        table: str,
-        dtypes: Nest,
-        shapes: Nest,
-        max_in_flight_samples_per_worker: int,
-        num_workers_per_iterator: int = -1,
-        max_samples_per_stream: int = -1,
-        rate_limiter_timeout_ms: int = -1,
-        max_samples: int = -1,
-    ) -> None:
-        whole_number("max_in_flight_samples_per_worker", max_in_flight_samples_per_worker, 1)
-        _limit("num_workers_per_iterator", num_workers_per_iterator)
-        _limit("max_samples_per_stream", max_samples_per_stream)
-        timeout_ms = whole_number("rate_limiter_timeout_ms", rate_limiter_timeout_ms, -1, 2**63)
-        self._timeout = seconds_of(timeout_ms)
-        self._most = _limit("max_samples", max_samples)
-        self._connection = Connection(server_address)
-        self._table = table
-        scalars = Schema(nests.transform(dtypes, lambda _, dtype: Spec((), dtype), list_to_tuple))
-        self._numbers, self._names = scalars.numbers, scalars.names
-        try:
-            flat_shapes = list(nests.match(self._numbers, shapes))
-        except SignatureError as error:
-            raise ValueError(f"shapes must have the structure of dtypes: {error}") from None
-        self._specs = list(map(Spec, flat_shapes, (spec.dtype for spec in scalars.specs)))
 
     @classmethod
     def from_table_signature(
@@ -109,7 +68,8 @@ class SampleDataset(Dataset):
                 f"{cls.__name__}"
             )
         time_axes = int(cls._of_steps and reading.has_steps(attachment))
-        return cls(
+        make: Any = cls
+        dataset: Self = make(
             server_address,
             table,
             schema.unflatten([spec.dtype for spec in schema.specs]),
@@ -120,25 +80,55 @@ class SampleDataset(Dataset):
             rate_limiter_timeout_ms,
             max_samples,
         )
+        return dataset
+
+
+class SampleDataset(OfTable, Dataset):
+    """What the datasets of a table's samples have in common."""
+
+    def __init__(
+        self,
+        server_address: str,
+        table: str,
+        dtypes: Nest,
+        shapes: Nest,
+        max_in_flight_samples_per_worker: int,
+        num_workers_per_iterator: int = -1,
+        max_samples_per_stream: int = -1,
+        rate_limiter_timeout_ms: int = -1,
+        max_samples: int = -1,
+    ) -> None:
+        whole_number("max_in_flight_samples_per_worker", max_in_flight_samples_per_worker, 1)
+        _limit("num_workers_per_iterator", num_workers_per_iterator)
+        _limit("max_samples_per_stream", max_samples_per_stream)
+        timeout_ms = whole_number("rate_limiter_timeout_ms", rate_limiter_timeout_ms, -1, 2**63)
+        self._timeout = seconds_of(timeout_ms)
+        self._most = _limit("max_samples", max_samples)
+        self._connection = Connection(server_address)
+        self._table = table
+        scalars = Schema(nests.transform(dtypes, lambda _, dtype: Spec((), dtype), list_to_tuple))
+        self._numbers, self._names = scalars.numbers, scalars.names
+        try:
+            flat_shapes = list(nests.match(self._numbers, shapes))
+        except SignatureError as error:
+            raise ValueError(f"shapes must have the structure of dtypes: {error}") from None
+        self._specs = list(map(Spec, flat_shapes, (spec.dtype for spec in scalars.specs)))
 
     @property
     def element_spec(self) -> ReplaySample:
         """A `ReplaySample` with the `Spec` of each leaf of an element."""
         return ReplaySample(INFO_SPEC, _core.Structure(self._numbers).unflatten(list(self._specs)))
 
-    def _sampler(self) -> Sampler:
-        return Sampler(self._connection.table(self._table), self._timeout, self._most)
-
     def __iter__(self) -> DatasetIterator:
-        sampler = self._sampler()
+        sampler = Sampler(self)
         unflatten = _core.Structure(self._numbers).unflatten
 
         def elements_of_next_item() -> list[ReplaySample]:
             try:
-                pinned = sampler.draw(1)
+                pinned = sampler.pin_some(1)
             except TableFinishedError:
                 raise StopIteration from None
-            info = SampleInfo(*(field[0] for field in reverb_info(pinned.info())))
+            info = SampleInfo(*(field[0] for field in reverb_info(pinned)))
             (item,) = reading.read_items(sampler.attachment, pinned)
             # As from TensorFlow's NumPy iterator, a leaf with no axes comes as a scalar.
             return [
@@ -200,7 +190,7 @@ class TrajectoryDataset(SampleDataset):
         return [item.columns if self._fits(item.columns) else self._checked(item.whole())]
 
     def _batches(self, size: int, drop_remainder: bool) -> DatasetIterator:
-        return TrajectoryBatches(self, self._sampler(), size, drop_remainder)
+        return TrajectoryBatches(Sampler(self), size, drop_remainder)
 
 
 class TimestepDataset(SampleDataset):
@@ -231,93 +221,14 @@ class TimestepDataset(SampleDataset):
     _of_steps = True
 
     def _elements(self, item: reading.StoredItem) -> list[list[Array]]:
-        if item.form == Form.fitting and not self._fits(item.columns):
+        if item.form == forms.UNTIMED and not self._fits(item.columns):
             # The handle does not say which axis is time, but the specs do.
             timed = all(column.ndim for column in item.columns)
-            item = reading.StoredItem(item.columns, Form.steps if timed else Form.fitting)
+            item = reading.StoredItem(item.columns, forms.STEPS if timed else forms.UNTIMED)
         return [self._checked(step) for step in item.steps()]
 
 
-class TrajectoryBatches(LocalSource, DatasetIterator):
-    """The handle's source of batches, with pieces that have the dataset's structure and specs."""
-
-    def __init__(
-        self, dataset: TrajectoryDataset, sampler: Sampler, size: int, drop_remainder: bool
-    ) -> None:
-        super().__init__(sampler.attachment, sampler.random, _leftovers.setdefault(dataset, []))
-        self._size, self._or_rest, self._ended = size, not drop_remainder, False
-        self._pid, self._in_use = forks.pid, threading.RLock()
-        self._dataset = dataset
-        self._sampler = sampler
-        self._structure = _core.Structure(dataset._numbers)
-        self._gathers: bool | None = None
-        self._packer: _core.RowPacker | None = None
-        """Set once it is known that the core can build a batch's data alone."""
-
-    def __del__(self) -> None:
-        # A remainder was dropped on request, and max_samples has counted what this iterator drew.
-        if not self._ended and self._dataset._most == sys.maxsize:
-            self.close()
-
-    def __next__(self) -> ReplaySample:
-        # Unlike the handle's iterator, it works after a fork, and a timeout ends it.
-        if forks.pid != self._pid:  # the lock and the pieces are the parent's
-            self._pid, self._in_use, self._held = forks.pid, threading.RLock(), PartialBatch()
-        with self._in_use:
-            if self._packer and not (self._held.count or self._leftovers or self._ended):
-                batch = self._sampler.read_if_ready(self._packer, self._size)
-                if batch:  # the usual case, and so the short way
-                    return batch
-            return self._complete_batch(_NO_DEADLINE)
-
-    def _complete_batch(self, deadline: Deadline) -> ReplaySample:
-        if self._ended:
-            raise StopIteration
-        try:
-            batch = self.draw(self._size, deadline, lambda: None, self._or_rest)
-        except TableFinishedError:
-            self._ended = True
-            raise StopIteration from None
-        if len(batch.info.key) < self._size:
-            self._ended = True
-        return batch
-
-    def draw_piece(
-        self, most: int, deadline: Deadline, while_waiting: WhileWaiting | None = None
-    ) -> ReplaySample:
-        piece = self._sampler.read_if_ready(self._packer, most) if self._packer else None
-        if piece:
-            return piece
-        pinned = self._sampler.draw(most)
-        data = self._structure.unflatten(self._read(pinned))
-        return ReplaySample(reverb_info(pinned.info()), data)
-
-    def _read(self, pinned: _core.Pinned) -> list[Array]:
-        attachment, dataset = self.attachment, self._dataset
-        item_format = attachment.format
-        assert item_format
-        if self._gathers is None:
-            self._gathers = reading.gathers_as(item_format, dataset._specs)
-            if self._gathers and item_format.direct and not item_format.row.variable:
-                self._packer = item_format.row.packer_as(dataset._numbers)
-        if forms.all_fit(pinned):
-            if self._gathers:
-                return item_format.gather(attachment.core, pinned, None, True)
-            if columns := reading.gather_alike(attachment, pinned, dataset._specs):
-                return columns
-        items = [dataset._elements(item)[0] for item in reading.read_items(attachment, pinned)]
-        return list(map(leaves.stack, zip(*items, strict=True), dataset._names))
-
-    def _concatenate(self, data: list[Nest]) -> Nest:
-        columns = zip(*map(self._structure.flatten, data), strict=True)
-        try:
-            return self._structure.unflatten(list(map(np.concatenate, columns)))
-        except ValueError:  # their shapes differ, so these pieces will never make a batch
-            self._held = PartialBatch()
-            raise
-
-
 def _limit(name: str, value: int) -> int:
-    if whole_number(name, value, -1, sys.maxsize) == 0:
+    if whole_number(name, value, -1, UNLIMITED) == 0:
         raise ValueError(f"{name} must be above 0, or -1 for no limit")
-    return sys.maxsize if value == -1 else int(value)
+    return UNLIMITED if value == -1 else int(value)

@@ -113,14 +113,12 @@ struct SetCounts {
   u32 of[kSetCount];
 };
 
-// How an item relates to the table's signature.
+// A byte that a writer gives an item. Other values than these are Reverb's layer's own, and mean
+// `fitting` here.
 enum class Form : u8 {
-  fitting,
-  one_step,  // fitting, and shown to Reverb's calls with a leading axis of 1
-  foreign,   // describes itself, in its blob
-  steps,     // fitting, and the first axis of every leaf is time
-  mixed,     // fitting, and only some leaves have a time axis
-  summed,    // a transition from an old checkpoint, whose first reward is the sum of all
+  fitting = 0,
+  foreign = 2,  // it does not fit the signature, and describes itself in its blob
+  summed = 5,   // a transition from an old checkpoint, whose first reward is the sum of all
 };
 
 constexpr i64 kNoKey = -1;

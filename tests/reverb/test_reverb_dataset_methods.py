@@ -105,14 +105,14 @@ def test_the_part_of_a_batch_that_a_dropped_iterator_held_comes_with_the_next(
     batches = reverb.TrajectoryDataset(client.server_address, table, "int64", (), 1).batch(3)
     for number in (0, 1):
         client.insert(number, {table: 1.0})
-    draw = Sampler.draw
+    draw = Sampler.pin_some
 
     def draw_or_interrupt(sampler, most):
         if not info(client, table).current_size:
             raise KeyboardInterrupt
         return draw(sampler, most)
 
-    monkeypatch.setattr(Sampler, "draw", draw_or_interrupt)
+    monkeypatch.setattr(Sampler, "pin_some", draw_or_interrupt)
     with pytest.raises(KeyboardInterrupt):
         next(iter(batches))
     client.insert(2, {table: 1.0})

@@ -12,7 +12,7 @@ import shmreplay
 from shmreplay.common.arguments import Deadline
 from shmreplay.errors import DeadlineExceededError, ServerStoppedError, TableNotFoundError
 from shmreplay.integrations.reverb import feeds
-from shmreplay.reverb.sampling_datasets import TrajectoryBatches
+from shmreplay.reverb.sampler import TrajectoryBatches
 
 FINDING = """
 import importlib.util, multiprocessing, os, subprocess, sys
@@ -84,7 +84,7 @@ def answers_of(feed):
             yield feed()[-1].tolist()
         except DeadlineExceededError:
             continue
-        except StopIteration:
+        except (StopIteration, shmreplay.TableFinishedError):
             return
 
 
@@ -120,7 +120,7 @@ def test_a_batch_that_was_ready_starts_the_timeout_afresh(client, fresh):
         client.server_address, table, dtypes, shapes, 1, rate_limiter_timeout_ms=1000 * day
     )
     sampler = feeds.SlicedSampler(dataset)
-    batches = TrajectoryBatches(dataset, sampler, 1, False)
+    batches = TrajectoryBatches(sampler, 1, False, feeds.SLICE)
     client.insert(step(0), {table: 1.0})
     next(batches)
     sampler._wait = Deadline(0)  # as if a wait had all but used up its day

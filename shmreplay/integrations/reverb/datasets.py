@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shmreplay import _core
-from shmreplay.data import nests
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
 from shmreplay.errors import DeadlineExceededError
@@ -30,11 +29,11 @@ from shmreplay.reverb.dataset import DatasetIterator
 _READY, _NOT_READY = np.array(True), np.array(False)
 
 
-class _SampleDataset(python_calls.Wrapped):
+class _SampleDataset(sampling_datasets.OfTable):
     _numpy_kind: ClassVar[type[sampling_datasets.SampleDataset]]
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         server_address: Any,
         table: Any,
         dtypes: Nest,
@@ -44,8 +43,8 @@ class _SampleDataset(python_calls.Wrapped):
         max_samples_per_stream: int = -1,
         rate_limiter_timeout_ms: int = -1,
         max_samples: int = -1,
-    ) -> None:
-        numpy_kind = self._numpy_kind
+    ) -> Any:
+        numpy_kind = cls._numpy_kind
         in_flight = max_in_flight_samples_per_worker
         limits = (
             in_flight,
@@ -68,104 +67,71 @@ class _SampleDataset(python_calls.Wrapped):
             dataset = numpy_kind(address.decode(), name.decode(), flat_dtypes, flat_shapes, *limits)
             return feeds.ConnectingFeed(dataset, make_feed)
 
-        def fed(make_feed: Callable[[Any], feeds.Feed], size: int | None) -> _Batches:
+        def fed(make_feed: Callable[[Any], feeds.Feed], size: int | None) -> Any:
             batch_spec = tf.nest.map_structure(
                 lambda leaf: tf.TensorSpec([size, *leaf.shape], leaf.dtype), spec
             )
-            return _Batches(functools.partial(begin, make_feed), place, batch_spec)
-
-        def make_batches(size: int, drop_remainder: bool) -> _Batches:
-            return fed(
-                lambda dataset: feeds.batch_feed(dataset, size, drop_remainder),
-                size if drop_remainder else None,
-            )
+            return _batches(functools.partial(begin, make_feed), place, batch_spec)
 
         def make_chunks(dataset: Any) -> feeds.Feed:
             return feeds.chunk_feed(dataset, feeds.items_at_once(dataset, in_flight))
 
-        self._make_batches = None if numpy_kind._of_steps else make_batches
-        elements = fed(make_chunks, None).unbatch()
-        super().__init__(tf.data.experimental.to_variant(elements), spec, [elements])
+        elements = python_calls.with_spec(fed(make_chunks, None).unbatch(), spec)
 
-    @as_written
-    def batch(
-        self,
-        batch_size: Any,
-        drop_remainder: Any = False,
-        num_parallel_calls: Any = None,
-        deterministic: bool | None = None,
-        name: str | None = None,
-    ) -> Any:
-        """Does as `tf.data.Dataset.batch`, but draws each batch in one call."""
-        is_known = isinstance(batch_size, numbers.Integral) and isinstance(drop_remainder, bool)
-        if self._make_batches and is_known and batch_size > 0:
-            return self._make_batches(int(batch_size), drop_remainder)
-        return super().batch(batch_size, drop_remainder, num_parallel_calls, deterministic, name)
+        @as_written
+        def batch(
+            batch_size: Any, drop_remainder: Any = False, *others: Any, **options: Any
+        ) -> Any:
+            """Does as `tf.data.Dataset.batch`, but draws each batch in one call."""
+            is_known = isinstance(batch_size, numbers.Integral) and isinstance(drop_remainder, bool)
+            usual = elements.batch(batch_size, drop_remainder, *others, **options)
+            if not is_known or batch_size <= 0:
+                return usual
+            return fed(
+                lambda dataset: feeds.batch_feed(dataset, int(batch_size), drop_remainder),
+                int(batch_size) if drop_remainder else None,
+            )
+
+        return elements if cls._of_steps else python_calls.with_spec(elements, spec, batch=batch)
 
     @classmethod
     @as_written
-    def from_table_signature(
-        cls,
-        server_address: str,
-        table: str,
-        max_in_flight_samples_per_worker: int,
-        num_workers_per_iterator: int = -1,
-        max_samples_per_stream: int = -1,
-        rate_limiter_timeout_ms: int = -1,
-        get_signature_timeout_secs: float | None = None,
-        max_samples: int = -1,
-    ) -> Any:
+    def from_table_signature(cls, *arguments: Any, **options: Any) -> Any:
         """Makes a dataset with the dtypes and shapes of the table's signature."""
-        signature = cls._numpy_kind.from_table_signature(
-            server_address, table, 1, get_signature_timeout_secs=get_signature_timeout_secs
-        ).element_spec.data
-        return cls(
-            server_address,
-            table,
-            nests.transform(signature, lambda _, spec: spec.dtype),
-            nests.transform(signature, lambda _, spec: tf.TensorShape(spec.shape)),
-            max_in_flight_samples_per_worker,
-            num_workers_per_iterator,
-            max_samples_per_stream,
-            rate_limiter_timeout_ms,
-            max_samples,
-        )
+        return super().from_table_signature(*arguments, **options)
 
 
 class TrajectoryDataset(_SampleDataset):
-    """A `tf.data` dataset with the arguments and elements of `shmreplay.TrajectoryDataset`.
+    """Makes a `tf.data` dataset with the arguments and elements of `shmreplay.TrajectoryDataset`.
 
     An iterator draws up to `max_in_flight_samples_per_worker` items at a time, or from a queue one.
     """
 
-    _numpy_kind = sampling_datasets.TrajectoryDataset
+    _numpy_kind, _of_steps = sampling_datasets.TrajectoryDataset, False
 
 
 class TimestepDataset(_SampleDataset):
-    """A `tf.data` dataset with the arguments and elements of `shmreplay.TimestepDataset`.
+    """Makes a `tf.data` dataset with the arguments and elements of `shmreplay.TimestepDataset`.
 
     An iterator draws up to `max_in_flight_samples_per_worker` items at a time, or from a queue one.
     """
 
-    _numpy_kind = sampling_datasets.TimestepDataset
+    _numpy_kind, _of_steps = sampling_datasets.TimestepDataset, True
 
 
-class _Batches(python_calls.Wrapped):
-    """The batches that the feed from `begin(address, table)` gives."""
+def _batches(begin: Callable[..., feeds.Feed], place: list[Any], spec: Nest) -> Any:
+    """Makes a dataset of the batches that the feed from `begin(address, table)` gives."""
+    fed = _fed_dataset(begin, place, spec).with_options(_without_reading_ahead())
+    batches = python_calls.with_spec(fed, spec)
 
-    def __init__(self, begin: Callable[..., feeds.Feed], place: list[Any], spec: Nest) -> None:
-        self._begin = begin
-        self._place = place
-        batches = _fed_dataset(begin, place, spec).with_options(_without_reading_ahead())
-        super().__init__(tf.data.experimental.to_variant(batches), spec, [batches])
-
-    def as_numpy_iterator(self) -> Any:
+    def as_numpy_iterator() -> Any:
         """Yields the feed's own arrays. A trip through tensors would take many times as long."""
-        places, _, specs = leaves.take_apart(self.element_spec)
-        if not tf.executing_eagerly() or any(spec.dtype == tf.string for spec in specs):
-            return super().as_numpy_iterator()
-        feed = self._begin(*(text.numpy() for text in self._place))
-        return _NumpyIterator(feed, _core.Structure(places))
+        places, _, specs = leaves.take_apart(spec)
+        if not tf.executing_eagerly() or any(leaf.dtype == tf.string for leaf in specs):
+            return batches.as_numpy_iterator()
+        return _NumpyIterator(begin(*(text.numpy() for text in place)), _core.Structure(places))
+
+    return python_calls.with_spec(batches, spec, as_numpy_iterator=as_numpy_iterator)
 
 
 def _without_reading_ahead() -> Any:

@@ -31,8 +31,8 @@ from shmreplay.errors import (
 from shmreplay.replay_sample import ReplaySample
 from shmreplay.reverb import leaves, reading
 from shmreplay.reverb.connection import CONNECT_TIMEOUT
-from shmreplay.reverb.sampler import Sampler, reverb_info
-from shmreplay.reverb.sampling_datasets import SampleDataset, TrajectoryBatches, TrajectoryDataset
+from shmreplay.reverb.sampler import Sampler, TrajectoryBatches, reverb_info
+from shmreplay.reverb.sampling_datasets import SampleDataset, TrajectoryDataset
 
 SLICE = 0.1
 _WAIT_FOR_A_WHOLE_BATCH = 0.005
@@ -49,7 +49,8 @@ class Feed(Protocol):
     def __call__(self) -> list[Array]:
         """Returns the fields of the info, and then the leaves, with one leading axis.
 
-        Raises DeadlineExceededError if there is nothing yet, and StopIteration at the end.
+        Raises DeadlineExceededError if there is nothing yet, and StopIteration or
+        TableFinishedError at the end. `ConnectingFeed` raises only the first of those two.
         """
 
 
@@ -70,6 +71,8 @@ class ConnectingFeed:
     def __call__(self) -> list[Array]:
         try:
             return (self._feed or self._connect())()
+        except TableFinishedError:
+            raise StopIteration from None
         except ServerStoppedError:
             # TensorFlow would log an error for each iterator that was only reading ahead.
             if self._attachment in stopped_on_purpose:
@@ -95,40 +98,36 @@ class SlicedSampler(Sampler):
 
     def __init__(self, dataset: SampleDataset, patience: float = 0.0) -> None:
         """`patience` is how long a draw waits for all its items before it makes do with fewer."""
-        super().__init__(dataset._connection.table(dataset._table), dataset._timeout, dataset._most)
+        super().__init__(dataset)
         self._patience = patience
         self._turn = _turns.setdefault(self.attachment, threading.RLock())
         self._wait: Deadline | None = None
 
-    def read_if_ready(self, packer: _core.RowPacker, count: int) -> ReplaySample | None:
-        batch = super().read_if_ready(packer, count)
+    def read_if_ready(self, count: int) -> ReplaySample | None:
+        batch = super().read_if_ready(count)
         if batch:
             self._wait = None  # the next wait has the whole timeout
         return batch
 
     def _wait_for_some(self, most: int) -> _core.Pinned | None:
-        wait = self._wait or Deadline(self._timeout)
+        wait = self._wait or Deadline(self._dataset._timeout)
         self._wait = None
         left = wait.left()
         this_slice = Deadline(SLICE if left is None else min(SLICE, left))
         try:
             pinned = call_locked(self._turn, functools.partial(self._in_turn, most), this_slice)
         except DeadlineExceededError:
-            pinned = self._draw_some(1, 0) if wait.passed() else None
+            pinned = self._pin_up_to(1, 0) if wait.passed() else None
         if pinned is None and not wait.passed():
             self._wait = wait
             raise DeadlineExceededError
         return pinned
 
     def _in_turn(self, most: int, deadline: Deadline) -> _core.Pinned | None:
-        return self._draw_some(most, self._patience) or self._draw_some(1, deadline.left())
-
-
-class _SlicedBatches(TrajectoryBatches):
-    """Also returns within a slice while items trickle in, and keeps them for the next call."""
+        return self._pin_up_to(most, self._patience) or self._pin_up_to(1, deadline.left())
 
     def draw_piece(self, most: int, deadline: Deadline, while_waiting: Any = None) -> ReplaySample:
-        if deadline.passed():
+        if deadline.passed():  # while items trickle in; they are kept for the next call
             raise DeadlineExceededError
         return super().draw_piece(most, deadline)
 
@@ -136,10 +135,10 @@ class _SlicedBatches(TrajectoryBatches):
 def batch_feed(dataset: TrajectoryDataset, size: int, drop_remainder: bool) -> Feed:
     """Feeds whole batches. It draws nothing beyond the batch that it is asked for."""
     sampler = SlicedSampler(dataset, _WAIT_FOR_A_WHOLE_BATCH)
-    batches = _SlicedBatches(dataset, sampler, size, drop_remainder)
+    batches = TrajectoryBatches(sampler, size, drop_remainder, SLICE)
 
     def feed() -> list[Array]:
-        info, data = call_locked(batches._in_use, batches._complete_batch, Deadline(SLICE))
+        info, data = next(batches)
         return [*info, *data]
 
     return feed
@@ -157,14 +156,10 @@ def chunk_feed(dataset: SampleDataset, in_flight: int) -> Feed:
     if not (isinstance(dataset, TrajectoryDataset) and all(map(is_fixed, dataset._specs))):
         return _UnevenChunks(dataset, most)
     size = min(most, _items_in_a_chunk(sum(map(fixed_bytes, dataset._specs))))
-    batches = TrajectoryBatches(dataset, SlicedSampler(dataset), size, False)
-    no_deadline = Deadline(None)
+    sampler, no_deadline = SlicedSampler(dataset), Deadline(None)
 
     def feed() -> list[Array]:
-        try:
-            info, data = batches.draw_piece(size, no_deadline)
-        except TableFinishedError:
-            raise StopIteration from None
+        info, data = sampler.read_if_ready(size) or sampler.draw_piece(size, no_deadline)
         return [*info, *data]
 
     return feed
@@ -200,14 +195,11 @@ class _UnevenChunks:
         return list(map(leaves.stack_alike, zip(*run, strict=True)))
 
     def _draw(self) -> None:
-        try:
-            pinned = self._sampler.draw(self._count)
-        except TableFinishedError:
-            raise StopIteration from None
+        pinned = self._sampler.pin_some(self._count)
         items = reading.read_items(self._sampler.attachment, pinned)
         largest = max(sum(column.nbytes for column in item.columns) for item in items)
         self._count = min(self._most, 2 * self._count, _items_in_a_chunk(largest))
-        for item, *info in zip(items, *reverb_info(pinned.info()), strict=True):
+        for item, *info in zip(items, *reverb_info(pinned), strict=True):
             self._elements.extend([*info, *columns] for columns in self._dataset._elements(item))
 
 

@@ -44,19 +44,19 @@ class _Cutting:
         return self._items.popleft()
 
 
-class PatternDataset(python_calls.Wrapped):
-    """A `tf.data` dataset with the arguments and elements of `shmreplay.PatternDataset`.
+class PatternDataset:
+    """Makes a `tf.data` dataset with the arguments and elements of `shmreplay.PatternDataset`.
 
     Its input is a `tf.data` dataset, and `is_end_of_episode` is traced.
     """
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         input_dataset: Any,
         configs: Sequence[Config],
         respect_episode_boundaries: bool,
         is_end_of_episode: Callable[[Any], Any],
-    ) -> None:
+    ) -> Any:
         configs = checked_configs(configs)
         clear_buffers = flag("respect_episode_boundaries", respect_episode_boundaries)
         signature = tensor_specs(infer_signature(configs, input_dataset.element_spec), named=False)
@@ -87,7 +87,7 @@ class PatternDataset(python_calls.Wrapped):
         items = python_calls.with_state(
             lambda: _Cutting(flat_configs, clear_buffers), [], make_dataset
         )
-        super().__init__(tf.data.experimental.to_variant(items), spec, [items])
+        return python_calls.with_spec(items, spec)
 
 
 @as_written

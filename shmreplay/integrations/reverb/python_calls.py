@@ -110,24 +110,23 @@ def _apply(operation: Callable[..., Any], dataset: Any, spec: Nest, **arguments:
         output_shapes=[leaf.shape for leaf in flat],
         **arguments,
     )
-    return Wrapped(variant, spec, [dataset], arguments)
+    return _keeping(tf.data.experimental.from_variant(variant, spec), dataset, arguments)
 
 
-class Wrapped(tf.data.Dataset):  # type: ignore[misc]
-    """A dataset around a variant tensor, which keeps alive what that was made of."""
+def with_spec(dataset: Any, spec: Nest, **methods: Callable[..., Any]) -> Any:
+    """Returns a dataset of the same flat tensors in that structure, with other methods.
 
-    def __init__(self, variant: Any, spec: Nest, inputs: list[Any], parts: Any = None) -> None:
-        # A dataset would wrap the nests that it is given as attributes, but not those in a closure.
-        self._parts: Callable[[], tuple[Nest, list[Any], Any]] = lambda: (spec, inputs, parts)
-        super().__init__(variant)
+    A subclass of `tf.data.Dataset` would have to implement a private method.
+    """
+    other = tf.data.experimental.from_variant(tf.data.experimental.to_variant(dataset), spec)
+    vars(other).update(methods)
+    return _keeping(other, dataset)
 
-    @property
-    def element_spec(self) -> Nest:
-        """A nest with the `tf.TensorSpec` of each leaf of an element."""
-        return self._parts()[0]
 
-    def _inputs(self) -> list[Any]:
-        return self._parts()[1]
+def _keeping(dataset: Any, *parts: Any) -> Any:
+    """Keeps alive what a dataset's variant tensor was made of."""
+    vars(dataset)["_shmreplay_parts"] = parts
+    return dataset
 
 
 def _end_if_exiting() -> None:
