@@ -42,6 +42,7 @@ nb::object encode_element(char box, PyObject* element) {
   if (!element) return {};
   if (box == 'U') {
     if (!PyUnicode_Check(element)) return {};
+    if (PyUnicode_IS_COMPACT_ASCII(element)) return checked(PyUnicode_AsASCIIString(element));
     return checked(PyUnicode_AsEncodedString(element, nullptr, "surrogatepass"));  // UTF-8
   }
   return PyBytes_Check(element) ? nb::borrow(element) : nb::object();

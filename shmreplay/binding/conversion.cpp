@@ -26,21 +26,22 @@ template <class To, class From>
 }
 
 // A float16, which not every compiler has.
-struct Half {
-  static constexpr double kLeastNormal = 0x1p-14, kLeastInfinite = 65520;
+enum class Half : std::uint16_t {};
 
-  // Adding 2^42 times a number's power of two rounds it to 10 places, which are the sum's last.
-  [[gnu::always_inline]] static Half nearest(double number) {
-    const double size = std::abs(number), finite = size < 0x1p16 ? size : 0x1p16;
-    const u64 power = same_bits<u64>(finite > kLeastNormal ? finite : kLeastNormal) >> 52;
-    const u64 places = same_bits<u64>(finite + same_bits<double>((power + 42) << 52)) & 0xfff;
-    const u64 exponent = power - (same_bits<u64>(kLeastNormal) >> 52);
-    const u64 sign = same_bits<u64>(number) >> 63, nan_bit = size == size ? 0 : 0x200;
-    return {static_cast<std::uint16_t>(sign << 15 | ((exponent << 10) + places) | nan_bit)};
-  }
-
-  std::uint16_t bits;
-};
+// False if that makes an infinity of a finite number. With no branch, the compiler uses vectors.
+[[gnu::always_inline]] inline bool round_to_half(double number, Half& to) {
+  constexpr i64 kLeastExponent = 1023 - 14, kInfinity = 0x7c00;
+  const auto if_positive = [](i64 value) { return value & ~(value >> 63); };
+  const i64 bits = same_bits<i64>(number), size = bits & std::numeric_limits<i64>::max();
+  const i64 exponent = if_positive((size >> 52) - kLeastExponent);
+  // Adding 2^42 times the number's power of two rounds it to 10 places, which are the sum's last.
+  const auto large = same_bits<double>(static_cast<u64>(exponent + kLeastExponent + 42) << 52);
+  const i64 rounded = (exponent << 10) + (same_bits<i64>(std::abs(number) + large) & 0xfff);
+  const i64 capped = rounded - if_positive(rounded - kInfinity);
+  const i64 nan_bit = ((i64{0x7ff} << 52) - size) >> 63 & 0x200;
+  to = static_cast<Half>((bits >> 48 & 0x8000) | capped | nan_bit);
+  return (rounded < kInfinity) | (size >> 52 == 0x7ff);
+}
 
 // The rule: a number may be rounded to a float, and may change in no other way.
 template <class To, class From>
@@ -51,8 +52,8 @@ template <class To, class From>
     return to | (from == From{0});
   } else if constexpr (std::is_same_v<To, Half>) {
     const auto number = static_cast<double>(from);
-    to = Half::nearest(number);
-    return !(std::abs(number) >= Half::kLeastInfinite) | std::isinf(from);
+    if (std::is_same_v<From, long double> && std::isinf(number) != std::isinf(from)) return false;
+    return round_to_half(number, to);
   } else if constexpr (std::is_floating_point_v<To>) {
     to = static_cast<To>(from);
     if constexpr (std::is_floating_point_v<From>) return std::isinf(to) == std::isinf(from);

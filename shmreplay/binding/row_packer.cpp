@@ -128,7 +128,7 @@ bool Values::convert(size_t number) {
       std::copy(leaf.shape.begin(), leaf.shape.end(), std::copy_n(lead.sizes, lead.rank, shape));
   const auto rank = static_cast<size_t>(end - shape);
   const Conversion conversion(given_[number].object, leaf.dtype, shape, rank);
-  if (!conversion) return false;
+  if (!conversion || conversion.bytes() > NPY_MAX_INTP / 2) return false;
   nb::object array = nb::borrow(conversion.ready());
   char* bytes = scratch_ + scratch_used_;
   if (array) {
@@ -137,8 +137,9 @@ bool Values::convert(size_t number) {
     if (conversion.bytes() <= sizeof scratch_ - scratch_used_) {
       scratch_used_ += round_up(conversion.bytes(), alignof(std::max_align_t));
     } else {
-      array = make_array(leaf.dtype, shape, rank, nullptr, {}, true);
-      bytes = elements<char>(array);
+      // Wide vectors are stored faster at the start of a cache line.
+      array = new_array<u8>(conversion.bytes() + kCacheLine);
+      bytes = elements<char>(array) + -reinterpret_cast<u64>(elements<char>(array)) % kCacheLine;
     }
     if (!conversion.write(bytes)) return false;
   }
@@ -278,16 +279,19 @@ std::vector<Blob> parse_blobs(nb::handle blobs, size_t count, std::vector<nb::ob
   std::vector<Blob> parsed;
   if (blobs.is_none()) return parsed;
   parsed.reserve(count);
-  for (const nb::handle pieces : blobs) {
-    Blob& blob = parsed.emplace_back(nb::len(pieces));
-    if (kept.empty()) kept.reserve(count * nb::len(pieces));
-    for (const nb::handle piece : pieces) {
+  for (const nb::handle given : blobs) {
+    const nb::object pieces = checked(PySequence_Fast(given.ptr(), "a blob is a list"));
+    const auto size = static_cast<size_t>(PySequence_Fast_GET_SIZE(pieces.ptr()));
+    Blob& blob = parsed.emplace_back(size);
+    if (kept.empty()) kept.reserve(count * size);
+    for (size_t i = 0; i < size; ++i) {
+      const nb::handle piece = PySequence_Fast_ITEMS(pieces.ptr())[i];
       if (PyBytes_Check(piece.ptr())) {
-        const auto size = static_cast<u64>(PyBytes_GET_SIZE(piece.ptr()));
-        blob.add(PyBytes_AS_STRING(piece.ptr()), size, false);
+        const auto bytes = static_cast<u64>(PyBytes_GET_SIZE(piece.ptr()));
+        blob.add(PyBytes_AS_STRING(piece.ptr()), bytes, false);
       } else if (PyArray_Check(piece.ptr()) && PyArray_IS_C_CONTIGUOUS(as_array(piece))) {
-        const auto size = static_cast<u64>(PyArray_NBYTES(as_array(piece)));
-        blob.add(PyArray_DATA(as_array(piece)), size, true);
+        const auto bytes = static_cast<u64>(PyArray_NBYTES(as_array(piece)));
+        blob.add(PyArray_DATA(as_array(piece)), bytes, true);
       } else {
         throw nb::type_error("a blob is made of bytes and C-contiguous arrays");
       }
