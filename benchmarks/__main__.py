@@ -22,6 +22,7 @@ SECTIONS = {
     "recovery": "recovery",
     "load": "load",
     "private": "private",
+    "buffer": "buffer",
     "samplers": "samplers",
     "removers": "removers",
     "doors": "doors",

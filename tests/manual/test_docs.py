@@ -55,6 +55,7 @@ def case(program, name):
             for number, program in enumerate(programs(page), 1)
         ),
         *(case(path.read_text(), name_of(path)) for path in RECIPES),
+        case((ROOT / "examples" / "quick_start.py").read_text(), "examples/quick_start.py"),
     ],
 )
 @pytest.mark.sampled(2)
@@ -76,10 +77,6 @@ def test_the_three_lines_that_open_the_readme_run():
     exec(programs(README, "py")[0], names)
     names["replay"].close()
     assert names["batch"]["reward"].tolist() == [0.5] * 256
-
-
-def test_the_first_table_is_the_example_that_wheels_are_tested_with():
-    assert programs(DOCS / "tables.md")[0] in (ROOT / "examples" / "quick_start.py").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
