@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import pickle
 import tempfile
@@ -16,7 +17,7 @@ from benchmarks.harness.settings import Settings
 from benchmarks.peers import list_ring
 from benchmarks.sections.doors.cases import Calls, Case, Group, later, serve, value_in_form
 from benchmarks.workloads.items import VECTOR, Fields
-from shmreplay import Spec, Table, TableHandle
+from shmreplay import Spec, Table, TableHandle, Windows, mix
 
 ROLLOUT = {
     "tokens": Spec((None,), "int32"),
@@ -25,6 +26,7 @@ ROLLOUT = {
     "reward": Spec((), "float32"),
 }
 ARRAYS = ("tokens", "log_probs")
+DTYPES = {name: ROLLOUT[name].dtype for name in ARRAYS}
 # The rollouts in a batch, and the mean of their lengths.
 SIZES = [(256, 500), (8, 20), (4096, 8), (16, 30_000)]
 
@@ -67,6 +69,45 @@ def _with_signature(
         call = finished if method else lambda: replay.sample(count)
         return call, lambda: ring.sample(count, finish)
 
+    def batches() -> Calls:
+        replay, ring = both()
+        return replay.batches(count).__next__, lambda: ring.sample(count, list_ring.copies)
+
+    def tensors() -> Calls:
+        from torch import from_numpy
+
+        from shmreplay.integrations.torch import to_tensors
+
+        def by_hand() -> object:
+            batch = ring.sample(count, lambda arrays: [*map(from_numpy, list_ring.padded(arrays))])
+            return batch | {"reward": from_numpy(batch["reward"])}
+
+        replay, ring = both()
+        return lambda: to_tensors(replay.sample(count), fill=0), by_hand
+
+    def mixed() -> Calls:
+        """By hand is two samples, joined."""
+        first = both()[0]
+        second = copy.copy(first)
+        halves = mix({first: 1, second: 1})
+
+        def by_hand() -> Fields:
+            one, other = first.sample(count // 2).data, second.sample(count // 2).data
+            return {
+                name: [*leaf, *other[name]]
+                if name in ARRAYS
+                else np.concatenate([leaf, other[name]])
+                for name, leaf in one.items()
+            }
+
+        return lambda: halves.sample(count), by_hand
+
+    def append() -> Calls:
+        table = Table("replay", max_size=4 * count, signature=ROLLOUT, items=Windows(2))
+        stream, ring = stack.enter_context(serve(stack, table).stream()), both()[1]
+        (item,) = _rollouts(1, length)
+        return lambda: stream.append(item), lambda: ring.add(item, DTYPES)
+
     def get() -> Calls:
         replay, ring = both()
         keys, items = replay.sample(count).info.key, ring.choose(count)
@@ -86,24 +127,27 @@ def _with_signature(
     def insert(form: str) -> Calls:
         (replay, ring), (item,) = both(), _rollouts(1, length)
         item |= {name: value_in_form(form, item[name]) for name in ARRAYS}
-        dtypes = {name: ROLLOUT[name].dtype for name in ARRAYS}
-        return lambda: replay.insert(item), lambda: ring.add(item, dtypes)
+        return lambda: replay.insert(item), lambda: ring.add(item, DTYPES)
 
     def extend() -> Calls:
         (replay, ring), items = both(), _rollouts(count, length)
-        columns, dtypes = _columns(items), {name: ROLLOUT[name].dtype for name in ARRAYS}
-        return lambda: replay.extend(columns), lambda: [ring.add(item, dtypes) for item in items]
+        columns = _columns(items)
+        return lambda: replay.extend(columns), lambda: [ring.add(item, DTYPES) for item in items]
 
     detail = f"{count:,} rollouts of {length:,} tokens"
     yield Case("`sample`", detail, later(sample, None, list_ring.copies))
     yield Case("`sample` and `padded`", detail, later(sample, "padded", list_ring.padded))
     yield Case("`sample` and `packed`", detail, later(sample, "packed", list_ring.packed))
+    yield Case("`batches`", detail, batches)
+    yield Case("`to_tensors`", f"{detail}, padded", tensors)
+    yield Case("a mix's `sample`", detail, mixed)
     yield Case("`get`", detail, get)
     if count >= 256:
         for door in ("`save`", "`load`"):
             whole = f"{4 * count:,} rollouts of {length:,} tokens"
             yield Case(door, whole, later(save, door == "`load`"))
     yield Case("`extend`", detail, extend)
+    yield Case("a stream's `append`", f"a rollout of {length:,} tokens", append)
     for form in ("arrays", "tensors", "lists"):
         yield Case("`insert`", f"a rollout of {length:,} tokens, {form}", later(insert, form))
 
