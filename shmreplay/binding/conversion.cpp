@@ -43,6 +43,18 @@ enum class Half : std::uint16_t {};
   return (rounded < kInfinity) | (size >> 52 == 0x7ff);
 }
 
+// Rounds floats from 0 to 1 to the nearest of 256 levels. False if one is NaN or out of that range.
+SHMREPLAY_WIDELY_VECTORISED bool round_to_levels(const float* __restrict from, u8* __restrict to,
+                                                 size_t count) {
+  constexpr float kSlack = 1e-5f;  // resizing a white image gives values such as 1.0000004
+  u32 farthest = 0;                // from 0.5, as bits, which put NaN above all numbers
+  for (size_t i = 0; i < count; ++i) {
+    farthest = std::max(farthest, same_bits<u32>(std::abs(from[i] - 0.5f)));
+    to[i] = static_cast<u8>(same_bits<u32>(from[i] * 255 + 0x1.8p23f));  // its last bit is worth 1
+  }
+  return farthest <= same_bits<u32>(0.5f + kSlack);
+}
+
 // The rule: a number may be rounded to a float, and may change in no other way.
 template <class To, class From>
 [[gnu::always_inline]] inline bool cast_number(From from, To& to) {
@@ -406,6 +418,19 @@ void bind_conversion(nb::module_& module) {
         return array ? array : nb::none();
       },
       "value"_a.none(), "dtype"_a, "shape"_a);
+  module.def("to_levels", [](nb::handle image) {
+    const nb::object floats =
+        checked(PyArray_FROMANY(image.ptr(), NPY_FLOAT32, 0, 0, NPY_ARRAY_CARRAY_RO));
+    PyArrayObject* const array = as_array(floats);
+    const nb::object levels =
+        checked(PyArray_SimpleNew(PyArray_NDIM(array), PyArray_DIMS(array), NPY_UINT8));
+    const auto count = static_cast<size_t>(PyArray_SIZE(array));
+    PythonCaller caller;
+    if (count * sizeof(float) >= kLongConversionBytes) caller.let_threads_run();
+    const bool fits = round_to_levels(elements<float>(floats), elements<u8>(levels), count);
+    caller.take_gil();
+    return fits ? levels : nb::none();
+  });
 }
 
 }  // namespace shmreplay

@@ -50,6 +50,7 @@ SOURCES_OF_BATCHES = {"handle.sources", "handle.batches", "._source"}
 HELPERS = {
     *("data.nests", "data.schema", "data.spec", "data.values"),
     *("_core.batch_size", "_core.checked_keys", "_core.map_arrays"),
+    *("_core.empty_batch", "_core.to_levels"),
     *("coordinator.interpreter", "storage.descriptors"),
     *("private_server", "handle.autoreset"),
 }
