@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from shmreplay import _core
 from shmreplay.data.values import Array
 
-_BITS_OF_ONE = int(np.float32(1).view(np.uint32))
-_ROUNDING = 1e-5  # resizing a white image gives values such as 1.0000004
 _MOST_SHIFT = 4
 
 
@@ -19,17 +18,13 @@ def is_image(key: str) -> bool:
 
 def to_bytes(key: str, image: Array) -> Array:
     """Rounds float32 values from 0 to 1 to the nearest of 256 levels, and refuses any others."""
-    # Read as integers, NaN and negative floats lie above 1 too, so one pass clears most images.
-    if image.view(np.uint32).max(initial=0) > _BITS_OF_ONE:
-        least, most = image.min(), image.max()
-        if not (least >= -_ROUNDING and most <= 1 + _ROUNDING):
-            raise ValueError(
-                f"{key!r} has values from {least:g} to {most:g}, and an image is stored in 8 bits "
-                "only from floats of 0 to 1; scale it. A buffer with images=None keeps any floats"
-            )
-    levels = image * 255
-    levels += 0.5
-    return levels.astype(np.uint8, order="C")
+    levels = _core.to_levels(image)
+    if levels is None:
+        raise ValueError(
+            f"{key!r} has values from {image.min():g} to {image.max():g}, and an image is stored "
+            "in 8 bits only from floats of 0 to 1; scale it, or keep floats with images=None"
+        )
+    return levels
 
 
 def to_floats(images: torch.Tensor) -> torch.Tensor:
@@ -38,8 +33,9 @@ def to_floats(images: torch.Tensor) -> torch.Tensor:
         return images
     if not images.is_cpu:
         return images / 255
-    # NumPy asks for huge pages. In torch's memory, page faults take four fifths of the time.
-    return torch.from_numpy(np.empty(images.shape, np.float32)).copy_(images).div_(255)
+    # In new memory from torch, page faults would take most of the time.
+    floats = _core.empty_batch(images.shape, np.dtype(np.float32))
+    return torch.from_numpy(floats).copy_(images).div_(255)
 
 
 def random_shift(images: torch.Tensor) -> torch.Tensor:

@@ -57,7 +57,7 @@ def make_observation(name: str, state: Any, as_bytes: bool) -> dict[str, Array]:
     for key, value in state.items():
         array = _floats(key, value)
         if as_bytes and is_image(key):
-            if not torch.as_tensor(value).is_floating_point():
+            if not _has_floats(value):
                 raise TypeError(
                     f"{key!r} has integers, and LeRobot's images are floats from 0 to 1; divide it "
                     "by 255, or pass images=None to get the same values back"
@@ -71,6 +71,11 @@ def _parts(name: str, given: Any) -> Any:
     if not isinstance(given, Mapping):
         raise TypeError(f"{name} must be a dict of tensors, not a {type(given).__name__}")
     return given.items()
+
+
+def _has_floats(value: Any) -> bool:
+    tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
+    return tensor.dtype.is_floating_point
 
 
 def _floats(name: str, value: Any) -> Array:
