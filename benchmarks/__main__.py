@@ -35,6 +35,7 @@ SECTIONS = {
     "pixels": "pixels",
     "reads": "reads",
     "decoding": "decoding",
+    "camera": "camera",
     "growth": "growth",
     "torchrl": "torchrl_cells",
     "checkpoints": "checkpoints",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +18,6 @@ from benchmarks.workloads.items import Call
 from shmreplay import Server, Spec, Table, TableHandle, _core, rate_limiters, selectors
 
 ONE, ALL, RAW, COMPRESSED, BY_HAND = "One thread", "All cores", "Raw", "`compress=True`", "By hand"
-VIEW = (128, 128, 3)
 # The leaves of an item, the shape of each, and a batch's size.
 SWEEP = (
     (1, (32, 32), 1),
@@ -35,8 +33,6 @@ SWEEP = (
 def rows(settings: Settings) -> Iterator[Row]:
     if settings.wants("Seaquest"):
         yield from _atari(settings)
-    if settings.wants("camera"):
-        yield from _camera(settings)
     for leaves, shape, batch in SWEEP:
         name = f"sample {batch:,}, {leaves:,} of u8{list(shape)}"
         if settings.wants(name):
@@ -44,7 +40,7 @@ def rows(settings: Settings) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def _holding(items: dict[str, Any], compress: bool) -> Iterator[TableHandle]:
+def _holding(items: dict[str, Any]) -> Iterator[TableHandle]:
     table = Table(
         "replay",
         sampler=selectors.Uniform(),
@@ -52,7 +48,7 @@ def _holding(items: dict[str, Any], compress: bool) -> Iterator[TableHandle]:
         max_size=len(next(iter(items.values()))),
         rate_limiter=rate_limiters.MinSize(1),
         signature={name: Spec.like(values[0]) for name, values in items.items()},
-        compress=compress,
+        compress=True,
     )
     with Server([table]) as server:
         replay = server.attach("replay")
@@ -61,7 +57,7 @@ def _holding(items: dict[str, Any], compress: bool) -> Iterator[TableHandle]:
         yield replay
 
 
-def _on_threads(count: int, call: Call) -> Turn:
+def on_threads(count: int, call: Call) -> Turn:
     """0 stands for the default."""
     timed = repeated(call, 0.02)
 
@@ -75,8 +71,8 @@ def _on_threads(count: int, call: Call) -> Turn:
     return turn
 
 
-def _scaling(settings: Settings, name: str, call: Call, is_large: bool) -> Row:
-    row = settings.times("threads", name, {ONE: _on_threads(1, call), ALL: _on_threads(0, call)})
+def scaling(settings: Settings, name: str, call: Call, is_large: bool) -> Row:
+    row = settings.times("threads", name, {ONE: on_threads(1, call), ALL: on_threads(0, call)})
     row.notes["Threads"] = str(_core.thread_count())
     row.with_ratio(ONE, ALL)
     if is_large and _core.thread_count() > 1:
@@ -95,35 +91,7 @@ def _atari(settings: Settings) -> Iterator[Row]:
             ours.settle(replay)
             for batch in (4, 32, 256):
                 name = f"sample {batch}, Seaquest, {'compressed' if compress else 'raw'}"
-                yield _scaling(settings, name, ours.sample(replay, batch), batch == 256)
-
-
-def _camera(settings: Settings) -> Iterator[Row]:
-    """A pan over a texture, with sensor noise."""
-    count = 300 if settings.quick else 3000
-    random = np.random.default_rng(0)
-    scene = random.normal(128, 40, (32, 64, 3)).repeat(4, 0).repeat(4, 1)
-    some = [scene[:, at : at + 128] + random.normal(0, 2, VIEW) for at in range(128)]
-    clip = np.clip(some, 0, 255).astype(np.uint8)
-    items = {view: clip[(np.arange(count) + 64 * n) % 128] for n, view in enumerate("ab")}
-    with _holding(items, False) as raw, _holding(items, True) as compressed:
-        yield _scaling(settings, "sample 256, camera, raw", ours.sample(raw, 256), True)
-        singles = [{view: items[view][at] for view in items} for at in range(128)]
-        batch = {view: values[:64] for view, values in items.items()}
-        item = itertools.cycle(singles).__next__
-
-        def calls_of(replay: TableHandle) -> dict[str, Call]:
-            return {
-                "insert one": lambda: replay.insert(item()),
-                "extend by 64": lambda: replay.extend(batch),
-                "sample 256": ours.sample(replay, 256),
-            }
-
-        sides = {RAW: calls_of(raw), COMPRESSED: calls_of(compressed)}
-        for work in sides[RAW]:
-            turns = {side: repeated(calls[work]) for side, calls in sides.items()}
-            row = settings.times("noisy frames", f"{work}, camera", turns)
-            yield row.with_ratio(COMPRESSED, RAW, at_most=1.2)
+                yield scaling(settings, name, ours.sample(replay, batch), batch == 256)
 
 
 def _beside_a_loop(
@@ -147,8 +115,8 @@ def _beside_a_loop(
             for leaf, raw in joined.items()
         }
 
-    with _holding(items, True) as replay:
-        turns = {OURS: _on_threads(1, ours.sample(replay, batch)), BY_HAND: repeated(by_hand, 0.02)}
+    with _holding(items) as replay:
+        turns = {OURS: on_threads(1, ours.sample(replay, batch)), BY_HAND: repeated(by_hand, 0.02)}
         row = settings.times("decoding", name, turns, 5)
     row.notes["Speed-up"] = factor(row.ratio(BY_HAND))
     return row.expect_lead(BY_HAND, 1)
