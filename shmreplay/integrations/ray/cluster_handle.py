@@ -147,15 +147,13 @@ class ClusterHandle(Sealed):
         self, call: str, items: Nest, priorities: Any, wait: bool, timeout: float | None
     ) -> Any:
         """Writes to this node's shard if it has one that is well, and otherwise to the others."""
-        wait, began, local = wait is True or flag("wait", wait), time.monotonic(), self._local
-        if local is not None or (local := self._find_local(call)) is not None:
+        wait, began = wait is True or flag("wait", wait), time.monotonic()
+        if (local := self._local_for_writing(call)) is not None:
             try:
-                local._running()
                 write = local.insert if call == "insert" else local.extend
                 keys = write(items, priorities, timeout=timeout)
                 return keys if wait else None
             except ServerStoppedError as error:  # Another shard takes it, or this one's restart.
-                self._local = None
                 if len(error.keys):
                     raise
                 timeout = timeout and max(0, timeout - (time.monotonic() - began))
@@ -163,7 +161,13 @@ class ClusterHandle(Sealed):
         keys = self._writer.write(items, lead, priorities, wait, Pauses(timeout, self._check_open))
         return None if not wait else keys if lead else int(keys[0])
 
-    def _find_local(self, call: str) -> TableHandle | None:
+    def _local_for_writing(self, call: str) -> TableHandle | None:
+        if (local := self._local) is not None:
+            try:
+                local._running()
+                return local
+            except ServerStoppedError:
+                self._local = None
         self._check_open()
         self._links.check_process()
         if items := self._config.items:
