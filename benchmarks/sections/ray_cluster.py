@@ -114,7 +114,7 @@ def compare(settings: Settings, name: str, turns: dict[str, Turn]) -> Iterator[R
     if settings.wants(name):
         row = settings.times("ray", name, turns, rounds=5)
         row.notes["Speed-up"] = factor(row.ratio(PEER))
-        yield row
+        yield row.expect_lead(PEER, 1) if name in (INSERT_ONE, INSERT_GROUP) else row
 
 
 def insert_rows(remote: ClusterHandle, peer: Any, settings: Settings) -> Iterator[Row]:
