@@ -12,6 +12,7 @@ import torch
 
 from shmreplay import (
     Jpeg,
+    OutOfSpaceError,
     SignatureError,
     Spec,
     Table,
@@ -92,7 +93,11 @@ class Store:
                     f"state has only {list(step.observation)}; rename its images"
                 )
         options = {"signature": signature, "items": Transitions(), "compress": compress}
-        self._server = PrivateServer(self, Table("lerobot", max_size=self.capacity, **options))
+        try:
+            self._server = PrivateServer(self, Table("lerobot", max_size=self.capacity, **options))
+        except OutOfSpaceError as error:
+            advice = "This buffer's max_size is its capacity, and images=Jpeg(90) takes far less"
+            raise OutOfSpaceError(f"{error}. {advice}") from None
         self.table = _for_reading(self._server.attach("lerobot", seed=new_seed()))
 
     def _drop_new_info(self, extras: dict[str, Any], declared: dict[str, Any]) -> None:

@@ -12,6 +12,8 @@ torch = pytest.importorskip("torch")
 
 from shmreplay import (  # noqa: E402
     Jpeg,
+    OutOfSpaceError,
+    ServerStoppedError,
     SignatureError,
     Table,
     Transitions,
@@ -137,6 +139,7 @@ def test_a_jpeg_takes_less_memory_and_gives_similar_floats():
 BAD_PARTS = [
     ({FRONT: RAMP / 142.9}, ValueError, "images.front' has values from 0 to 1.0007"),
     ({FRONT: RAMP / 255 - 0.001}, ValueError, "from -0.001 to"),
+    ({FRONT: 1 / RAMP}, ValueError, "to inf"),
     ({FRONT: RAMP / RAMP}, ValueError, "from nan"),
     ({FRONT: RAMP.byte()}, TypeError, "has integers"),
     ({FRONT: torch.zeros(1, 3, 8, 7)}, SignatureError, "images.front"),
@@ -175,6 +178,20 @@ def test_a_refused_first_transition_fixes_no_shapes():
         buffer.add(**transition(0, state={JOINTS: torch.zeros(9)}))
     buffer.add(**transition(0))
     assert contents(buffer) == chain(0, 1)
+
+
+def test_a_buffer_that_could_never_be_full_is_refused_at_its_first_add():
+    with pytest.raises(OutOfSpaceError, match="its capacity"):
+        make(10**9, steps=1)
+
+
+def test_dropping_a_buffer_and_its_iterator_ends_its_server():
+    buffer = make(steps=2)
+    table, batches = buffer.table, buffer.get_iterator(2)
+    next(batches), next(batches)
+    del buffer, batches
+    with pytest.raises(ServerStoppedError):
+        table.sample(1)
 
 
 def test_without_8_bits_any_floats_are_kept():
@@ -267,6 +284,7 @@ def test_an_iterator_grows_with_the_buffer_and_sees_new_transitions(async_prefet
         thread.join()
 
 
+@pytest.mark.slow
 def test_batches_go_to_the_device_and_follow_torch_s_seed():
     def draws():
         torch.manual_seed(1)
