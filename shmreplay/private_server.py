@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import gc
 import os
+import sys
 import weakref
 from typing import Any
 
@@ -90,6 +91,11 @@ class PrivateServer(Server):
         return not self._lasts_for_forks or self._coordinator.let_go()
 
     def _at_exit(self) -> None:
+        # Actors are ended or joined by an exit handler that may come later. Until then they need
+        # the server, which goes with this process anyway.
+        multiprocessing = sys.modules.get("multiprocessing")
+        if not self._lasts_for_forks and multiprocessing and multiprocessing.active_children():
+            return
         if self._is_unwanted():
             self.stop()
 

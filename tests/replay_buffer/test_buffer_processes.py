@@ -136,6 +136,25 @@ def test_it_ends_with_the_original_although_a_fork_has_a_copy(parting):
     assert not [file for file in os.listdir("/dev/shm") if registry.server_id(name) in file]
 
 
+def test_actors_that_are_left_to_the_exit_handlers_keep_it_to_their_end():
+    code = """
+        import atexit, multiprocessing.util, shmreplay
+
+        def act():
+            exiting.wait()
+            replay.add(0, 0, 0, 0, False)
+            print(len(replay))
+
+        context = multiprocessing.get_context("fork")
+        exiting = context.Event()
+        atexit.register(exiting.set)  # runs after the server's handler, and before the join
+        replay = shmreplay.ReplayBuffer(10)
+        context.Process(target=act).start()
+    """
+    result = run_python(code)  # whose pipes end only with the coordinator
+    assert (result.stdout, result.stderr) == ("1\n", "")
+
+
 def test_a_killed_actor_loses_only_the_steps_that_were_waiting():
     def add_and_die():
         for number in range(5):
