@@ -18,7 +18,7 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.values import as_array
 from shmreplay.engine.config import check_room
 from shmreplay.errors import OutOfSpaceError, SignatureError, TableFinishedError
-from shmreplay.handle.autoreset import declared_mode, final_observation_in, mode_name
+from shmreplay.handle.autoreset import declared_mode, final_observation_in
 from shmreplay.handle.stream_base import MOST_ENVIRONMENTS
 from shmreplay.handle.streams import TransitionStream
 from shmreplay.handle.table_handle import Keys, TableHandle
@@ -308,15 +308,8 @@ def _read_environment(env: Any) -> _Environment:
     if not is_vector:
         return _Environment(specs, None, "next_step" if _resets_itself(env) else "disabled")
     num_envs = whole_number("env.num_envs", env.num_envs, 1, MOST_ENVIRONMENTS)
-    mode = declared_mode(env)
-    if mode is None:
-        raise ValueError(
-            f"{type(env).__name__} declares no autoreset mode, and a wrong guess would store wrong "
-            "steps. Set env.metadata = {**env.metadata, 'autoreset_mode': mode}, with 'same_step' "
-            "if the step that ends an episode returns the next one's first observation, as before "
-            "Gymnasium 1.0; 'next_step' if the step after it does; 'disabled' if only reset() does"
-        )
-    return _Environment(specs, num_envs, mode_name(mode, num_envs))
+    remedy = "Set env.metadata = {**env.metadata, 'autoreset_mode': ...}"
+    return _Environment(specs, num_envs, declared_mode(env, remedy))
 
 
 def _resets_itself(env: Any) -> bool:

@@ -17,6 +17,7 @@ from shmreplay.data.values import split_rows
 from shmreplay.errors import SignatureError
 
 _MODES = ("next_step", "same_step", "disabled")
+_VALUES_OF_THE_ENUM = {"nextstep": "next_step", "samestep": "same_step"}
 _NAME = "final_observation"
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's name, and that of gymnax and others
 
@@ -26,6 +27,7 @@ def mode_name(autoreset: Any, num_envs: int | None) -> str:
     if autoreset is None and num_envs is None:
         return "disabled"
     mode = str(getattr(autoreset, "name", autoreset)).lower()
+    mode = _VALUES_OF_THE_ENUM.get(mode, mode)
     if mode not in _MODES:
         raise ValueError(
             f"autoreset must be one of {_MODES}, or Gymnasium's envs.unwrapped.autoreset_mode, "
@@ -34,15 +36,22 @@ def mode_name(autoreset: Any, num_envs: int | None) -> str:
     return mode
 
 
-def declared_mode(env: Any) -> Any:
-    """Returns the autoreset mode that a vector environment states, in its own form, or None."""
+def declared_mode(env: Any, remedy: str, default: str | None = None) -> str:
+    """Returns a vector environment's mode. If it has none, `remedy` tells how to give one."""
     base = getattr(env, "unwrapped", env)
     mode = _mode_in_metadata(env)
     # Before Gymnasium 1.4, the metadata is that of the environments' class, and each new vector
     # environment writes its mode there. So it counts only where a wrapper has changed it.
     if mode in (None, _mode_in_metadata(base)):
-        return getattr(base, "autoreset_mode", None) or _mode_in_metadata(base)
-    return mode
+        mode = getattr(base, "autoreset_mode", None) or _mode_in_metadata(base) or default
+    if mode is None:
+        raise ValueError(
+            f"{type(base).__name__} declares no autoreset mode, and a wrong guess would store "
+            f"wrong steps. {remedy}: 'same_step' if the step that ends an episode returns the next "
+            "one's first observation, as in gymnax and before Gymnasium 1.0; 'next_step' if the "
+            "step after it does; 'disabled' if only reset() does"
+        )
+    return mode_name(mode, env.num_envs)
 
 
 def _mode_in_metadata(env: Any) -> Any:

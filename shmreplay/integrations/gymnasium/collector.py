@@ -15,10 +15,10 @@ from shmreplay import DeadlineExceededError, TableHandle, attach
 from shmreplay.common.arguments import Deadline, flag, whole_number
 from shmreplay.common.log import logger
 from shmreplay.common.sealed import Sealed
+from shmreplay.handle.autoreset import mode_name
 from shmreplay.integrations.gymnasium.failures import FailureRelay
 from shmreplay.integrations.gymnasium.fields import check_table, included_names
 from shmreplay.integrations.gymnasium.messages import Counters, Episode, pack_weights
-from shmreplay.integrations.gymnasium.resets import stated_mode
 from shmreplay.integrations.gymnasium.supervisor import GRACE, POLL, CollectorState, Supervisor
 from shmreplay.integrations.gymnasium.versions import TableVersions
 
@@ -105,7 +105,7 @@ class Collector(Sealed):
             entropy=entropy,
             max_restarts=whole_number("max_restarts", max_restarts, 0),
             include=include,
-            autoreset=stated_mode(autoreset),
+            autoreset=None if autoreset is None else mode_name(autoreset, None),
             calls=0 if flag("lockstep", lockstep) else math.inf,
             weights=(self._versions.highest(), None if weights is None else pack_weights(weights)),
         )

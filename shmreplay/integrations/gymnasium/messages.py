@@ -14,7 +14,6 @@ import tempfile
 from typing import Any, NamedTuple
 
 import cloudpickle
-from gymnasium.vector import AutoresetMode
 
 from shmreplay import TableHandle
 from shmreplay.data.values import is_tensor
@@ -50,7 +49,7 @@ class Job(NamedTuple):
     functions: bytes
     """The pickle of (make_env, make_policy, transform)."""
     include: tuple[str, ...]
-    autoreset: AutoresetMode | None
+    autoreset: str | None
     """The mode that the user has named."""
 
 

@@ -7,39 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from shmreplay.handle.autoreset import declared_mode
 
 
-def stated_mode(autoreset: Any) -> AutoresetMode | None:
-    """Reads the collector's `autoreset`: a name as streams take it, or Gymnasium's enum."""
-    for mode in AutoresetMode:
-        if autoreset in (mode, mode.value, mode.name.lower()):
-            return mode
-    if autoreset is not None:
-        raise ValueError(
-            "autoreset must be 'next_step', 'same_step', 'disabled' or a Gymnasium AutoresetMode, "
-            f"not {autoreset!r}"
-        )
-    return None
-
-
-def autoreset_mode(env: Any, stated: AutoresetMode | None = None) -> AutoresetMode:
+def autoreset_mode(env: Any, stated: str | None = None) -> str:
     """Returns how the environment resets itself. Call it before any other environment is made."""
     if not isinstance(env, VectorEnv):
-        return stated or AutoresetMode.DISABLED
-    declared = stated_mode(declared_mode(env)) or stated
-    if declared is None:
-        raise ValueError(
-            f"{type(env.unwrapped).__name__} declares no autoreset mode, and a wrong guess would "
-            "store wrong steps. Pass Collector(autoreset=): 'same_step' if the step that ends an "
-            "episode returns the next one's first observation, as in gymnax; 'next_step' if the "
-            "step after it does; 'disabled' if only reset() does"
-        )
+        return stated or "disabled"
+    declared = declared_mode(env, "Pass Collector(autoreset=)", stated)
     if stated and stated != declared:
         raise ValueError(
-            f"autoreset is {stated.name.lower()!r}, and the environment declares {declared}; omit "
+            f"autoreset is {stated!r}, and the environment declares {declared!r}; omit "
             "autoreset=, or correct the environment's metadata['autoreset_mode']"
         )
     return declared

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import optree
-from gymnasium.vector import AutoresetMode
 
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import as_array, is_tensor
@@ -85,7 +84,7 @@ class Rollout:
     def __init__(
         self,
         env: Any,
-        autoreset: AutoresetMode,
+        autoreset: str,
         policy: Any,
         seed: int,
         worker: int,
@@ -94,9 +93,9 @@ class Rollout:
         """`is_stated` says that the user has named the mode."""
         self._env, self._policy, self._worker = env, policy, worker
         self._num_envs, self._is_stated = count_of(env), is_stated
-        self._resets_at_once = autoreset == AutoresetMode.SAME_STEP
+        self._resets_at_once = autoreset == "same_step"
         # A single environment is always reset from here, which is right in any mode.
-        self._autoreset = autoreset if self._num_envs else AutoresetMode.DISABLED
+        self._autoreset = autoreset if self._num_envs else "disabled"
         size = self._num_envs or 1
         env.action_space.seed(seed + size)  # the environments take the seeds below this one
         self.observation, info = env.reset(seed=seed)
@@ -162,7 +161,7 @@ class Rollout:
             stepped=stepped,
             size=len(self._lengths) if stepped is None else int(stepped.sum()),
             episodes=episodes,
-            needs_reset=any_ended and self._autoreset == AutoresetMode.DISABLED,
+            needs_reset=any_ended and self._autoreset == "disabled",
         )
 
     def _final_observation(self, info: Any, ended: Any, resetting: Any, new_games: Any) -> Any:
@@ -181,7 +180,7 @@ class Rollout:
             raise ValueError(
                 "the info at an episode's end has a final observation, as that of an environment "
                 "that resets in the same step does. If it does, its mode is autoreset='same_step'; "
-                f"if not, pass Collector(autoreset={self._autoreset.name.lower()!r})"
+                f"if not, pass Collector(autoreset={self._autoreset!r})"
             )
         if not self._num_envs:
             return final
@@ -225,7 +224,7 @@ class Rollout:
     def _end_episodes(self, ended: Any) -> list[Episode]:
         totals = zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
         self._returns[ended] = self._lengths[ended] = 0
-        if self._autoreset == AutoresetMode.SAME_STEP:
+        if self._autoreset == "same_step":
             self._starting = ended
         else:
             self._ended = ended

@@ -9,7 +9,6 @@ import time
 from dataclasses import dataclass, field
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from shmreplay import TableHandle
 from shmreplay.common.log import logger
@@ -45,7 +44,7 @@ class CollectorState:
     entropy: int
     max_restarts: int
     include: tuple[str, ...]
-    autoreset: AutoresetMode | None
+    autoreset: str | None
     calls: float
     """The count of `env.step` calls that each worker is to reach."""
     weights: tuple[int, bytes | None] = (0, None)

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from shmreplay.handle.autoreset import mode_name
 from shmreplay.integrations.gymnasium import Decision
 from shmreplay.integrations.gymnasium.recorders import make_recorder
 from shmreplay.integrations.gymnasium.resets import autoreset_mode
@@ -74,6 +75,7 @@ class Remembering:
 def record(handle, env, calls=7, *, policy=None, transform=None, include=(), stated=None):
     """Runs a worker's loop in this process, into the emptied table. Returns the episodes."""
     handle.reset()
+    stated = stated and mode_name(stated, None)
     mode, episodes = autoreset_mode(env, stated), []
     with make_recorder(handle, env, mode, transform, include) as recorder:
         policy = policy or (lambda _: env.action_space.sample())

@@ -88,7 +88,7 @@ def test_without_final_observations_only_a_table_that_stores_none_is_filled(open
 
 def test_a_mode_that_the_environment_or_its_steps_contradict_is_refused(open_table):
     handle = open_table(**TABLES[0])
-    with pytest.raises(ValueError, match="autoreset must be 'next_step'"):
+    with pytest.raises(ValueError, match="autoreset must be one of"):
         Collector(handle, Counting, autoreset=True)
     with pytest.raises(ValueError, match="the environment declares"):
         record(handle, vector("SameStep"), stated=AutoresetMode.NEXT_STEP)

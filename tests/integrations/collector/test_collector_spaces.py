@@ -269,4 +269,4 @@ def test_the_mode_is_the_environment_s_own_though_another_shares_its_metadata(op
 def test_a_wrapper_may_state_another_mode():
     env = VectorWrapper(vector("Disabled"))
     env.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-    assert autoreset_mode(env) == AutoresetMode.SAME_STEP
+    assert autoreset_mode(env) == "same_step"
