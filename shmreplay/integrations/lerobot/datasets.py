@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import optree
 import torch
 
 from shmreplay import TableHandle
+from shmreplay.common.forks import delaying_forks
 from shmreplay.data.values import Array
 from shmreplay.integrations.lerobot.images import is_image, to_bytes, to_floats
 from shmreplay.integrations.lerobot.steps import INFO, Step
@@ -58,15 +60,17 @@ def steps_of(table: TableHandle, *, ends_runs: bool) -> Iterator[Step]:
     for run in table.episodes():
         if ends_runs:
             run["extras"]["truncated"][-1] = True
-        columns = (run[name] for name in ("observations", "actions", "rewards", "terminated"))
-        leaves, structure = optree.tree_flatten(Step(*columns, run["extras"]))
-        for row in zip(*leaves, strict=True):
-            yield structure.unflatten(row)
+        names = ("observations", "actions", "rewards", "terminated", "extras")
+        columns: Any = [run[name] for name in names]
+        for time in range(len(run["rewards"])):
+            row: Any = optree.tree_map(operator.itemgetter(time), columns)
+            yield Step(*row)
 
 
 def write_dataset(steps: Iterable[Step], task: str, **arguments: Any) -> Any:
     """Makes a `LeRobotDataset` from its `create` arguments and one or more steps."""
-    from lerobot.datasets import LeRobotDataset
+    with delaying_forks():
+        from lerobot.datasets import LeRobotDataset  # type: ignore[import-not-found]
 
     steps = iter(steps)
     first = next(steps)
@@ -90,7 +94,8 @@ def write_dataset(steps: Iterable[Step], task: str, **arguments: Any) -> Any:
 
 
 def _frame_of(step: Step) -> dict[str, Array]:
-    frame = {"action": step.action, _REWARD: np.float32(step.reward), _DONE: step.terminated}
+    frame: dict[str, Any] = {"action": step.action}
+    frame |= {_REWARD: np.float32(step.reward), _DONE: step.terminated}
     frame |= {key: _as_feature(key, value) for key, value in step.observation.items()}
     frame |= {f"{INFO}.{key}": value for key, value in step.extras.get(INFO, {}).items()}
     return {key: np.atleast_1d(value) for key, value in frame.items()}
