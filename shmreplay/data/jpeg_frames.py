@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from shmreplay import _core
 from shmreplay.data.jpeg import Jpeg
 from shmreplay.data.spec import Spec, is_fixed
-from shmreplay.data.values import Array, Lead, coerce, object_array, split_rows
+from shmreplay.data.values import Array, Lead, as_array, coerce, object_array, split_rows
 from shmreplay.errors import SignatureError
 
 _CHANNELS = (1, 3)
@@ -70,9 +71,10 @@ class Frames(NamedTuple):
 
         While the result exists, a write of its pixels stores the files: see given_files.hpp.
         """
-        if not _has_file(value, len(lead + self.stack + self.counts)):
+        listed = _as_lists(value)
+        if not _has_file(listed, len(lead + self.stack + self.counts)):
             return value
-        files, sizes = split_rows(value, lead + self.stack + self.counts, name)
+        files, sizes = split_rows(listed, lead + self.stack + self.counts, name)
         try:
             decoded = _core.decode_jpeg([self._checked(file, name) for file in files], self.format)
         except SignatureError:
@@ -138,12 +140,18 @@ def _is_file(value: Any) -> bool:
     return is_flat or isinstance(value, bytes | bytearray)
 
 
+def _as_lists(value: Any) -> Any:
+    """Unpacks an array of objects or bytes, which may be Arrow's, pandas' or TensorFlow's."""
+    with contextlib.suppress(ValueError, TypeError, RuntimeError):  # its conversion will say why
+        if hasattr(value, "__array__") and (array := as_array(value)).dtype.kind in "OS":
+            return array.tolist()
+    return value
+
+
 def _has_file(value: Any, axes: int) -> bool:
     """Says whether there is a file under that many levels of lists, or bytes under fewer."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
-        value = value.tolist()
     if isinstance(value, list | tuple):
-        return axes > 0 and any(_has_file(part, axes - 1) for part in value)
+        return axes > 0 and any(_has_file(_as_lists(part), axes - 1) for part in value)
     return isinstance(value, bytes) or (axes == 0 and _is_file(value))
 
 

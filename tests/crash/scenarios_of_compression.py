@@ -1,12 +1,13 @@
 """The scenarios of compression."""
 
+import camera_frames
 import numpy as np
 from crash_scenarios import (
     scenario,
     small_table,
 )
 
-from shmreplay import Spec, Windows
+from shmreplay import Jpeg, Spec, Transitions, Windows
 
 FRAME = Spec((1024,), "uint8")
 # A writer takes its first dictionary after so many rows. If the scene then changes, it takes
@@ -57,4 +58,25 @@ def reserve_a_compressed_row(handle):
     yield
     with handle.reserve() as row:
         row[:] = 7
+    yield
+
+
+@scenario(small_table(camera_frames.FRAME, 1, compress={"": Jpeg()}), repairs=True)
+def replace_a_jpeg_frame_with_a_file(handle):
+    handle.insert(camera_frames.frame(0))
+    yield
+    handle.insert(camera_frames.camera_file(1))
+    yield
+
+
+VIEW = {"observation": camera_frames.FRAME, "action": Spec((), "int64")}
+
+
+@scenario(small_table(VIEW, 1, compress={"observation": Jpeg()}, items=Transitions(frame_stack=2)))
+def step_with_a_stack_of_jpeg_frames(handle):
+    writer = handle.stream()
+    writer.start(camera_frames.frame(0))
+    writer.step(0, 1.0, camera_frames.camera_file(1), False, False)
+    yield
+    writer.step(1, 1.0, camera_frames.frame(2), True, False)
     yield

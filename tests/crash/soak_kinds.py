@@ -6,10 +6,12 @@ them, from the first on, are now the ids of acknowledged items.
 
 import contextlib
 import functools
+import io
 
 import numpy as np
+from PIL import Image
 
-from shmreplay import At, Episodes, Spec, Transitions, Windows
+from shmreplay import At, Episodes, Jpeg, Spec, Transitions, Windows
 
 
 class Fault(Exception):
@@ -342,6 +344,34 @@ class WindowsOfRecords(Records):
             yield len(stream.extend(self.records(ids[-1:]), random.random()))
 
 
+class Cameras(Kind):
+    """Windows of JPEG frames, some given as files. A frame's blocks show the bits of its id."""
+
+    items = Windows(2)
+    most_ids = 60
+
+    def __init__(self):
+        self.signature = {"id": Spec((), "int64"), "frame": Spec((64, 64), "uint8")}
+        self.compress = {"frame": Jpeg()}
+
+    @staticmethod
+    def frames(ids):
+        bits = np.unpackbits(ids.copy().view(np.uint8)).reshape(-1, 8, 8)
+        return 128 * bits.repeat(8, 1).repeat(8, 2)  # flat blocks of these values lose nothing
+
+    def write(self, handle, ids, random):
+        file = io.BytesIO()
+        Image.fromarray(self.frames(ids[-1:])[0]).save(file, "JPEG")
+        with handle.stream() as stream:
+            yield len(stream.extend({"id": ids[:-1], "frame": self.frames(ids[:-1])}))
+            yield len(stream.append({"id": ids[-1], "frame": file.getvalue()}, random.random()))
+
+    def id_of(self, item):
+        require_equal(item["id"], item["id"][0] + np.arange(2))
+        require_equal(item["frame"], self.frames(item["id"]))
+        return item["id"][0]
+
+
 KINDS = {
     "short": Rows(8),
     "long": Rows(4096),
@@ -361,6 +391,7 @@ KINDS = {
     "scattered": BulkRows(8),  # whose ring evicts at random, so its spans need compacting
     "side-by-side": VectorTransitions(),
     "past": WindowsWithPast(),
+    "cameras": Cameras(),
 }
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 from support import NUMBER, audit
 
-from shmreplay import Jpeg, SignatureError, Spec, Transitions, Windows
+from shmreplay import Jpeg, ReplayBuffer, SignatureError, Spec, Transitions, Windows
 
 ITEM = {"front": FRAME, "n": NUMBER}
 STEP = {"observation": FRAME, "action": NUMBER}
@@ -74,6 +74,12 @@ def test_a_file_may_be_any_buffer(table, form):
 def test_a_batch_of_files(table, form):
     keys = table.extend({"front": form(files([0, 1, 2]).tolist()), "n": [0, 1, 2]})
     assert_array_equal(table.get(keys).data["front"], camera_pixels([0, 1, 2]))
+
+
+def test_a_column_of_arrow(table):
+    column = pytest.importorskip("pyarrow").array(files([0, 1]))
+    keys = table.extend({"front": column, "n": [0, 1]})
+    assert_array_equal(table.get(keys).data["front"], camera_pixels([0, 1]))
 
 
 def test_files_and_pixels_in_one_batch(table):
@@ -243,3 +249,13 @@ def test_so_does_a_first_transition(local_table):
         stream.step(0, 0.0, camera_file(1), False, False)
     data = table.sample(1).data
     assert_array_equal([data["observation"], data["next_observation"]], camera_pixels([[0], [1]]))
+
+
+@pytest.mark.parametrize(("make", "stored"), [(frame, lossy), (camera_file, pixels_of)])
+def test_a_replay_buffer_follows_an_episode_of_lossy_frames(make, stored):
+    with ReplayBuffer(10, n_step=2, compress={"observation": Jpeg()}) as replay:
+        for n in range(3):
+            replay.add(make(n), n, 1.0, make(n + 1), n == 2)
+        found = replay.get(replay.keys()).data["next_observation"]
+        assert replay.info.num_episodes == 1
+    assert_array_equal(found, [stored(make(n)) for n in (2, 3, 3)])
