@@ -232,7 +232,8 @@ class Table(Sealed):
             version=version,
         )
         lifo = selectors.Lifo()
-        return queue.replace(sampler=lifo, remover=lifo, rate_limiter=rate_limiters.Stack(max_size))
+        limiter = rate_limiters.Stack(queue.max_size)
+        return queue.replace(sampler=lifo, remover=lifo, rate_limiter=limiter)
 
     def replace(
         self,

@@ -69,7 +69,7 @@ def load_libjpeg() -> None:
             from PIL import Image, features
 
             # A search of a library for a name goes on in the libraries that it needs.
-            library = ctypes.CDLL(Image.core.__file__)
+            library = ctypes.CDLL(Image.core.__file__)  # type: ignore[attr-defined]
             interface = _LIBJPEG_INTERFACES[str(features.version_codec("jpg"))]
         _core.load_libjpeg(
             lambda name: ctypes.cast(library[name], ctypes.c_void_p).value or 0, *interface
@@ -96,7 +96,7 @@ def decode_stored(
     and each row's plain blob. With `keep_files`, a write of those arrays encodes no frame again.
     """
     load_codec()
-    kept = {n: each for n, each in enumerate(row.jpeg_formats) if each and keep_files}
+    kept: Any = {n: each for n, each in enumerate(row.jpeg_formats) if each and keep_files}
     leaves, blobs = _core.decode_stored(stored, lengths, ids, dictionaries, row.packed_sizes, kept)
     specs = [row.schema.specs[leaf] for leaf in row.packed]
     shapes: list[Any] = [(len(lengths), *spec.shape) for spec in specs]

@@ -83,7 +83,7 @@ class Frames(NamedTuple):
             raise SignatureError(
                 f"{name} takes whole JPEG files of shape {self.shape}, and {error}"
             ) from None
-        frames = decoded.reshape(*sizes, *self.shape)
+        frames = decoded.reshape(*(size or 0 for size in sizes), *self.shape)
         if not self.stack:
             return frames
         stacks = np.concatenate(np.moveaxis(frames, len(lead), 0), len(lead) + self.stack_axis)
@@ -109,7 +109,7 @@ class Frames(NamedTuple):
 
     def _split(self, value: Array) -> Array:
         if self.stack:
-            value = np.stack(np.split(value, *self.stack, self.stack_axis))
+            value = np.stack(np.split(value, self.stack[0], self.stack_axis))
         return value.reshape(-1, math.prod(self.shape))
 
 

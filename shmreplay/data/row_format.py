@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shmreplay import _core
 from shmreplay.data import nests
-from shmreplay.data.blobs import BlobCodec, Sections, VaryingLeaves
+from shmreplay.data.blobs import BlobCodec, VaryingLeaves
 from shmreplay.data.compression import load_libjpeg
 from shmreplay.data.leaf_roles import find_roles
 from shmreplay.data.nests import Nest
@@ -26,7 +27,7 @@ class Payload(NamedTuple):
     packer: _core.RowPacker
     values: Nest
     lead: Lead
-    blobs: list[Sections] | None
+    blobs: Sequence[Sequence[Any]] | None
 
 
 class RowFormat:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "storage/libjpeg.hpp"
@@ -33,15 +34,30 @@ void on_jpeg_message(JpegObject* object, int level) {
   leave_libjpeg(object);
 }
 
-// Each frame gets an object of its own. One that is used again keeps the tables of the last file,
-// and would take them for those that a motion JPEG frame leaves out.
+// A thread's compressor or decompressor. It serves many frames, since a new one asks the processor
+// what it can do, which in a virtual machine takes a seventh as long as a small frame.
 class JpegCall {
  public:
-  JpegCall() {
+  static JpegCall& of_this_thread(bool decompresses) {
+    // The tables that read_header() drops are freed only with it, and slow its allocator down.
+    constexpr u32 kMostUses = 16;
+    thread_local std::optional<JpegCall> calls[2];
+    std::optional<JpegCall>& call = calls[decompresses];
+    if (!call || !call->has_finished || ++call->uses_ == kMostUses) call.emplace(decompresses);
+    call->has_finished = false;
+    return *call;
+  }
+
+  explicit JpegCall(bool decompresses) {
     object.errors = library.std_error(&errors_);
     errors_.on_error = leave_libjpeg;
     errors_.on_message = on_jpeg_message;
     object.on_failure = &on_failure_;
+    run([&] {
+      if (!decompresses)
+        return library.CreateCompress(&object, library.version, library.compressor_bytes);
+      library.CreateDecompress(&object, library.version, library.decompressor_bytes);
+    });
   }
   ~JpegCall() { library.destroy(&object); }
 
@@ -53,8 +69,9 @@ class JpegCall {
   }
 
   void read_header(std::string_view file) {
+    // Or those of the last file would stand in for the ones that a motion JPEG frame leaves out.
+    std::fill(std::begin(object.tables), std::end(object.tables), nullptr);
     run([&] {
-      library.CreateDecompress(&object, library.version, library.decompressor_bytes);
       library.mem_src(&object, file.data(), file.size());
       library.read_header(&object, true);
     });
@@ -62,8 +79,10 @@ class JpegCall {
 
   const Libjpeg& library = libjpeg();
   JpegObject object{};
+  bool has_finished = false;  // its frame, so that it can take another
 
  private:
+  u32 uses_ = 0;
   JpegErrors errors_;
   std::jmp_buf on_failure_;
 };
@@ -132,14 +151,13 @@ int colour_space_of(const FrameShape& shape) {
 }  // namespace
 
 std::string encode_jpeg(const char* pixels, const JpegFormat& format) {
-  JpegCall call;
+  JpegCall& call = JpegCall::of_this_thread(false);
   const Libjpeg& library = call.library;
   JpegObject* const object = &call.object;
   Band band(format.frame, pixels);
   u8* file = nullptr;
   unsigned long bytes = 0;
   call.run([&] {
-    library.CreateCompress(object, library.version, library.compressor_bytes);
     library.mem_dest(object, &file, &bytes);
     object->width = static_cast<u32>(format.frame.width);
     object->height = static_cast<u32>(format.frame.height);
@@ -154,12 +172,13 @@ std::string encode_jpeg(const char* pixels, const JpegFormat& format) {
     }
     library.finish_compress(object);
   });
+  call.has_finished = true;
   const std::unique_ptr<u8, void (*)(void*)> owner(file, std::free);
   return {reinterpret_cast<char*>(file), bytes};
 }
 
 std::string_view decode_jpeg(std::string_view file, const FrameShape& shape, char* pixels) {
-  JpegCall call;
+  JpegCall& call = JpegCall::of_this_thread(true);
   call.read_header(file);
   JpegObject* const object = &call.object;
   if (object->height != shape.height || object->width != shape.width) {
@@ -179,11 +198,12 @@ std::string_view decode_jpeg(std::string_view file, const FrameShape& shape, cha
     }
     call.library.finish_decompress(object);
   });
+  call.has_finished = true;
   return file.substr(0, file.size() - object->source->left);
 }
 
 FrameShape read_jpeg_header(std::string_view file) {
-  JpegCall call;
+  JpegCall& call = JpegCall::of_this_thread(true);
   call.read_header(file);
   return {call.object.height, call.object.width, static_cast<u64>(call.object.channels), false};
 }

@@ -39,9 +39,13 @@ struct JpegObject {
   JpegSource* source;  // in a compressor, the destination
   u32 width, height;
   int channels;
-  int colour_space;   // of the input
-  int output_colour;  // in a decompressor
-  char rest[640];
+  int colour_space;  // of the input
+
+  // In a decompressor.
+  int output_colour;
+  char options[132];
+  void* tables[12];  // for quantisation and Huffman codes
+  char rest[400];
 };
 
 // With jpeglib.h's names, less "jpeg_".

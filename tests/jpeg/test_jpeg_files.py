@@ -120,6 +120,7 @@ BAD_FILES = {
     "height and width are 56 and 40, not 40 and 56": camera_file(0, (56, 40, 3)),
     "height and width are 65000 and 65000": with_size(FILE, 65000, 65000),
     "it has 4 channels, not 3": file_of(frame(0), mode="CMYK"),
+    "table 0x00 was not defined": FILE.replace(b"\xff\xdb", b"\xff\xfe"),
     "Empty input file": b"",
     "Not a JPEG file": b"\x89PNG\r\n\x1a\n",
     "Premature end of JPEG file": FILE[:-2],
@@ -130,6 +131,7 @@ BAD_FILES = {
 
 @pytest.mark.parametrize("message", BAD_FILES)
 def test_a_bad_file_is_refused_by_name_and_nothing_is_stored(table, message):
+    table.delete([table.insert({"front": FILE, "n": 0})])  # whose tables must not linger
     with pytest.raises(SignatureError, match=f"front.* and this is none: .*{message}"):
         written(table, BAD_FILES[message])
     with pytest.raises(SignatureError, match=f"front.* and file 70 is none: .*{message}"):
