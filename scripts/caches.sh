@@ -58,6 +58,8 @@ use_toolchain() {
   export PATH=$kept/bin:$PATH CXX=$kept/bin/$1-conda-linux-gnu-g++
   # This libstdc++ is newer than those of old systems, so the core takes a private copy along.
   export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
+  # conda-forge's own specs would have the core look for libraries in $kept.
+  LDFLAGS+=" -specs=builtin.specs"
 }
 
 # Prints, one a line, the requirements at these dotted keys of pyproject.toml.

@@ -15,6 +15,7 @@ import numpy as np
 
 from shmreplay import (
     DeadlineExceededError,
+    Jpeg,
     Server,
     Spec,
     Table,
@@ -62,6 +63,13 @@ def use_compression(server):
     assert (frames.sample(300).data == written).all()
 
 
+def use_jpeg(camera):
+    """The core calls the libjpeg that Pillow has brought, which differs with how that was built."""
+    frame = np.broadcast_to(np.arange(64, dtype=np.uint8)[:, None, None] * [1, 2, 3], (64, 64, 3))
+    camera.insert({"image": frame})
+    assert np.abs(camera.sample(1).data["image"][0] - frame).max() < 8
+
+
 def use_the_commands(server):
     replay = f"{server.name}/replay"
     assert all(name in command("--help") for name in ("doctor", "export"))
@@ -103,10 +111,13 @@ def main():
     )
     signature = {"function": Spec((), object), "number": Spec((), "bfloat16")}
     frames = Table.queue("frames", 300, signature=Spec((64, 64), "uint8"), compress=True)
-    server = Server([replay, Table.queue("queue", 1, signature=signature), frames])
+    picture = {"image": Spec((64, 64, 3), "uint8")}
+    camera = Table.queue("camera", 1, signature=picture, compress={"image": Jpeg(90)})
+    server = Server([replay, Table.queue("queue", 1, signature=signature), frames, camera])
     use_the_collector(server.attach("replay"))
     use_objects_and_narrow_floats(server.attach("queue"))
     use_compression(server)
+    use_jpeg(server.attach("camera"))
     use_the_commands(server)
     atexit.register(save_and_load_at_exit, server.attach("queue"))
 
