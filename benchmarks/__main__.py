@@ -42,6 +42,7 @@ SECTIONS = {
     "incremental": "incremental",
     "sb3": "sb3",
     "dreamer": "dreamer",
+    "lerobot": "lerobot",
     "reverb": "reverb_api",
     "ray": "ray_cluster",
     "million": "million",
