@@ -100,7 +100,7 @@ def sample_ready(
     """Draws so many rows of each table into one batch. It waits only for the first one's lock.
 
     None, having drawn nothing, if a limiter does not admit its rows now, a table is None or holds a
-    foreign item, a leaf varies in size, or `out` cannot be used as it is. If that is found only
+    foreign item, or `out` cannot be used as it is. If that is found only
     after other tables have drawn, the batch has just their rows, in new arrays.
     """
 

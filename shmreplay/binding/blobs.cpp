@@ -1,7 +1,5 @@
 #include "binding/blobs.hpp"
 
-#include <numeric>
-
 #include "binding/conversion.hpp"
 #include "binding/rows.hpp"
 
@@ -151,12 +149,8 @@ bool BlobPacker::take(const Leaf& leaf, nb::handle value, bool lenient, nb::obje
     std::copy(leaf.shape.begin(), leaf.shape.end(), shape);
     const size_t rank = leaf.shape.size();
     const Conversion conversion(value, leaf.dtype, shape, rank);
-    if (!conversion) return false;
     // A broadcast array can be far too large to copy.
-    const auto element_bytes = static_cast<double>(item_size(leaf.dtype));
-    if (std::accumulate(shape, shape + rank, element_bytes, std::multiplies<double>()) >
-        static_cast<double>(most_bytes_))
-      return false;
+    if (!conversion || conversion.bytes() > most_bytes_) return false;
     array = nb::borrow(conversion.ready());
     if (array) return true;
     array = make_array(leaf.dtype, shape, rank, nullptr, {}, true);

@@ -54,7 +54,20 @@ struct Part {
   u64 seed = 0;
 };
 
-// Reads the pinned rows of each part in turn.
+// The batch of each leaf of varying size, or null if there are none.
+nb::object read_varying(const std::forward_list<Part>& parts) {
+  const auto& varying = parts.front().packer.varying;
+  if (!varying) return {};
+  nb::list each;
+  for (const Part& part : parts) {
+    if (part.pins.rows().empty()) break;
+    const Lead lead = Lead::of(static_cast<npy_intp>(part.count));
+    each.append(part.packer.read_varying(part.engine, part.pins.rows(), lead));
+  }
+  return each.size() == 1 ? nb::object(each[0]) : varying->join(each);
+}
+
+// Reads the other leaves of each part in turn.
 void read_parts(const std::forward_list<Part>& parts, const Values& values) {
   std::vector<Column> columns(values.columns().begin(), values.columns().end());
   for (const Part& part : parts) {
@@ -78,7 +91,7 @@ nb::object sample_ready(const nb::tuple& tables, const nb::list& counts, nb::han
     if (!count) continue;
     if (!PyTuple_Check(table.ptr()) || PyTuple_GET_SIZE(table.ptr()) != 3) return nb::none();
     const Part& part = parts.emplace_front(table, count);
-    if (part.packer.varying || !part.seems_ready()) return nb::none();
+    if (!part.seems_ready()) return nb::none();
     part.packer.check_fits_batches(part.engine);
     total += count;
   }
@@ -87,7 +100,7 @@ nb::object sample_ready(const nb::tuple& tables, const nb::list& counts, nb::han
   for (const Part& part : parts) part.packer.check_has_leaves_of(packer);
   std::optional<Values> values(std::in_place, packer, Lead::of(static_cast<npy_intp>(total)));
   if (!out.is_none() && !values->adopt(out)) return nb::none();
-  nb::object data = out.is_none() ? values->allocate() : nb::borrow(out);
+  nb::object data = out.is_none() && !packer.varying ? values->allocate() : nb::borrow(out);
   const InfoArrays info(total);
 
   size_t drawn = 0;
@@ -98,8 +111,8 @@ nb::object sample_ready(const nb::tuple& tables, const nb::list& counts, nb::han
     drawn += part.count;
   }
   if (!drawn) return nb::none();
-  if (drawn < total)
-    data = values.emplace(packer, Lead::of(static_cast<npy_intp>(drawn))).allocate();
+  if (drawn < total) values.emplace(packer, Lead::of(static_cast<npy_intp>(drawn)));
+  if (drawn < total || packer.varying) data = values->allocate(read_varying(parts));
   read_parts(parts, *values);
   return retype_tuple(replay_sample_type, nb::make_tuple(info.of_batch(drawn), data));
 }

@@ -82,7 +82,7 @@ inline void read_into(Columns columns, Engine& engine, const RowPacker& packer, 
 inline nb::object read_pinned(Engine& engine, const RowPacker& packer, const Pins& pins, u64 seed) {
   packer.check_fits_batches(engine);
   Values values(packer, Lead::of(static_cast<npy_intp>(pins.rows().size())));
-  nb::object data = values.allocate(&engine, pins.rows());
+  nb::object data = values.allocate(packer.read_varying(engine, pins.rows(), values.lead));
   read_into(values.columns(), engine, packer, pins, seed);
   return data;
 }

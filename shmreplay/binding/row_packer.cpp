@@ -49,6 +49,7 @@ VaryingLeaves::VaryingLeaves(nb::handle given)
       convert(given.attr("convert")),
       split(given.attr("split")),
       finish(given.attr("finish")),
+      join(given.attr("join")),
       packer(nb::cast<const BlobPacker&>(blob_packer)),
       wanted(nb::cast<std::vector<size_t>>(given.attr("wanted"))) {}
 
@@ -244,15 +245,10 @@ bool Values::adopt(nb::handle nest) {
   return !columns_overlap();
 }
 
-nb::object Values::allocate(Engine* engine, const std::vector<u32>& rows) {
-  nb::object batches;
-  if (const auto& varying = packer_.varying) {
-    if (!engine) fail(Fault::value, "leaves of varying size need their rows");
-    batches =
-        varying->finish(varying->packer.gather(*engine, rows, varying->wanted), lead.to_tuple());
-  }
+nb::object Values::allocate(nb::handle varying) {
+  if (packer_.varying && !varying) fail(Fault::value, "leaves of varying size must be read first");
   return packer_.build([&](size_t leaf) -> nb::object {
-    if (leaf >= packer_.leaves.size()) return batches[leaf - packer_.leaves.size()];
+    if (leaf >= packer_.leaves.size()) return varying[leaf - packer_.leaves.size()];
     nb::object array = packer_.array(leaf, lead);
     point(leaf, PyArray_DATA(as_array(array)));
     return array;

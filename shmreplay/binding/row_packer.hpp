@@ -25,7 +25,7 @@ struct Lead {
 struct VaryingLeaves {
   explicit VaryingLeaves(nb::handle given);
 
-  const nb::object blob_packer, convert, split, finish;
+  const nb::object blob_packer, convert, split, finish, join;
   const BlobPacker& packer;
   const std::vector<size_t> wanted;  // of the blob's leaves, each once
 };
@@ -50,6 +50,12 @@ class RowPacker : public Structure {
   nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {},
                    bool writable = false) const;
 
+  // The batch of each leaf of varying size in pinned rows, or null if there are none.
+  nb::object read_varying(Engine& engine, const std::vector<u32>& rows, const Lead& lead) const {
+    if (!varying) return {};
+    return varying->finish(varying->packer.gather(engine, rows, varying->wanted), lead.to_tuple());
+  }
+
   // Each throws unless the copy loops can take these leaves safely.
   void check_fits_rows(const RowShape& shape) const {
     if (!plan.selections.empty() || end_ > shape.bytes || packed_end_ > shape.packed_leaves)
@@ -67,7 +73,8 @@ class RowPacker : public Structure {
   void check_has_leaves_of(const RowPacker& other) const {
     const auto same_size = [](const Leaf& a, const Leaf& b) { return a.bytes == b.bytes; };
     if (!std::equal(leaves.begin(), leaves.end(), other.leaves.begin(), other.leaves.end(),
-                    same_size))
+                    same_size) ||
+        leaf_count() != other.leaf_count())
       refuse();
   }
 
@@ -96,9 +103,8 @@ class Values {
   void read(nb::handle nest);
   // Takes a caller's arrays or tensors to write into. False unless each can be used just as it is.
   bool adopt(nb::handle nest);
-  // Makes arrays to write into, and returns their nest. Leaves of varying size are read at once, so
-  // a packer that has some needs the pinned rows.
-  nb::object allocate(Engine* engine = nullptr, const std::vector<u32>& rows = {});
+  // Makes arrays to write into, and returns their nest. `varying` has the leaves that need none.
+  nb::object allocate(nb::handle varying = {});
   // Encodes only the leaves of varying size. See `split` in the stub.
   nb::object split(nb::handle nest);
 

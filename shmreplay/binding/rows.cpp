@@ -11,7 +11,8 @@ nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_a
   const std::vector<u32> rows = parse_rows(engine, row_array);
   Values values(packer, Lead::parse(row_array.attr("shape")));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
-  nb::object data = out.is_none() ? values.allocate(&engine, rows) : nb::borrow(out);
+  nb::object data = out.is_none() ? values.allocate(packer.read_varying(engine, rows, values.lead))
+                                  : nb::borrow(out);
   {
     PythonCaller caller;
     let_threads_run_if_long(caller, rows.size(), values.columns());

@@ -17,7 +17,7 @@ import numpy as np
 
 from shmreplay import _core
 from shmreplay.common.forks import delaying_forks
-from shmreplay.data.ragged import Ragged
+from shmreplay.data.ragged import Ragged, concatenate
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import MOST_ITEM_BYTES, Spec, is_boxed
 from shmreplay.data.values import Array, Lead, check_size, coerce, object_array, split_rows
@@ -134,6 +134,10 @@ class VaryingLeaves:
             else:
                 batches.append(joined.elements(kind, self._unpickle).reshape(lead + spec.shape))
         return batches
+
+    def join(self, tables: list[list[Any]]) -> list[Any]:
+        """Joins what `finish` has made for each of several tables."""
+        return [concatenate(parts) for parts in zip(*tables, strict=True)]
 
 
 def stack(values: list[Any], spec: Spec, lead: tuple[int, ...]) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import copy
-import itertools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from shmreplay import _core
 from shmreplay.data import described
 from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.plans import Origin, Plan, Read, Reading, Selection
-from shmreplay.data.ragged import Ragged, cut
+from shmreplay.data.ragged import Ragged, concatenate, cut
 from shmreplay.data.row_format import NO_LEAVES, Payload, RowFormat
 from shmreplay.data.schema import Schema
 from shmreplay.data.spec import Spec
@@ -109,7 +108,7 @@ class Format(abc.ABC):
 
     def concatenate(self, batches: list[Nest]) -> Nest:
         columns = zip(*map(self.output.flatten, batches), strict=True)
-        return self.output.unflatten([_concatenate(parts) for parts in columns])
+        return self.output.unflatten([concatenate(parts) for parts in columns])
 
 
 class PlainFormat(Format):
@@ -366,14 +365,6 @@ def _only_specs(nest: Nest) -> Nest:
         return None
     kind: Any = type(nest)
     return tuple.__new__(kind, parts) if is_namedtuple(nest) else kind(parts)
-
-
-def _concatenate(parts: tuple[Any, ...]) -> Any:
-    if isinstance(parts[0], np.ndarray):
-        shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        return np.concatenate(parts, out=_core.empty_batch(shape, parts[0].dtype))
-    joined = list(itertools.chain.from_iterable(parts))
-    return Ragged(joined, parts[0].spec) if isinstance(parts[0], Ragged) else joined
 
 
 def _freeze(leaf: Any) -> None:

@@ -133,6 +133,15 @@ def cut(steps: Array | Ragged, lengths: Array, spec: Spec) -> Ragged:
     return Ragged(_core.split_array(steps, lengths), spec)
 
 
+def concatenate(parts: Sequence[Any]) -> Any:
+    """Joins batches of one leaf: arrays, Raggeds or lists."""
+    if isinstance(parts[0], np.ndarray):
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        return np.concatenate(parts, out=_core.empty_batch(shape, parts[0].dtype))
+    joined = itertools.chain.from_iterable(parts)
+    return Ragged(joined, parts[0].spec) if isinstance(parts[0], Ragged) else list(joined)
+
+
 def _padding(fill: Any, dtype: np.dtype[Any]) -> Array:
     return np.full((), fill, object) if dtype.hasobject else coerce(fill, Spec((), dtype), "fill")
 

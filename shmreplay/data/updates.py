@@ -56,7 +56,7 @@ def step_values(row: RowFormat, kind: str, keys: Any, fields: Nest, start: Any) 
 
 def given_leaves(row: RowFormat, fields: Nest) -> dict[int, Any]:
     """Returns the values in `fields` by the numbers of their leaves, in order."""
-    known = _known_fields.setdefault(row, {})
+    known = _known_fields.get(row) or _known_fields.setdefault(row, {})
     names = tuple(fields) if type(fields) is dict else ()
     if names in known:
         structure, leaves = known[names]

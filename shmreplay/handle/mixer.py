@@ -97,8 +97,10 @@ class Mixer(Source):
             counts = self._counts(size)
             if claims is not None and any(source.is_queue for source in self.sources):
                 batch = self._claim(counts, deadline, while_waiting, claims)
-            elif any(self._held) or not (batch := self._draw_ready(counts, out)):
-                batch = self._draw_in_pieces(counts, deadline, while_waiting, or_rest, out)
+            else:
+                batch = self._draw_ready(counts, out) or self._draw_in_pieces(
+                    counts, deadline, while_waiting, or_rest, out
+                )
             self._make_mixed(batch.info, counts)
             self._rounding = self._random.random()
             return batch
@@ -142,6 +144,8 @@ class Mixer(Source):
 
     def _draw_ready(self, counts: list[int], out: Nest) -> ReplaySample | None:
         """Has each table copy straight into its rows of the batch, if all of them can do so now."""
+        if any(self._held):
+            return None
         try:
             batch = _core.sample_ready(self._for_core, counts, out, 0, None)
         except DeadlineExceededError:  # a lock's holder is stopped, and the timeout may be longer

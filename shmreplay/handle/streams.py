@@ -82,10 +82,7 @@ class StepStream(Stream):
         if priority is not None:
             priority = as_priorities(priority)
         row = self._row or self._find_row(step, self._lead, priority, timeout)
-        packer, blobs = row.packer, None
-        if row.variable:
-            packer, step, _, blobs = row.payload(step, self._lead)
-        return self._core.append(packer, step, blobs, mask, priority, timeout)
+        return self._core.append(row.packer, step, None, mask, priority, timeout)
 
     def extend(
         self, steps: Nest, priority: Any = None, *, ends: Any = None, timeout: float | None = None
@@ -117,8 +114,7 @@ class StepStream(Stream):
         if 0 <= length <= self._piece_length:
             if ends is not None:
                 ends = flags_of(ends, "ends", (length, *self._lead))
-            payload = row.payload(steps, lead) if row.variable else (row.packer, steps, lead, None)
-            return self._core.extend_steps(payload, ends, priority, timeout)
+            return self._core.extend_steps((row.packer, steps, lead, None), ends, priority, timeout)
         return self._extend_in_pieces(row, steps, priority, ends, timeout)
 
     def _extend_in_pieces(
@@ -396,17 +392,15 @@ class TransitionStream(Stream):
             self._infer_signature(first_step, self._lead, priority, timeout, observation)
         if extras is not None or self._has_extras:
             step["extras"] = extras
-        packer, values, blobs, observed_blobs = self._row.packer, step, None, None
-        if self._row.variable:
-            packer, values, _, blobs = self._row.payload(step, self._lead)
-            if observation is not None and self._firsts.vary:
-                observation, observed_blobs = self._firsts.encode(observation, next_observation)
+        observed_blobs = None
+        if observation is not None and self._firsts.vary:
+            observation, observed_blobs = self._firsts.encode(observation, next_observation)
         final_rows = None
         while True:
             keys = self._core.step(
-                packer,
-                values,
-                blobs,
+                self._row.packer,
+                step,
+                None,
                 terminated,
                 truncated,
                 final_observation,

@@ -240,13 +240,15 @@ static void scatter_apart(const RowArray& shared_array, const u32* rows, size_t 
                           Columns columns, size_t first) {
   constexpr size_t kTile = 8, kAhead = 16;
   const RowArray array = shared_array;  // a copy, which no store to a row can change
-  const Wanted wanted(columns);
-  if (wanted.is_nothing()) return;
-  const size_t tile = array.row_bytes <= kShortRowBytes ? kTile : 1;
-  for (size_t begin = 0; begin < count; begin += tile) {
+  const bool is_short = array.row_bytes <= kShortRowBytes;
+  const size_t tile = is_short ? kTile : 1;
+  // A row need not start where a cache line does.
+  const u64 fetched_bytes = is_short ? array.row_bytes + kCacheLine - 1 : kPrefetchedBytes;
+  for (size_t begin = 0, next = 0; begin < count; begin += tile) {
     const size_t end = std::min(count, begin + tile);
-    const size_t next = std::min(count, begin + kAhead);
-    prefetch_rows(array, wanted, rows + next, std::min(count - next, tile));
+    for (; next < std::min(count, end + kAhead); ++next) {
+      if (rows[next]) fetch_to_write(array.address(rows[next]), fetched_bytes);
+    }
     for (const Column column : columns) {
       with_copy_for(column.bytes, [=](auto copy) __attribute__((always_inline)) {
         const char* from = column.values + (first + begin) * column.bytes;

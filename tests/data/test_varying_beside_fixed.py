@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import make_table
 
-from shmreplay import Ragged, SignatureError, Spec, Table
+from shmreplay import Ragged, SignatureError, Spec, Table, mix
 
 Pair = collections.namedtuple("Pair", "text number")
 TOKENS = Spec((None,), "int32")
@@ -56,6 +56,18 @@ def test_a_view_may_repeat_and_reorder_them(serve):
     data = replay.view(["d.2", "b", "c.text", "a", "d.2"]).sample(1).data
     assert [np.asarray(leaf[0]).tolist() for leaf in data] == [[3], [2, -2], "éé", [2, 2], [3]]
     assert isinstance(data[0], Ragged)
+
+
+def test_a_mix_joins_them_from_tables_whose_blobs_differ(serve):
+    other = {"first": Spec((), bytes), "text": Spec((), str), "z": TOKENS, "b": SIGNATURE["b"]}
+    server = serve(make_table("t", SIGNATURE), make_table("other", other, compress=True))
+    server.attach("t").insert(item(2))
+    server.attach("other").insert({"first": b"x", "text": "hi", "z": [9], "b": [7, 8]})
+    views = {server.attach("t").view(["a", "b", "c.text"]): 1}
+    views[server.attach("other").view(["z", "b", "text"])] = 2
+    tokens, pairs, texts = mix(views).sample(3).data
+    assert [each.tolist() for each in tokens] == [[2, 2], [9], [9]] and tokens.spec == TOKENS
+    assert (pairs.tolist(), texts.tolist()) == ([[2, -2], [7, 8], [7, 8]], ["éé", "hi", "hi"])
 
 
 def test_columns_of_other_lengths_are_refused_whole(serve):

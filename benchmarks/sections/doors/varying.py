@@ -106,6 +106,8 @@ def _with_signature(
         table = Table("replay", max_size=4 * count, signature=ROLLOUT, items=Windows(2))
         stream, ring = stack.enter_context(serve(stack, table).stream()), both()[1]
         (item,) = _rollouts(1, length)
+        for _ in range(4 * count + 300):  # until the table has all the memory that it will need
+            stream.append(item)
         return lambda: stream.append(item), lambda: ring.add(item, DTYPES)
 
     def get() -> Calls:

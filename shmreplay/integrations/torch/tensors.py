@@ -128,6 +128,8 @@ def _fills_of_children(nest: Nest, fill: Any, path: Path) -> dict[Any, Any]:
 
 def _convert_other(node: Any, fill: Any, move: Move | None) -> Any:
     """Converts a leaf that is no plain array, or a container that only optree knows."""
+    if type(node) in (np.ndarray, Ragged):
+        return _convert_leaf(node, fill, move)
     return optree.tree_map(
         lambda leaf: _convert_leaf(leaf, fill, move),
         node,
