@@ -53,7 +53,7 @@ class Replay:
         save_wait: False allows `save` to return early, which it never does.
         name: Kept as an attribute.
         seed: Makes the same calls draw the same sequences.
-        compress: As for `Table`: True, or the keys to compress.
+        compress: As for `Table`: True, the keys to compress, or a dict like `{"image": Jpeg()}`.
         mutable: The keys that `update` may change. By default, those that begin with "enc/", "dyn/"
             or "dec/".
 

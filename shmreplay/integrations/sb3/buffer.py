@@ -91,7 +91,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer_size, observation_space, action_space, device, n_envs: As in SB3.
         optimize_memory_usage: Changes nothing, since no observation is stored twice anyway.
         handle_timeout_termination: As in SB3.
-        compress: As for `Table`. True compresses images, without loss.
+        compress: As for `Table`. True compresses images, without loss, and
+            `{"observation": Jpeg(90)}` shrinks those of a camera.
         frame_stack: How many frames an observation holds, as `VecFrameStack` was told. Each frame
             is then stored once. Of a dict, it applies to the images, or else the parts
             with the most axes.
