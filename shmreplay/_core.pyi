@@ -622,8 +622,6 @@ class Loader:
         """`signature` is the text of one that the table is to get with the items, or empty."""
     def close(self) -> None:
         """Lets go of all that it holds, and gives back the memory that is then free."""
-    def allocate(self, rows: int) -> None:
-        """Best effort, for that many rows in all. Another thread may be adding rows."""
     def add_rows(
         self, packer: RowPacker, values: Any, count: int, blobs: _Blobs, timeout: _Timeout
     ) -> None: ...

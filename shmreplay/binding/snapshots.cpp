@@ -226,9 +226,6 @@ void bind_snapshots(nb::module_& module) {
   nb::class_<BoundLoader>(module, "Loader")
       .def(nb::init<SharedEngine, const RowShape&, std::string, u64, u64>(), "engine"_a, "rows"_a,
            "signature"_a, "row_count"_a, "data_bytes"_a)
-      .def(
-          "allocate", [](const BoundLoader& self, u64 rows) { self.loader.allocate(rows); },
-          "rows"_a, nb::call_guard<nb::gil_scoped_release>())
       .def("add_rows", &BoundLoader::add_rows, "packer"_a, "values"_a, "count"_a, "blobs"_a.none(),
            "timeout"_a.none())
       .def("add_stored_rows", &BoundLoader::add_stored_rows, "packer"_a, "values"_a, "count"_a,

@@ -85,7 +85,7 @@ def _has_whole_past(saved: SavedTable) -> bool:
         return False
     following = saved.field("next")
     steps = np.union1d(saved.field("step"), following[following >= 0])  # and no extra frames
-    return np.count_nonzero(following[steps] < 0) == _count_episodes(saved.fields())
+    return int(np.count_nonzero(following[steps] < 0)) == _count_episodes(saved.fields())
 
 
 def _items_difference(table: SavedTable, wanted: ItemsConfig | None) -> str | None:

@@ -22,8 +22,6 @@ from shmreplay.engine.config import check_room
 from shmreplay.errors import CheckpointError, OutOfSpaceError, SignatureError
 from shmreplay.storage.kinds import absolute_path
 
-_ALLOCATED_AT_ONCE = 16 << 20
-
 
 @dropping_locals
 def load(
@@ -103,20 +101,15 @@ def _replace_contents(
         new_signature = signature_text(saved.schema)
     total = saved.rows if contents.rows is None else int(contents.rows.sum())
     loader = _core.Loader(table.core, table.row_shape(row), new_signature, total, saved.nbytes)
-    # Reading, allocating and copying cost about the same, so each has a thread.
-    allocator, reader = Background(), Background()
+    # Reading takes about as long as allocating and copying, so it has a thread of its own.
+    reader = Background()
 
     def fill() -> None:
-        step = max(1, _ALLOCATED_AT_ONCE // (row.row_bytes + 64))
-        goals = [min(total, first + step) for first in range(0, total, step)]
-        allocated = [allocator.submit(loader.allocate, goal) for goal in goals]
         portions = saved.data.portions(keep_stored=saved.data.is_stored_as(row, table.config))
-        added = done = 0
+        done = 0
         for portion in _read_ahead(portions, reader):
             kept = portion if contents.rows is None else select(portion, contents.rows)
             if len(kept.rows):
-                added += len(kept.rows)
-                allocated[(added - 1) // step].result()
                 add_rows(loader, row, saved.data, kept, timeout)
             done += saved.data.bytes_in(portion.rows)
             if progress:
@@ -129,7 +122,7 @@ def _replace_contents(
         loader.commit(random, contents.fields, contents.steps, contents.counters, origin, timeout)
 
     try:
-        call_and_close(fill, allocator, reader, loader)
+        call_and_close(fill, reader, loader)
     except OutOfSpaceError as error:
         beside = " beside the present items, unless you reset() first" if table.core.size() else ""
         raise OutOfSpaceError(

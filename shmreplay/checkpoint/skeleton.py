@@ -79,7 +79,7 @@ def _load(
             rows = np.arange(first, min(saved.rows, first + step))
             values = [] if leaf is None else saved.data.take(rows, (leaf,))
             loader.add_rows(row.packer, values, len(rows), None, None)
-        own = {name: fields[name] for name in ("step", "length", "form") if name in fields}
+        own = {name: array for name, array in fields.items() if name in ("step", "length", "form")}
         own |= {"key": np.arange(count), "times_sampled": np.zeros(count, np.uint32)}
         counters = dict.fromkeys(manifest.COUNTERS, 0)
         loader.commit(_core.Random(0), own, saved.steps(), counters, 0, None)

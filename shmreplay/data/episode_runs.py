@@ -149,7 +149,7 @@ def _run_schema(layout: TransitionLayout) -> Schema:
 def _read_of(layout: TransitionLayout, name: Any, *path: Any) -> Read:
     """Says where a leaf of a run of transitions comes from."""
     if name in ("terminated", "truncated"):
-        return Read(Selection(pick=Pick.departure), reading=Reading[name])
+        return Read(Selection(pick=Pick.departure), reading=getattr(Reading, name))
     if name in _FIELDS_OF_A_STEP:
         return Read(Selection((1,)), layout.leaves[(_FIELDS_OF_A_STEP[name], *path)])
     step = Selection((int(name == "next_observations"),))

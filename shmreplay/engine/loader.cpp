@@ -52,10 +52,14 @@ Loader::Loader(Engine& engine, RowShape rows, std::string signature, u64 row_cou
   if (!memory.has_ample_room(data_bytes, most_rows)) memory.header.cramped = true;
 }
 
+// Best effort: the memory for that many rows in all, in whole huge pages while more are to come.
 void Loader::allocate(u64 row_count) const {
   Memory& memory = engine_.memory;
-  const u64 rows = (units_before_ << row_shape.chunk_bits) + row_count;
-  const u64 bytes = rows * row_shape.bytes;
+  const u64 before = units_before_ << row_shape.chunk_bits, all = before + row_count_;
+  const u64 bytes =
+      std::min(round_up((before + row_count) * row_shape.bytes, kHugePage), all * row_shape.bytes);
+  // The index goes at once, and so in huge pages, unless the load may fail for want of room.
+  const u64 rows = memory.header.cramped ? before + row_count : all;
   if (bytes <= memory.limits[kRowBytes] && memory.back(kRowBytes, bytes))
     (void)memory.back(kRows, std::min(rows, memory.limits[kRows]));
 }
@@ -115,6 +119,7 @@ void Loader::add_rows(Caller& caller, const Payload& payload) {
     fail(Fault::value, "there are more rows than announced");
   const size_t most = payload.blobs ? kGroup : kRowsAtOnce;
   caller.let_threads_run();
+  allocate(rows_added_ + payload.count);  // just in time, so the new pages are still in the cache
   for (size_t first = 0; first < payload.count; first += most) {
     const size_t count = std::min(most, payload.count - first);
     payload.prepare(caller, first, count);

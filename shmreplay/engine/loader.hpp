@@ -16,9 +16,6 @@ class Loader {
   // `data_bytes` is roughly what the rows and their blobs will take.
   Loader(Engine& engine, RowShape rows, std::string signature, u64 row_count, u64 data_bytes);
 
-  // Best effort: allocates the memory for that many rows in all. Another thread may be adding rows.
-  void allocate(u64 row_count) const;
-
   // Adds rows: one to an item; in a sequenced table, the steps.
   void add_rows(Caller& caller, const Payload& payload);
 
@@ -34,6 +31,7 @@ class Loader {
 
  private:
   void require_row_shape();
+  void allocate(u64 row_count) const;
   void take_units(size_t rows);
   void allocate_arena(const NewBlobs& blobs, size_t first, size_t count) const;
   void check(const ItemFields& fields, const StepFields& steps) const;

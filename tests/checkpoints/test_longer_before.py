@@ -64,3 +64,18 @@ def test_an_older_checkpoint_cannot_tell_and_is_refused(local_table):
     replay = local_table(name="windows", signature=saved.schema.signature, items=items)
     with pytest.raises(CheckpointError, match="saved with before=0"):
         replay.load(saved.path)
+
+
+def test_items_keep_their_earlier_steps_when_a_load_leaves_others_out(local_table, tmp_path):
+    replay = local_table(items=Windows(2, before=2))
+    with replay.stream() as stream:
+        stream.extend(np.arange(9))
+    replay.save(tmp_path)
+    smaller = local_table(items=Windows(2, before=2), max_size=2)
+    smaller.load(tmp_path)
+    assert smaller.view(At("", [-2, 1])).get(smaller.keys()).data.tolist() == [[4, 7], [5, 8]]
+    replay.sample(1000)
+    replay.save(tmp_path)
+    queue = local_table(items=Windows(2, before=2), max_times_sampled=1)
+    queue.load(tmp_path)
+    assert (len(queue), queue.info.num_consumed) == (0, 8)

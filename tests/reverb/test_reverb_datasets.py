@@ -198,3 +198,20 @@ def test_items_that_may_vary_are_batched_if_they_agree_and_fit(client, fresh):
         next(of_any_length)
     with pytest.raises(reverb.SignatureError):
         next(batches(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_an_iterator_of_batches_goes_on_in_a_forked_child(client, fresh):
+    table = fresh("step_queue")
+    for number in range(7):
+        client.insert(step(number), {table: 1})
+    batches = iter(of_signature(client, table, rate_limiter_timeout_ms=0).batch(2))
+    next(batches)
+
+    def read_the_rest():
+        assert [batch.data["reward"].tolist() for batch in batches] == [[2, 3], [4, 5], [6]]
+
+    child = multiprocessing.get_context("fork").Process(target=read_the_rest)
+    child.start()
+    child.join()
+    assert (child.exitcode, list(batches)) == (0, [])
