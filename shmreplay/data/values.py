@@ -7,7 +7,6 @@ the other values are put into a form that it takes, and every refusal gets its r
 from __future__ import annotations
 
 import array as array_module
-import bisect
 import itertools
 import math
 import numbers
@@ -241,11 +240,11 @@ def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
     if cast is not None:
         return cast
     flat = array.reshape(-1)
-    fitting = bisect.bisect(
-        range(flat.size), False, key=lambda last: _cast_or_none(flat[: last + 1], dtype) is None
-    )
+    while len(flat) > 1:  # to the first number that does not fit
+        first, second = np.array_split(flat, 2)
+        flat = first if _cast_or_none(first, dtype) is None else second
     raise SignatureError(
-        f"{name} holds {flat[fitting]}, which {dtype.name} cannot; convert the value or declare a "
+        f"{name} holds {flat[0]}, which {dtype.name} cannot; convert the value or declare a "
         "wider dtype"
     )
 
@@ -253,7 +252,9 @@ def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 def _cast_or_none(array: Array, dtype: np.dtype[Any]) -> Array | None:
     if dtype.kind in "biu" or dtype.name in ("float16", "float32", "float64"):
         usual = _WIDEST_INTEGERS.get(array.dtype.kind, array.dtype.char)
-        return _core.convert(np.require(array, usual, "AE"), dtype, array.shape)
+        return _core.convert(
+            np.require(array, usual, ["ALIGNED", "ENSUREARRAY"]), dtype, array.shape
+        )
     # The others are floats, which may round but not overflow. Some of 8 bits make NaN of infinity.
     with np.errstate(all="ignore"):
         cast = array.astype(dtype, order="C")
