@@ -202,7 +202,7 @@ class RowPacker:
         With a `Plan` of `data/plans.py`, it reads the items of a sequence table. With the
         `VaryingLeaves` of `data/blobs.py`, the nest has those too, numbered after the others.
         """
-    def split(self, nest: Any, lead: _Lead) -> tuple[list[Any], _Lead, _Blobs]:
+    def split(self, nest: Any, lead: _Lead) -> tuple[list[Any], _Lead, list[list[Any]] | None]:
         """The fixed leaves as they were given, the settled lead, and the sections of the others."""
     def with_horizon(self, n_step: int, discount: float) -> RowPacker:
         """A copy, of one whose plan has the table's own."""
