@@ -75,7 +75,7 @@ def read_update(
     row, items = item_format.row, config.items
     kind = items.kind if items else "plain"
     keys, starts, _, values, lead, lengths = step_values(row, kind, keys, fields, start)
-    leaves = tuple(given_leaves(row, fields))
+    leaves, _ = given_leaves(row, fields)
     columns = []
     for leaf, value in zip(leaves, values, strict=True):
         array = row.schema.coerce(leaf, value, lead)

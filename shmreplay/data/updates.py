@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,16 +22,9 @@ _known_fields = WeakKeyDictionary()
 """The nests of dicts that have been checked, by their top keys. The core takes them apart."""
 
 
-class StepValues(NamedTuple):
-    """New values in the form that the core's `update` takes, in the order of its arguments."""
-
-    keys: Array
-    starts: Array
-    packer: _core.RowPacker
-    values: list[Any]
-    lead: Lead
-    lengths: Array | None
-    """How many steps each key brings. None if all bring alike, as `lead` tells."""
+StepValues = tuple[Array, Array, _core.RowPacker, list[Any], Lead, Array | None]
+"""What the core's `update` takes: keys, starts, packer, values, lead, and how many steps each key
+brings. The last is None if all bring alike, as the lead tells."""
 
 
 def step_values(row: RowFormat, kind: str, keys: Any, fields: Nest, start: Any) -> StepValues:
@@ -43,31 +36,31 @@ def step_values(row: RowFormat, kind: str, keys: Any, fields: Nest, start: Any) 
             "pass [key], and give its fields a batch axis too"
         )
     starts = _starts(start, len(keys))
-    given = given_leaves(row, fields)
-    if not given:
+    leaves, values = given_leaves(row, fields)
+    if not leaves:
         raise SignatureError(f"fields is empty; give some of {_mutable_names(row)}")
-    packer = row.list_packer(tuple(given))
+    packer = row.list_packer(leaves)
     if kind == "episodes":
-        values, lengths = _join_episodes(row, given, len(keys))
-        return StepValues(keys, starts, packer, values, (int(lengths.sum()),), lengths)
+        values, lengths = _join_episodes(row, dict(zip(leaves, values, strict=True)), len(keys))
+        return keys, starts, packer, values, (int(lengths.sum()),), lengths
     lead = (len(keys), None) if kind == "windows" else (len(keys),)
-    return StepValues(keys, starts, packer, list(given.values()), lead, None)
+    return keys, starts, packer, values, lead, None
 
 
-def given_leaves(row: RowFormat, fields: Nest) -> dict[int, Any]:
-    """Returns the values in `fields` by the numbers of their leaves, in order."""
+def given_leaves(row: RowFormat, fields: Nest) -> tuple[tuple[int, ...], list[Any]]:
+    """Returns the numbers of the leaves in `fields`, in order, and their values."""
     known = _known_fields.get(row) or _known_fields.setdefault(row, {})
     names = tuple(fields) if type(fields) is dict else ()
     if names in known:
         structure, leaves = known[names]
         values = structure.flatten(fields)
         if values is not None and type(None) not in map(type, values):
-            return dict(zip(leaves, values, strict=True))
+            return leaves, values
     given = dict(sorted(_given_leaves(row, row.schema.numbers, fields, ())))
     paths = [row.schema.paths[leaf] for leaf in given]
     if names and all(paths) and len(known) < _MOST_KNOWN_FIELDS:
         known[names] = _core.Structure(_dicts_of(paths)), tuple(given)
-    return given
+    return tuple(given), list(given.values())
 
 
 def _dicts_of(paths: list[Path]) -> Nest:
