@@ -157,3 +157,11 @@ def list_and_snapshot(handle):
     handle.keys()
     _core.Snapshot(handle._attached().core, None)
     yield
+
+
+@scenario(SAVED_TABLES["_chunks"])
+def read_episodes(handle):
+    populate(handle, 1)
+    yield
+    assert list(handle.episodes())
+    yield
