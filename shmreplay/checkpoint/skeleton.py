@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,7 +95,7 @@ def _private_table(name: str, items: ItemsConfig, rows: int, row_bytes: int) -> 
     with contextlib.ExitStack() as opened:
         descriptors = []
         for size in (layout.control_bytes(), data_bytes, 0):
-            file = opened.enter_context(open(os.memfd_create("shmreplay"), "r+b"))
+            file = opened.enter_context(segments.create_unnamed())
             file.truncate(segments.rounded_size(size))
             descriptors.append(file.fileno())
         control, row_data, arena = descriptors

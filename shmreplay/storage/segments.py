@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import ctypes
 import errno
 import fcntl
 import io
@@ -20,6 +21,7 @@ SHARED_MEMORY = "/dev/shm"
 HUGE_PAGE = 2 << 20
 
 _NAME_BYTE = 1
+_MFD_CLOEXEC = 1
 # From <linux/fs.h>, for 64-bit x86 and Arm.
 _FS_IOC_GETFLAGS, _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x80086601, 0x40086602, 0x00800000
 _FIRST_KERNEL_TO_OVERWRITE_ON_BTRFS = (6, 17)
@@ -38,6 +40,15 @@ def kernel_version(release: str) -> tuple[int, ...]:
 def rounded_size(size: int) -> int:
     """Returns the size of a segment that is made for so many bytes."""
     return max(1, -(-size // HUGE_PAGE)) * HUGE_PAGE
+
+
+def create_unnamed() -> io.FileIO:
+    """Makes an empty file in this process's own memory, which takes no room in /dev/shm."""
+    # conda-forge's Python has no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmreplay", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return io.FileIO(descriptor, "r+")
 
 
 def create(name: str, size: int, directory: str | None = None) -> None:

@@ -8,7 +8,7 @@ import pytest
 from cli_support import COMMAND, error_of, run, run_json, running
 from support import make_table
 
-from shmreplay import Server, Spec
+from shmreplay import Server, Spec, Windows
 from shmreplay.checkpointers import DefaultCheckpointer
 
 
@@ -99,3 +99,13 @@ def test_a_terminal_gets_a_progress_bar(server, tmp_path):
                 drawn += terminal.read(65_536)
         assert b"Saving" in drawn and b"100%" in drawn
         assert process.stdout.read().startswith("Saved 10 items")
+
+
+def test_saved_steps_are_exported_by_a_python_without_memfd_create(serve, tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda-forge's is
+    windows = serve(make_table("windows", items=Windows(2))).attach("windows")
+    with windows.stream() as stream:
+        stream.extend(np.arange(3))
+    windows.save(tmp_path / "saved")
+    run("export", tmp_path / "saved", tmp_path / "items.npz")
+    assert np.load(tmp_path / "items.npz")["data"].tolist() == [[0, 1], [1, 2]]
