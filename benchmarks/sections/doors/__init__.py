@@ -59,7 +59,7 @@ def _summary(door: str, cases: list[Row]) -> Row:
     worst = cases[ratios.index(min(ratios))]
     notes = {
         "Cases": str(len(cases)),
-        "By hand over ours, mean": factor(statistics.geometric_mean(ratios)),
+        "Mean speed-up": factor(statistics.geometric_mean(ratios)),
         "Best": factor(max(ratios)),
         "Worst": factor(min(ratios)),
         "The worst case": worst.name.removeprefix(f"{door}: "),
