@@ -79,7 +79,8 @@ def _table_line(cells: Iterable[str]) -> str:
 def markdown_table(rows: list[Row]) -> str:
     """Formats rows for the manual, with no targets. Only the first figure has its quartiles."""
     sides = list(dict.fromkeys(side for row in rows for side in row.figures))
-    sides.sort(key=lambda side: SIDES.index(side) if side in SIDES else len(SIDES))
+    if OURS in sides:  # otherwise the section has put its own subject first
+        sides.sort(key=lambda side: SIDES.index(side) if side in SIDES else len(SIDES))
     notes = list(dict.fromkeys(column for row in rows for column in row.notes))
     one_unit = len({row.unit for row in rows}) == 1
     text = _table_line([rows[0].unit if one_unit else "What", *sides, *notes])

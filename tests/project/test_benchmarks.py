@@ -51,14 +51,14 @@ def test_the_numba_ring_samples_whole_items_by_priority():
     ring.extend(*(array[:74] for array in items.values()))
     ring.add(*(array[74] for array in items.values()))
     item_at = np.array([*range(70, 75), *range(5, 70)])
-    priorities = items.priorities(70)
+    priorities = workloads.priorities(70)
     ring.set_priorities(np.arange(70, dtype=np.uint64), priorities)
     batch, chosen, weights = ring.sample_by_priority(200_000)
     for name, array in items.items():
         np.testing.assert_array_equal(batch[name], array[item_at[chosen]])
-    chances = priorities**items.ALPHA / (priorities**items.ALPHA).sum()
+    chances = priorities**workloads.ALPHA / (priorities**workloads.ALPHA).sum()
     np.testing.assert_allclose(np.bincount(chosen.astype(int)) / len(chosen), chances, atol=0.001)
-    np.testing.assert_allclose(weights, (chances / chances.min())[chosen] ** -items.BETA)
+    np.testing.assert_allclose(weights, (chances / chances.min())[chosen] ** -workloads.BETA)
     assert set(ring.sample(5000)["reward"]) == set(items["reward"][5:])
 
 
@@ -104,6 +104,11 @@ def test_the_manual_gets_the_fastest_peer_and_no_target(tmp_path):
         "<!-- table: other -->",
         "| other |",
     ]
+
+
+def test_a_peer_never_comes_before_the_subject_of_a_table():
+    row = Row("some", "add", "µs", {side: Figure.of([1]) for side in ("Buffer", "NumPy")})
+    assert report.markdown_table([row]).startswith("| µs | Buffer | NumPy |")
 
 
 def test_a_page_shows_the_rows_that_it_names_and_misses_none_silently(tmp_path, capsys):
