@@ -10,15 +10,15 @@ namespace shmreplay {
 // The axes in front of each leaf's own. kAny is settled by the first leaf.
 struct Lead {
   static constexpr npy_intp kAny = -1;
-  static constexpr int kMostAxes = 2;
+  static constexpr int kMostAxes = 3;  // items, steps and the frames of a stack
 
   int rank = 0;
-  npy_intp sizes[kMostAxes] = {1, 1};
+  npy_intp sizes[kMostAxes] = {1, 1, 1};
 
-  static Lead of(npy_intp size) { return {1, {size, 1}}; }
+  static Lead of(npy_intp size) { return {1, {size, 1, 1}}; }
   static Lead parse(nb::handle sizes);  // a tuple of sizes and None
   nb::object to_tuple() const;
-  size_t count() const { return static_cast<size_t>(sizes[0] * sizes[1]); }
+  size_t count() const { return static_cast<size_t>(sizes[0] * sizes[1] * sizes[2]); }
 };
 
 // The leaves of a nest that lie in its row's blob: see VaryingLeaves in data/blobs.py.
