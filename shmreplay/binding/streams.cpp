@@ -206,8 +206,6 @@ class BoundStream {
                         std::vector<u8>& events, StreamWrite steps, nb::handle priority,
                         nb::handle timeout) {
     if (!successions_) fail(Fault::value, "the stream expects no observations");
-    if (is_following_)
-      fail(Fault::order, "the stream is in use by another call; give each thread its own");
     const bool varies = !observed_blobs.is_none();
     const ParsedSteps before(row_shape(), *observed_packer_, observation, lead_,
                              varies ? nb::object(observed_blobs[0]) : nb::none());
@@ -215,41 +213,40 @@ class BoundStream {
     const std::vector<Blob> blobs_after =
         parse_blobs(varies ? nb::object(observed_blobs[1]) : nb::none(), lead_.count(), kept);
     const Successions::Observations observations{before.get(), blobs_after.data()};
+    if (writes_under_way_)
+      fail(Fault::order, "the stream is in use by another call; give each thread its own");
     if (may_have_ended_) {
       std::vector<u32> rows(lead_.count());
       stream_.list_latest_rows(rows.data());
-      successions_->catch_up(rows, has_other_steps_);
+      successions_->catch_up(rows);
     }
     successions_->mark(observations, events, steps);
-
-    const u64 writes_before = stream_.writes_stored();
-    const auto finish = [&] {
-      is_following_ = has_other_steps_ = false;
-      if (stream_.writes_stored() != writes_before)
-        successions_->remember(observations, steps, events, values);
-    };
-    is_following_ = true;
-    try {
-      nb::object keys = write(events, steps, priority, timeout);
-      finish();
-      may_have_ended_ = false;
-      return keys;
-    } catch (...) {
-      finish();
-      throw;
-    }
+    nb::object keys = write(events, steps, priority, timeout,
+                            [&] { successions_->remember(observations, steps, events, values); });
+    may_have_ended_ = false;
+    return keys;
   }
 
-  // Completes the write with its events and priorities, and carries it out.
-  nb::object write(const std::vector<u8>& events, StreamWrite steps, nb::handle priority,
+  // For a write that does not tell what its steps start from.
+  nb::object write(const std::vector<u8>& events, const StreamWrite& steps, nb::handle priority,
                    nb::handle timeout) {
+    return write(events, steps, priority, timeout, [&] {
+      if (successions_ && steps.steps.count) successions_->forget(events);
+    });
+  }
+
+  // Completes the write with its events and priorities, and carries it out. It calls on_stored() if
+  // the stream has kept any of it, even if the write then throws.
+  template <class OnStored>
+  nb::object write(const std::vector<u8>& events, StreamWrite steps, nb::handle priority,
+                   nb::handle timeout, OnStored on_stored) {
     const ParsedPriorities priorities(priority, lead_.count());
     may_have_ended_ = true;
-    has_other_steps_ |= steps.steps.count != 0;
     steps.events = events.data();
     steps.moments = events.size() / lead_.count();
     std::unique_ptr<CompressingBlobs> compressing;  // which needs the GIL to begin and to end
-    if (engine_->memory.config.compresses()) {
+    // With no steps, this process may not know the table's codecs yet.
+    if (engine_->memory.config.compresses() && steps.steps.count) {
       compressing.reset(new CompressingBlobs(*engine_, engine_->header.rows, {}, {}));
     }
     Random& numbers = random_.get();
@@ -258,12 +255,26 @@ class BoundStream {
       engine_->enter();
       stream_.write(caller, numbers, steps, {priorities.get(), compressing.get(), only_stores_});
     };
-    return keys_of(timeout, Py_None, write_steps, [&] {
+    const auto list_keys = [&] {
       const size_t count = stream_.writes_stored() == writes_before ? 0 : stream_.key_count();
       nb::object keys = new_array<i64>(count);
       if (count) stream_.list_keys(elements<i64>(keys));
       return keys;
-    });
+    };
+    const auto finish = [&] {
+      --writes_under_way_;
+      if (stream_.writes_stored() != writes_before) on_stored();
+    };
+    nb::object keys;
+    ++writes_under_way_;
+    try {
+      keys = keys_of(timeout, Py_None, write_steps, list_keys);
+    } catch (...) {
+      finish();
+      throw;
+    }
+    finish();
+    return keys;
   }
 
   const SharedEngine engine_;
@@ -274,9 +285,8 @@ class BoundStream {
   const RowPacker* final_packer_ = nullptr;
   const RowPacker* observed_packer_ = nullptr;
   std::optional<Successions> successions_;
-  bool is_following_ = false;  // while write_from() runs, which may give up the GIL
-  // What has happened since the last write_from() that went well.
-  bool may_have_ended_ = false, has_other_steps_ = false;
+  u32 writes_under_way_ = 0;     // they may give up the GIL
+  bool may_have_ended_ = false;  // an episode, since the last write_from() that went well
   bool only_stores_ = false;
   bool takes_stacks_ = false;
 };

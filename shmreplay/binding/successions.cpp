@@ -208,11 +208,17 @@ void Successions::remember(const Observations& observations, const StreamWrite& 
   latest_values_ = nb::borrow(values);
 }
 
-void Successions::catch_up(const std::vector<u32>& latest_rows, bool has_other_steps) {
+void Successions::forget(const std::vector<u8>& events) {
+  if (!latest_values_) return;  // nothing is remembered, and the loop would slow a vector's steps
+  for (size_t i = 0; i < events.size(); ++i) {
+    if (events[i]) expected_[i % expected_.size()] = Expected::anything;
+  }
+}
+
+void Successions::catch_up(const std::vector<u32>& latest_rows) {
   for (size_t environment = 0; environment < expected_.size(); ++environment) {
     Expected& expected = expected_[environment];
-    const bool has_ended = expected == Expected::successor && !latest_rows[environment];
-    if (has_ended || has_other_steps) expected = Expected::anything;
+    if (expected == Expected::successor && !latest_rows[environment]) expected = Expected::anything;
   }
 }
 

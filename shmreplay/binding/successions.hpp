@@ -33,8 +33,10 @@ class Successions {
   // Once the stream has stored the write. `values` owns the memory of its steps.
   void remember(const Observations& observations, const StreamWrite& write,
                 const std::vector<u8>& events, nb::handle values);
-  // After anything else has happened to the stream, which has these latest rows.
-  void catch_up(const std::vector<u32>& latest_rows, bool has_other_steps);
+  // Once the stream has stored other steps, for the environments that have an event.
+  void forget(const std::vector<u8>& events);
+  // After episodes may have ended in some other way. The stream has these latest rows.
+  void catch_up(const std::vector<u32>& latest_rows);
 
  private:
   struct Leaf {

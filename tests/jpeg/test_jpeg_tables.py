@@ -224,6 +224,17 @@ def test_another_process_writes_to_an_inferred_table_on_disk(server_name, serve,
     assert_array_equal(handle.get([key]).data["front"][0], lossy(frame(1)))
 
 
+@pytest.mark.parametrize("items", [Windows(2), Episodes()])
+def test_another_process_closes_a_stream_that_has_written_nothing(server_name, serve, items):
+    serve(make_table(signature=ITEM, compress=FRONT, items=items), name=server_name)
+    code = """
+        import sys, shmreplay
+        with shmreplay.attach(f"{sys.argv[1]}/replay").stream() as stream:
+            print(stream.end_episode())
+    """
+    assert run_python(code, server_name).stdout == "[]\n"
+
+
 def test_the_declaration_comes_back_and_pickles(open_table):
     compress = {"front": Jpeg(80, layout="hwc"), "n": False}
     table = make_table(signature=ITEM, compress=compress)

@@ -99,6 +99,33 @@ def test_other_writes_between_never_join_the_wrong_observations(local_table):
     assert pairs(table) == [(0, 1), (1, 2), (1, 3), (3, 4), (4, 5), (4, 6)]
 
 
+def restart_the_first(stream):
+    stream.end_episode(where=[True, False, False])
+    stream.start([1, 0, 0], where=[True, False, False])
+
+
+def extend_the_first(stream):
+    zeros, flags = [[0] * 3], [[False] * 3]
+    stream.extend([[1] * 3], zeros, zeros, [[5] * 3], flags, flags, where=[[True, False, False]])
+
+
+def have_a_start_refused(stream):
+    with pytest.raises(RuntimeError, match="in the middle of an episode"):
+        stream.start([7, 7, 7])
+
+
+@pytest.mark.parametrize("between", [restart_the_first, extend_the_first, have_a_start_refused])
+def test_other_writes_leave_the_environments_alone_that_they_store_nothing_of(local_table, between):
+    table = local_table(signature=STEP, items=Transitions(2))
+    zeros, flags = [0] * 3, [False] * 3
+    with table.stream(3, autoreset="next_step") as stream:
+        stream.step(zeros, zeros, [1, 11, 21], [False, True, False], flags, observation=[0, 10, 20])
+        between(stream)
+        stream.step(zeros, zeros, [2, 90, 22], flags, flags, observation=[1, 11, 21])
+    # The second environment has only been reset, and the episode of the third has gone on.
+    assert sorted(pair for pair in pairs(table) if pair[0] >= 10) == [(10, 11), (20, 22), (21, 22)]
+
+
 def test_a_refused_step_can_be_repeated_and_breaks_nothing(local_table):
     limiter = rate_limiters.Queue(1)
     table = local_table(
