@@ -25,7 +25,7 @@ class LeafRoles(NamedTuple):
 
 def find_roles(schema: Schema, options: LeafOptions) -> LeafRoles:
     """Resolves the options' fields. Raises ValueError for a leaf that cannot have its role."""
-    mutable = _mutable_leaves(schema, options.mutable or [])
+    mutable = _mutable_leaves(schema, options.mutable) if options.mutable else ()
     version = None if options.version is None else _version_leaf(schema, options.version)
     if version in mutable:
         raise ValueError(
