@@ -16,7 +16,8 @@
 namespace shmreplay {
 namespace {
 
-constexpr int kMadviseCollapse = 25;  // MADV_COLLAPSE, which headers before Linux 6.1 lack
+constexpr int kMadvisePopulateRead = 22;  // MADV_POPULATE_READ, of Linux 5.14
+constexpr int kMadviseCollapse = 25;      // MADV_COLLAPSE, which headers before Linux 6.1 lack
 
 struct stat file_status(int fd) {
   struct stat status;
@@ -106,7 +107,9 @@ bool Segment::allocate(u64 begin, u64 end, bool exactly) const {
         fallocate(fd_, 0, static_cast<off_t>(begin), 1) == 0 && !collapse(page)) {
       may_collapse_ = false;
     }
-    if (fallocate(fd_, 0, static_cast<off_t>(begin), static_cast<off_t>(bytes)) == 0) {
+    // A disk's file may be cached in huge pages, and a write to one needs room for all of it.
+    const u64 first = is_on_disk_ ? page : begin, length = is_on_disk_ ? kHugePage : bytes;
+    if (fallocate(fd_, 0, static_cast<off_t>(first), static_cast<off_t>(length)) == 0) {
       begin += bytes;
     } else if (errno == ENOSPC || errno == EDQUOT || errno == ENOMEM) {
       return false;
@@ -126,7 +129,20 @@ void Segment::deallocate(u64 begin, u64 end) const {
                   static_cast<off_t>(end - begin));
 }
 
+// A fault in a mapping with this advice caches one huge page, and no more. The advice cannot be
+// taken back, so the mapping is one of its own.
+void Segment::cache_as_huge_page(u64 offset) const {
+  void* const page =
+      mmap(nullptr, kHugePage, PROT_READ, MAP_SHARED, fd_, static_cast<off_t>(offset));
+  if (page == MAP_FAILED) return;
+  if (madvise(page, kHugePage, MADV_HUGEPAGE) == 0 && madvise(page, kHugePage, MADV_RANDOM) == 0)
+    madvise(page, 1, kMadvisePopulateRead);
+  munmap(page, kHugePage);
+}
+
 bool Segment::collapse(u64 offset) const {
+  // Collapsing would otherwise read a file's pages in one by one, and then copy them.
+  if (is_on_disk_) cache_as_huge_page(offset);
   expose(offset, offset + kHugePage);
   for (int attempt = 0; attempt < 3; ++attempt) {
     if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) {

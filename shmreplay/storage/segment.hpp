@@ -29,7 +29,7 @@ class Segment {
   // A second mapping, whose bytes below `end` can be read and not written. Calls must not race.
   char* read_only(u64 end);
 
-  // False if the file system is full. Unless `exactly`, it may fill up a huge page.
+  // False if the file system is full. On a disk, or unless `exactly`, it may fill up a huge page.
   [[nodiscard]] bool allocate(u64 begin, u64 end, bool exactly = false) const;
   // Best effort. The bytes then read as zeros, and must be allocated before they are touched.
   void deallocate(u64 begin, u64 end) const;
@@ -42,6 +42,7 @@ class Segment {
 
  private:
   char* map() const;
+  void cache_as_huge_page(u64 offset) const;
   void protect(char* mapping, u64 begin, u64 end, int protection) const;
 
   int fd_;
