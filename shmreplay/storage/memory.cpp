@@ -8,6 +8,7 @@
 namespace shmreplay {
 namespace {
 
+constexpr u64 kFirstGrowth = 2 << 10;
 constexpr u64 kSmallestGrowth = 64 << 10;
 constexpr u64 kLargestLead = 256 << 20;
 constexpr u64 kHeadStartEntries = 1024;
@@ -219,8 +220,9 @@ bool Memory::back(Pool pool, u64 entry) {
 
 bool Memory::back_generously(Pool pool, u64 entry, u64 more) {
   if (header.cramped) return back(pool, entry);
-  const u64 extra =
-      std::clamp(entry / 128, entries_in(pool, kSmallestGrowth), entries_in(pool, kHugePage));
+  // A pool grows fivefold at first, since many never outgrow a page.
+  const u64 least = std::clamp(4 * bytes_up_to(pool, entry), kFirstGrowth, kSmallestGrowth);
+  const u64 extra = std::clamp(entry / 128, entries_in(pool, least), entries_in(pool, kHugePage));
   u64 goal = entry + more + extra;
   // One huge page costs less than a quarter of it in small ones, and a large table will fill it.
   const bool is_large = pool == kRowBytes && when_full(pool) >= 8 * kHugePage;
