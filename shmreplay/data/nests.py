@@ -114,10 +114,10 @@ def transform(
 
     def visit(node: Nest, path: Path) -> Nest:
         nonlocal nodes
-        node = unwrap(node)
-        if open_dataclasses:
-            node = open_dataclass(node, path)
-        if isinstance(node, Mapping):
+        if type(node) is not dict:
+            node = open_dataclass(unwrap(node), path) if open_dataclasses else unwrap(node)
+        is_mapping = isinstance(node, (dict, Mapping))  # the first is quicker to test
+        if is_mapping:
             nodes += len(node.keys())  # a TensorDict's own length is its batch size
         elif isinstance(node, tuple | list):
             nodes += len(node)
@@ -128,7 +128,7 @@ def transform(
             )
         if node is None:
             return None
-        if isinstance(node, Mapping):
+        if is_mapping:
             keys = [_plain_key(key, path) for key in node.keys()]  # noqa: SIM118 (TensorDict)
             plain = dict.fromkeys(keys)
             for key in sorted_keys(plain):
