@@ -16,9 +16,8 @@ _UFUNCS = {"max": np.maximum, "min": np.minimum}
 
 def rows_for(shape: tuple[int, ...], priority: Any) -> Array:
     """Makes a row of values for each index, of a number or a tensor that starts with `shape`."""
-    values = priority.detach().cpu() if torch.is_tensor(priority) else priority
-    array = torch.as_tensor(values, dtype=torch.float64).numpy()
-    if array.size == 1:
+    array = torch.as_tensor(priority, dtype=torch.float64, device="cpu").numpy(force=True)
+    if array.size == 1 and array.shape != shape:
         array = np.full(shape, array.item())
     if array.shape[: len(shape)] != shape:
         raise ValueError(
@@ -36,12 +35,21 @@ def reduce_rows(rows: Array, reduction: str) -> Array:
 def reduce_by_key(keys: Array, rows: Array, reduction: str) -> tuple[Array, Array]:
     """Returns the distinct keys, and for each one value of all the rows that it has."""
     order = keys.argsort()
-    keys, rows = keys[order], rows[order]
+    keys, rows = keys[order], rows.take(order, 0)
+    (repeats,) = (keys[1:] == keys[:-1]).nonzero()
+    if not len(repeats):
+        return keys, reduce_rows(rows, reduction)
     is_first = np.ones(len(keys), bool)
-    is_first[1:] = keys[1:] != keys[:-1]
-    (starts,) = is_first.nonzero()
+    is_first[repeats + 1] = False
     if reduction in _UFUNCS:
-        return keys[starts], _UFUNCS[reduction].reduceat(reduce_rows(rows, reduction), starts)
+        each = reduce_rows(rows, reduction)
+        values = each[is_first]
+        # Among the distinct keys, a key's place is lower by the repeats before it.
+        places = repeats - np.arange(len(repeats))
+        with np.errstate(invalid="ignore"):  # NaN is for the table to refuse
+            _UFUNCS[reduction].at(values, places, each[repeats + 1])
+        return keys[is_first], values
+    (starts,) = is_first.nonzero()
     counts = np.diff(starts, append=len(keys))
     values = np.empty(len(starts))
     for count in np.unique(counts):  # keys that occur equally often are reduced together

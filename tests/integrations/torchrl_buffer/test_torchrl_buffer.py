@@ -254,11 +254,21 @@ def test_a_saved_buffer_comes_back_with_its_indices_and_priorities(make_buffer, 
 
 
 @pytest.mark.parametrize("reduction", ["max", "min", "mean", "median"])
-def test_all_the_values_for_an_index_are_reduced_to_one(reduction):
+@pytest.mark.parametrize("distinct", [1, 9, 100, 2**62])
+def test_all_the_values_for_an_index_are_reduced_to_one(reduction, distinct):
     rng = np.random.default_rng(0)
-    keys, rows = rng.integers(9, size=30), rng.random((30, 3))
+    keys, rows = rng.integers(distinct, size=30), rng.random((30, 3))
     right = {key: getattr(np, reduction)(rows[keys == key]) for key in keys}
     assert dict(zip(*reduce_by_key(keys, rows, reduction), strict=True)) == pytest.approx(right)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [[np.nan, 1.0], [1.0, np.nan]])
+def test_nan_among_the_values_for_an_index_is_refused(make_buffer, values):
+    buffer = make_buffer()
+    index = buffer.extend(TensorDict(x=torch.zeros(1), batch_size=[1]))
+    with pytest.raises(ValueError, match="finite"):
+        buffer.update_priority(index.repeat(2), torch.tensor(values, requires_grad=True))
 
 
 @pytest.mark.parametrize("sampler", [selectors.Prioritized(1), selectors.Uniform()])
