@@ -68,10 +68,10 @@ class BoundStream {
     takes_stacks_ = true;
   }
 
-  nb::object append(const RowPacker& packer, nb::handle values, nb::handle blobs, nb::handle where,
+  nb::object append(const RowPacker& packer, nb::handle values, nb::handle where,
                     nb::handle priority, nb::handle timeout) {
     require_transitions(false);
-    const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
+    const ParsedSteps payload(row_shape(), packer, values, lead_, Py_None);
     return write(events_where(where, kStep), {payload.get()}, priority, timeout);
   }
 
@@ -118,12 +118,12 @@ class BoundStream {
   }
 
   // None, having stored nothing, if an argument needs Python's conversion or its explanation.
-  nb::object step(const RowPacker& packer, nb::handle values, nb::handle blobs,
-                  nb::handle terminated, nb::handle truncated, nb::handle final_observation,
-                  nb::handle final_rows, nb::handle where, nb::handle priority, nb::handle timeout,
-                  nb::handle observation, nb::handle observed_blobs) {
+  nb::object step(const RowPacker& packer, nb::handle values, nb::handle terminated,
+                  nb::handle truncated, nb::handle final_observation, nb::handle final_rows,
+                  nb::handle where, nb::handle priority, nb::handle timeout, nb::handle observation,
+                  nb::handle observed_blobs) {
     require_transitions(true);
-    const ParsedSteps payload(row_shape(), packer, values, lead_, blobs);
+    const ParsedSteps payload(row_shape(), packer, values, lead_, Py_None);
     std::vector<u8> events(lead_.count());
     if (!read_endings(terminated, truncated, lead_, step_event_, end_event_, events.data()))
       return nb::none();
@@ -151,8 +151,8 @@ class BoundStream {
                        nb::handle terminated, nb::handle truncated) {
     const nb::handle none = Py_None;
     if (observation.is_none()) return nb::none();
-    return step(packer, values, none, terminated, truncated, none, none, none, none, none,
-                observation, none);
+    return step(packer, values, terminated, truncated, none, none, none, none, none, observation,
+                none);
   }
 
   nb::object count_waiting() {
@@ -309,8 +309,8 @@ void bind_streams(nb::module_& module) {
            "final_packer"_a.none(), nb::keep_alive<1, 4>())
       .def("set_only_stores", &BoundStream::set_only_stores, "only_stores"_a)
       .def("expect_stacks", &BoundStream::expect_stacks, "row_packer"_a, "strips"_a)
-      .def("append", &BoundStream::append, "packer"_a, "values"_a.none(), "blobs"_a.none(),
-           "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
+      .def("append", &BoundStream::append, "packer"_a, "values"_a.none(), "where"_a.none(),
+           "priority"_a.none(), "timeout"_a.none())
       .def("extend_steps", &BoundStream::extend_steps, "steps"_a, "ends"_a.none(),
            "priority"_a.none(), "timeout"_a.none())
       .def("extend_transitions", &BoundStream::extend_transitions, "steps"_a, "firsts"_a,
@@ -319,10 +319,10 @@ void bind_streams(nb::module_& module) {
       .def("end", &BoundStream::end, "where"_a.none(), "priority"_a.none(), "timeout"_a.none())
       .def("start", &BoundStream::start, "packer"_a, "values"_a, "blobs"_a.none(), "where"_a.none(),
            "timeout"_a.none())
-      .def("step", &BoundStream::step, "packer"_a, "values"_a, "blobs"_a.none(),
-           "terminated"_a.none(), "truncated"_a.none(), "final_observation"_a.none(),
-           "final_rows"_a.none(), "where"_a.none(), "priority"_a.none(), "timeout"_a.none(),
-           "observation"_a.none(), "observed_blobs"_a.none())
+      .def("step", &BoundStream::step, "packer"_a, "values"_a, "terminated"_a.none(),
+           "truncated"_a.none(), "final_observation"_a.none(), "final_rows"_a.none(),
+           "where"_a.none(), "priority"_a.none(), "timeout"_a.none(), "observation"_a.none(),
+           "observed_blobs"_a.none())
       .def("expect_observations", &BoundStream::expect_observations, "packer"_a,
            nb::keep_alive<1, 2>())
       .def("step_from", &BoundStream::step_from, "observation"_a.none(), "packer"_a, "values"_a,

@@ -82,7 +82,7 @@ class StepStream(Stream):
         if priority is not None:
             priority = as_priorities(priority)
         row = self._row or self._find_row(step, self._lead, priority, timeout)
-        return self._core.append(row.packer, step, None, mask, priority, timeout)
+        return self._core.append(row.packer, step, mask, priority, timeout)
 
     def extend(
         self, steps: Nest, priority: Any = None, *, ends: Any = None, timeout: float | None = None
@@ -400,7 +400,6 @@ class TransitionStream(Stream):
             keys = self._core.step(
                 self._row.packer,
                 step,
-                None,
                 terminated,
                 truncated,
                 final_observation,
