@@ -119,7 +119,7 @@ def empty_batch(shape: Sequence[int], dtype: Any) -> _Array:
 def convert(value: Any, dtype: Any, shape: tuple[int | None, ...]) -> _Array | None:
     """Numbers as a C-contiguous array. None if the value is unusual, or does not fit."""
 
-def to_levels(image: _Array, /) -> _Array | None:
+def to_levels(arg: _Array, /) -> _Array | None:
     """Rounds float32 from 0 to 1 to uint8. None if one is NaN, or over 1e-5 out of that range."""
 
 def map_arrays(

@@ -21,7 +21,7 @@ from shmreplay.data.schema import Schema
 from shmreplay.data.values import Array
 from shmreplay.engine.config import KEY_SPAN, LimiterConfig, TableConfig
 from shmreplay.engine.items_config import ItemsConfig
-from shmreplay.engine.selector_config import SelectorConfig
+from shmreplay.engine.selector_config import FIFO
 from shmreplay.storage import segments
 
 if TYPE_CHECKING:
@@ -88,9 +88,9 @@ def _load(
 def _private_table(name: str, items: ItemsConfig, rows: int, row_bytes: int) -> _core.Engine:
     """Makes an empty table in this process's own memory, which needs no server and no /dev/shm."""
     most_rows = rows + 4 * _FIRST_ROW
-    fifo, limiter = SelectorConfig("fifo"), LimiterConfig(1.0, 1, 0.0, KEY_SPAN, False)
+    limiter = LimiterConfig(1.0, 1, 0.0, KEY_SPAN, False)
     data_bytes = segments.rounded_size(most_rows * row_bytes)
-    config = TableConfig(name, fifo, fifo, most_rows, 0, limiter, None, items, None, None, False)
+    config = TableConfig(name, FIFO, FIFO, most_rows, 0, limiter, None, items, None, None, False)
     layout = dataclasses.replace(config, max_bytes=data_bytes).to_core(row_limit=most_rows)
     with contextlib.ExitStack() as opened:
         descriptors = []

@@ -69,3 +69,6 @@ class SelectorConfig(NamedTuple):
     @property
     def takes_oldest(self) -> bool:
         return self.traits == ("in_order", "age", "highest")
+
+
+FIFO = SelectorConfig("fifo")

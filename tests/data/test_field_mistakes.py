@@ -2,15 +2,19 @@
 
 import numpy as np
 import pytest
-from support import NUMBER, make_table
+from support import NUMBER, make_table, usage
 
-from shmreplay import SignatureError, Transitions, Windows
+from shmreplay import SignatureError, Spec, Transitions, Windows
 
 
-@pytest.mark.parametrize("option", ["compress", "mutable"])
-def test_a_dict_of_flags_is_not_taken_for_a_list_of_fields(option):
-    with pytest.raises(TypeError, match=f"{option} must list fields"):
-        make_table(signature={"a": NUMBER, "b": NUMBER}, **{option: {"a": True, "b": False}})
+def test_a_dict_of_flags_is_not_taken_for_a_list_of_fields(local_table):
+    frame = Spec((4096,), "uint8")
+    signature, flags = {"a": frame, "b": frame}, {"a": True, "b": False}
+    with pytest.raises(TypeError, match="mutable must list fields"):
+        make_table(signature=signature, mutable=flags)
+    replay = local_table(signature=signature, compress=flags)
+    replay.insert({"a": np.zeros(4096), "b": np.zeros(4096)})
+    assert usage(replay)["row_bytes"] == 4096  # "b" lies in the row, and "a" does not
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shmreplay import Spec, Table, TableHandle, Windows, checkpoint
+from shmreplay import Jpeg, Spec, Table, TableHandle, Windows, checkpoint
 from shmreplay.common.arguments import LARGEST_COUNT, flag, whole_number
 from shmreplay.data.values import Array
 from shmreplay.integrations.dreamer import chunk_files
@@ -87,7 +87,7 @@ class Replay:
         name: str = "unnamed",
         seed: int | None = 0,
         *,
-        compress: bool | Collection[str] = False,
+        compress: bool | Collection[str] | Mapping[str, bool | Jpeg] = False,
         mutable: Collection[str] | None = None,
     ) -> None:
         if selector is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from shmreplay import At, TableHandle, Transitions
+from shmreplay import At, Jpeg, TableHandle, Transitions
 from shmreplay.common.arguments import flag, real_number, whole_number
 from shmreplay.data.nests import Nest
 from shmreplay.data.values import Array
@@ -134,7 +134,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        compress: bool | Collection[str] | str = False,
+        compress: bool | Collection[str] | Mapping[str, bool | Jpeg] = False,
         frame_stack: int | None = None,
         stack_axis: int | None = None,
         n_steps: int | None = None,
