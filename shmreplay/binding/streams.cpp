@@ -192,7 +192,10 @@ class BoundStream {
   // The leading axes of that many steps: time, and then the stream's own.
   Lead grid_of(size_t steps) const {
     if (steps % lead_.count()) fail(Fault::value, "steps must cover every environment");
-    return {lead_.rank + 1, {static_cast<npy_intp>(steps / lead_.count()), lead_.sizes[0]}};
+    Lead grid = Lead::of(static_cast<npy_intp>(steps / lead_.count()));
+    grid.rank += lead_.rank;
+    grid.sizes[1] = lead_.sizes[0];
+    return grid;
   }
 
   std::vector<u8> events_where(nb::handle where, u8 event) const {
