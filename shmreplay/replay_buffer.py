@@ -20,7 +20,7 @@ from shmreplay.engine.config import check_room
 from shmreplay.errors import OutOfSpaceError, SignatureError, TableFinishedError
 from shmreplay.handle.autoreset import declared_mode, final_observation_in
 from shmreplay.handle.stream_base import MOST_ENVIRONMENTS
-from shmreplay.handle.streams import TransitionStream
+from shmreplay.handle.streams import TransitionStream, is_reset_pair
 from shmreplay.handle.table_handle import Keys, TableHandle
 from shmreplay.items import Transitions
 from shmreplay.private_server import PrivateServer
@@ -30,10 +30,6 @@ _SPACES = ("observation", "action")
 _LESS_ROOM = (
     "A ReplayBuffer's max_size is its capacity, and images take far less with frame_stack and "
     "compress"
-)
-_PASS_ENV = (
-    "A ReplayBuffer without env= takes the steps of one environment, with the fields, shapes and "
-    "dtypes of its first add"
 )
 
 
@@ -206,12 +202,27 @@ class ReplayBuffer(TableHandle):
                 final_observation=final,
             )
         except SignatureError as error:
-            if not self._environment.specs:
-                error.args = (f"{error}. {_PASS_ENV}",)
+            if hint := self._likely_mistake(observation, action, reward, next_observation):
+                error.args = (f"{error}. {hint}",)
             raise
         except OutOfSpaceError as error:
             error.args = (f"{error}. {_LESS_ROOM}",)
             raise
+
+    def _likely_mistake(self, observation: Nest, action: Nest, reward: Any, after: Nest) -> str:
+        """Explains a step that was refused, if it looks like a common mistake."""
+        if is_reset_pair(observation):
+            return "observation looks like the pair (observation, info); pass env.reset()[0]"
+        first, second, fourth = (
+            getattr(each, "shape", ()) for each in (observation, action, after)
+        )
+        if first and first == second != fourth:
+            return "The order is add(observation, action, reward, next_observation, terminated)"
+        if self._environment.specs:
+            return ""
+        if getattr(reward, "shape", ()):
+            return "A ReplayBuffer without env= takes the steps of one environment"
+        return "The first add has fixed the fields, shapes and dtypes" if self.signature else ""
 
     def _own_stream(self) -> TransitionStream:
         stream = self._streams.get(get_ident())

@@ -113,8 +113,8 @@ nb::object decode_files(nb::list given, nb::handle format) {
         try {
           if (listed[i]) files->keep(i, decode_jpeg(*listed[i], shape, files->frame(i)));
         } catch (const Error& error) {
-          fail(Fault::value, listed.size() > 1 ? text("file ", i) : "this",
-               " is none: ", error.what());
+          fail(Fault::value, listed.size() > 1 ? text("file ", i) : "this one",
+               " is refused: ", error.what());
         }
       }
     });

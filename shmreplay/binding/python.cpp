@@ -59,7 +59,7 @@ std::vector<i64> parse_keys(nb::handle array) {
   if (PyArray_SIZE(as_array(array)) == 0) return {};
   if (!PyArray_ISINTEGER(as_array(array))) {
     throw nb::type_error(
-        text("keys must be integers below 2**63, as insert and sample give them, not ",
+        text("keys must be integers below 2**63, as insert and a sample's info.key give them, not ",
              attribute_text(array, "dtype"))
             .c_str());
   }

@@ -12,7 +12,7 @@ from shmreplay import _core
 from shmreplay.common.arguments import Deadline
 from shmreplay.data.compression import load_codec, load_libjpeg
 from shmreplay.data.formats import Format, make_format
-from shmreplay.data.jpeg_frames import spec_of_files
+from shmreplay.data.jpeg_frames import is_file, spec_of_files
 from shmreplay.data.leaf_roles import jpeg_leaves
 from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.row_format import RowFormat
@@ -128,7 +128,8 @@ class Attachment:
     def _with_pictures(self, schema: Schema, example: Nest) -> Schema:
         """Where a first write gives files for a `Jpeg`, their headers tell the leaf's shape."""
         codecs = jpeg_leaves(schema, self.config.compress)
-        files = [leaf for leaf in codecs if schema.specs[leaf].dtype.kind == "S"]
+        values = {leaf: functools.reduce(_part_of, schema.paths[leaf], example) for leaf in codecs}
+        files = [n for n in codecs if schema.specs[n].dtype.kind == "S" or is_file(values[n])]
         if not files:
             return schema
         if self.config.items and self.config.items.stack_axis is not None:
@@ -136,8 +137,7 @@ class Attachment:
         load_libjpeg()
         specs = list(schema.specs)
         for leaf in files:
-            value = functools.reduce(_part_of, schema.paths[leaf], example)
-            specs[leaf] = spec_of_files(value, specs[leaf], codecs[leaf], schema.names[leaf])
+            specs[leaf] = spec_of_files(values[leaf], specs[leaf], codecs[leaf], schema.names[leaf])
         return Schema(schema.unflatten(specs))
 
     def await_format(

@@ -46,9 +46,10 @@ class Frames(NamedTuple):
         """Raises ValueError for a leaf that is no picture, or could be one in two ways."""
         refusal = f"Jpeg cannot take {name}, which is {spec} in each step"
         if not is_fixed(spec) or spec.dtype != np.uint8 or len(spec.shape) < 2:
-            raise ValueError(
-                f"{refusal}; it takes uint8 pictures of fixed size, so name only those fields"
-            )
+            remedy = "name only those fields"
+            if spec.dtype.kind == "f" and len(spec.shape) >= 2:
+                remedy = "convert it, as by (image * 255).round().astype('uint8')"
+            raise ValueError(f"{refusal}; it takes uint8 pictures of fixed size, so {remedy}")
         shape: Any = spec.shape
         layout = codec.layout or _layout_of(shape, refusal)
         axes = min(len(layout), len(shape))
@@ -91,7 +92,7 @@ class Frames(NamedTuple):
         return stacks
 
     def _checked(self, frame: Any, name: str) -> bytes | Array:
-        if _is_file(frame):
+        if is_file(frame):
             return bytes(frame)
         return coerce(frame, Spec(self.shape, np.uint8), f"a frame of {name}")
 
@@ -133,9 +134,11 @@ def _layout_of(shape: tuple[int, ...], refusal: str) -> str:
     )
 
 
-def _is_file(value: Any) -> bool:
-    if isinstance(value, np.ndarray):  # as OpenCV's imencode gives
-        return value.dtype == np.uint8 and value.ndim == 1 and value[:2].tobytes() == b"\xff\xd8"
+def is_file(value: Any) -> bool:
+    """Says whether a value is given as a file, and not as pixels."""
+    if isinstance(value, np.ndarray):  # OpenCV's imencode gives a row, or a column
+        is_line = value.dtype == np.uint8 and value.ndim > 0 and value.shape[1:] in ((), (1,))
+        return is_line and value[:2].tobytes() == b"\xff\xd8"
     is_flat = isinstance(value, memoryview) and value.ndim == 1
     return is_flat or isinstance(value, bytes | bytearray)
 
@@ -152,11 +155,13 @@ def _has_file(value: Any, axes: int) -> bool:
     """Says whether there is a file under that many levels of lists, or bytes under fewer."""
     if isinstance(value, list | tuple):
         return axes > 0 and any(_has_file(_as_lists(part), axes - 1) for part in value)
-    return isinstance(value, bytes) or (axes == 0 and _is_file(value))
+    return isinstance(value, bytes) or (axes == 0 and is_file(value))
 
 
 def spec_of_files(files: Any, spec: Spec, codec: Jpeg, name: str) -> Spec:
-    """Infers a leaf from the header of its first file. `spec` is that of the files, as bytes."""
+    """Infers a leaf from the header of its first file. `spec` was inferred from the files."""
+    if is_file(files):
+        files, spec = bytes(files), Spec((), bytes)
     try:
         height, width, channels = _core.read_jpeg_header(np.array(files, object).flat[0])
     except (ValueError, IndexError) as error:

@@ -13,6 +13,7 @@ from shmreplay.common.forks import lazy
 from shmreplay.common.log import logger
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.formats import TransitionFormat
+from shmreplay.data.jpeg_frames import is_file
 from shmreplay.data.nests import Nest
 from shmreplay.data.row_format import RowFormat
 from shmreplay.data.schema import Schema
@@ -243,7 +244,7 @@ class TransitionStream(Stream):
         for first in firsts if observation is None else [*firsts, observation]:
             try:
                 for leaf, value in enumerate(observed.flatten({"observation": first})):
-                    if is_fixed(observed.specs[leaf]):
+                    if is_fixed(observed.specs[leaf]) and not is_file(value):
                         observed.coerce(leaf, value, self._lead)
             except SignatureError as error:
                 which = "the step starts from" if first is observation else "start() was given"
@@ -319,7 +320,7 @@ class TransitionStream(Stream):
             packer, values, _, blobs = self._row.payload(step, self._lead)
             return self._core.start(packer, values, blobs, mask, timeout)
         except SignatureError as error:
-            if type(observation) is tuple and len(observation) == 2 and _is_info(observation[1]):
+            if is_reset_pair(observation):
                 raise SignatureError(
                     "start takes the observation alone, and this looks like the pair (observation, "
                     f"info); pass env.reset()[0]. As it is, {error}"
@@ -544,6 +545,11 @@ class TransitionStream(Stream):
             "after they are stacked. This stream does not warn again",
             *(self._attachment.config.name, items.frame_stack, items.stack_axis),
         )
+
+
+def is_reset_pair(value: Any) -> bool:
+    """Whether it could be all that `env.reset()` returned."""
+    return type(value) is tuple and len(value) == 2 and _is_info(value[1])
 
 
 def _is_info(value: Any) -> bool:

@@ -132,9 +132,9 @@ BAD_FILES = {
 @pytest.mark.parametrize("message", BAD_FILES)
 def test_a_bad_file_is_refused_by_name_and_nothing_is_stored(table, message):
     table.delete([table.insert({"front": FILE, "n": 0})])  # whose tables must not linger
-    with pytest.raises(SignatureError, match=f"front.* and this is none: .*{message}"):
+    with pytest.raises(SignatureError, match=f"front.* and this one is refused: .*{message}"):
         written(table, BAD_FILES[message])
-    with pytest.raises(SignatureError, match=f"front.* and file 70 is none: .*{message}"):
+    with pytest.raises(SignatureError, match=f"front.* and file 70 is refused: .*{message}"):
         table.extend({"front": [FILE] * 70 + [BAD_FILES[message]], "n": np.arange(71)})
     assert table.info.current_size == 0
     assert audit(table) == []
@@ -261,3 +261,23 @@ def test_a_replay_buffer_follows_an_episode_of_lossy_frames(make, stored):
         found = replay.get(replay.keys()).data["next_observation"]
         assert replay.info.num_episodes == 1
     assert_array_equal(found, [stored(make(n)) for n in (2, 3, 3)])
+
+
+def as_row(file):
+    return np.frombuffer(file, np.uint8)
+
+
+@pytest.mark.parametrize("form", [bytearray, memoryview, as_row, lambda f: as_row(f)[:, None]])
+def test_a_file_in_any_form_tells_the_shape_of_a_first_write(form):
+    first, second = camera_file(0), camera_file(1)
+    with ReplayBuffer(10, compress={"observation": Jpeg()}) as replay:
+        data = replay.get(replay.add(form(first), 0, 1.0, form(second), True)).data
+    assert_array_equal(data["observation"][0], pixels_of(first))
+    assert_array_equal(data["next_observation"][0], pixels_of(second))
+
+
+def test_a_picture_of_floats_is_told_how_to_become_bytes():
+    picture = np.zeros((8, 8, 3))
+    replay = ReplayBuffer(10, compress={"observation": Jpeg()})
+    with replay, pytest.raises(SignatureError, match=r"image \* 255"):
+        replay.add(picture, 0, 1.0, picture, True)

@@ -65,6 +65,20 @@ def test_arrays_may_be_reused_but_not_lost():
         assert len(replay) == 4
 
 
+def test_common_mistakes_are_named():
+    seen = np.zeros(4)
+    with ReplayBuffer(10) as replay:
+        for _ in range(2):  # before the signature is fixed, and after
+            with pytest.raises(SignatureError, match=r"pass env.reset\(\)\[0\]"):
+                replay.add((seen, {}), 0, 1.0, seen, False)
+            with pytest.raises(SignatureError, match=r"The order is add\(observation, action"):
+                replay.add(seen, seen + 1, 0, 1.0, False)
+            replay.add(seen, 0, 1.0, seen, True)
+        info, _ = replay.sample(1)
+        with pytest.raises(TypeError, match=r"info\.key"):
+            replay.update_priorities(info, [1.0])
+
+
 def test_the_first_add_that_is_taken_fixes_the_signature():
     with ReplayBuffer(10) as replay:
         with pytest.raises(SignatureError, match="without env= takes the steps of one environ"):
