@@ -21,9 +21,4 @@ SHMREPLAY_VECTORISED void count_up_many(i64* numbers, size_t count, i64 first) {
   for (size_t i = 0; i < count; ++i) numbers[i] = first + static_cast<i64>(i);
 }
 
-SHMREPLAY_VECTORISED void count_up_many(u32* numbers, size_t count, u32 first) {
-#pragma GCC unroll 4
-  for (size_t i = 0; i < count; ++i) numbers[i] = first + static_cast<u32>(i);
-}
-
 }  // namespace shmreplay

@@ -17,7 +17,6 @@ constexpr size_t kLongSequence = 16;
 
 u32 count_many_consecutive(const u32* numbers, size_t count);
 void count_up_many(i64* numbers, size_t count, i64 first);
-void count_up_many(u32* numbers, size_t count, u32 first);
 
 // How many of the numbers, from the first on, count up by one. There must be at least one.
 inline u32 count_consecutive(const u32* numbers, size_t count) {
@@ -26,8 +25,7 @@ inline u32 count_consecutive(const u32* numbers, size_t count) {
 }
 
 // Writes first, first + 1, and so on.
-template <class Number>
-void count_up(Number* numbers, size_t count, Number first) {
+inline void count_up(i64* numbers, size_t count, i64 first) {
   if (count >= kLongSequence) return count_up_many(numbers, count, first);
   for (size_t i = 0; i < count; ++i) numbers[i] = first++;
 }

@@ -31,7 +31,6 @@ Stream::Stream(Engine& engine, Caller& caller, size_t environments)
       cutter_(engine.memory, environments,
               [this](size_t rows) { return room_.take(*caller_, cutter_, rows, only_stores_); }),
       episodes_(environments),
-      newest_items_(environments),
       versions_(engine.memory.versions ? environments : 0) {
   room_.open(caller, cutter_);
 }
@@ -171,6 +170,7 @@ void Stream::write_piece(Caller& caller, Random& random, const StreamWrite& writ
   only_stores_ = options.only_stores;
   try {
     cutter_.cut(write, first_event, moments);
+    if (cutter_.item_count - items >= kLongSequence) fetch_columns(runs);
     copy_steps(caller, write, options, first_event);
     read_versions(runs);
     if (options.only_stores) return store();
@@ -186,6 +186,16 @@ void Stream::write_piece(Caller& caller, Random& random, const StreamWrite& writ
     for (ItemVersions& versions : versions_) versions.forget();
     room_.take_back(cutter_, chunks);
     throw;
+  }
+}
+
+// What publishing writes has long left the cache. Fetching it during the copy shortens the lock's
+// hold.
+void Stream::fetch_columns(size_t first_run) const {
+  for (size_t number = first_run; number < cutter_.runs.size(); ++number) {
+    const Span rows = cutter_.runs[number].reach.items;
+    fetch_to_write(engine_.memory.items + rows.first, rows.count * sizeof(Item));
+    fetch_to_write(engine_.memory.item_episodes + rows.first, rows.count * sizeof(u32));
   }
 }
 

@@ -86,6 +86,7 @@ class Stream {
   void write_piece(Caller& caller, Random& random, const StreamWrite& write, const Options& options,
                    size_t& first, size_t moments);
   void end_episodes();
+  void fetch_columns(size_t first_run) const;
   void read_versions(size_t first_run);
 
   // stream_rows.cpp
@@ -115,7 +116,6 @@ class Stream {
   Caller* caller_ = nullptr;            // of the write that is under way
   bool only_stores_ = false;            // likewise
   std::vector<EpisodeToken> episodes_;  // by environment
-  std::vector<u32> newest_items_;       // likewise: the row of the latest that was published
   std::vector<ItemVersions> versions_;  // likewise, if the table has a version
   Assembly assembly_;
   bool closed_ = false;

@@ -8,14 +8,6 @@ namespace {
 // In one hold of the lock. The end of a long episode can complete many more.
 constexpr size_t kPublishedAtOnce = 64 * kGroup;
 
-// How many of the rows, from the first on, each follow a live item, of which the first is in the
-// row `before`. A live item's link is its own, so it does not matter if that row has been reused.
-u32 count_following(const Index& index, u32 before, Span rows) {
-  Link* const links = index.memory.links + before;
-  if (!index.live.contains(before) || links->row != rows.first) return 0;
-  return count_consecutive(as_words(links), index.live.consecutive(before, rows.count));
-}
-
 }  // namespace
 
 // The limiter counts only fresh items: those that are not below the floor. These need the lock.
@@ -113,22 +105,11 @@ void Stream::hold_steps(const Reach& reach) {
 // For some items of the run, of which the first is that environment's.
 void Stream::join_episodes(const ItemRun& run, Span rows, u32 environment) {
   EpisodeCounter& counter = engine_.index.episodes;
-  if (!run.goes_across) {
-    if (run.starts_episode && rows.first == run.reach.items.first) episodes_[environment] = {};
-    newest_items_[environment] = rows.last();
-    return counter.join_along(episodes_[environment], rows);
-  }
-  for (u32 done = 0; done < rows.count;) {
-    const u32 before = newest_items_[environment + done], row = rows.first + done;
-    const u32 count = count_following(engine_.index, before, {row, rows.count - done});
-    if (count) {
-      counter.join_across(before, {row, count});
-    } else {
-      counter.join_along(episodes_[environment + done], {row, 1});
-    }
-    done += std::max<u32>(count, 1);
-  }
-  count_up(newest_items_.data() + environment, rows.count, rows.first);
+  EpisodeToken* const tokens = episodes_.data() + environment;
+  u32* const records = engine_.memory.item_episodes + rows.first;
+  if (run.goes_across) return counter.join_each(tokens, rows.count, records);
+  if (run.starts_episode && rows.first == run.reach.items.first) *tokens = {};
+  std::fill_n(records, rows.count, counter.join(*tokens, rows.count));
 }
 
 // Under the lock: inserts that many of the waiting items, whose steps the stream still holds.

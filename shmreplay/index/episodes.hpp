@@ -13,16 +13,10 @@ struct EpisodeToken {
 
 // Counts the distinct episodes that live items belong to. An item's entry in `item_episodes` is its
 // record, the head of a list of several, or 0 for an episode of its own. Needs the table's lock.
-//
-// While items leave oldest first, an episode lasts as long as its newest item. So the earlier ones
-// can stay uncounted, and a step of many environments touches no record. They are counted when an
-// item first leaves out of turn.
 class EpisodeCounter {
  public:
   explicit EpisodeCounter(Memory& memory)
       : memory_(memory),
-        uncounted_(memory.row_sets, kUncounted, memory.header.derived.row_counts,
-                   memory.header.used[kRows]),
         records_(memory.episodes),
         links_(memory.episode_links),
         free_(memory, memory.episode_links) {}
@@ -30,33 +24,50 @@ class EpisodeCounter {
   // Throws Shortfall unless there are that many records to take.
   void require(u64 records) const { free_.require(records); }
 
-  // Counts one more item, which is about to be published, in the token's episode. Returns its
-  // record, which it may have to take.
-  u32 join(EpisodeToken& token) {
+  // Counts that many more items, which are about to be published, in the token's episode. Returns
+  // its record, which it may have to take.
+  u32 join(EpisodeToken& token, u32 items) {
     const Episode& known = records_[token.record];  // record 0 has no items
     if (__builtin_expect(!known.live_items || known.id != token.id, 0)) open(token);
-    ++records_[token.record].live_items;
+    records_[token.record].live_items += items;
     return token.record;
   }
 
-  // For the next items of one episode.
-  void join_along(EpisodeToken& token, Span rows) {
-    std::fill_n(memory_.item_episodes + rows.first, rows.count, join(token));
-    if (rows.count > 1) uncounted_.add({rows.first, rows.count - 1});
-  }
-
-  // For the next item each of several episodes. Their newest live ones lie from `before` on.
-  void join_across(u32 before, Span rows) {
-    std::copy_n(memory_.item_episodes + before, rows.count, memory_.item_episodes + rows.first);
-    uncounted_.add({before, rows.count});
+  // The same for one item each of that many episodes, whose records it writes.
+  void join_each(EpisodeToken* tokens, u32 count, u32* __restrict joined) {
+    Episode* const records = records_;
+    for (u32 i = 0; i < count; ++i) {
+      const EpisodeToken token = tokens[i];
+      Episode& known = records[token.record];
+      if (__builtin_expect(known.live_items && known.id == token.id, 1)) {
+        ++known.live_items;
+        joined[i] = token.record;
+      } else {
+        joined[i] = join(tokens[i], 1);
+      }
+    }
   }
 
   // For one item that is in `episodes_so_far` too. Takes up to two records.
   u32 join_another(u32 episodes_so_far, EpisodeToken& token);
 
   // In a transaction, for items that leave the table.
-  void remove(Span rows, bool are_oldest) {
-    const u64 ended = memory_.has(kEpisodeColumn) ? leave(rows, are_oldest) : rows.count;
+  void remove(Span rows) {
+    u64 ended = rows.count;
+    if (memory_.has(kEpisodeColumn)) {
+      ended = 0;
+      Episode* const records = records_;
+      const u32* const heads = memory_.item_episodes + rows.first;
+#pragma GCC unroll 4
+      for (u32 i = 0; i < rows.count; ++i) {
+        Episode& record = records[heads[i]];
+        if (__builtin_expect(record.live_items > 1, 1)) {  // so it is no list cell
+          --record.live_items;
+        } else {
+          ended += leave_each(heads[i]);
+        }
+      }
+    }
     memory_.header.counters.episodes -= ended;
     memory_.header.counters.deleted_episodes += ended;
   }
@@ -78,13 +89,11 @@ class EpisodeCounter {
   bool is_free(u32 record) const { return records_[record].live_items == 0; }
 
   [[gnu::noinline]] void open(EpisodeToken& token);
-  [[gnu::noinline]] u32 leave(Span rows, bool are_oldest);
-  void count_all();
+  [[gnu::noinline]] u32 leave_each(u32 head);
   template <class CountOf>
   u64 recount(const EntrySet& live, CountOf count_of) const;
 
   Memory& memory_;
-  EntrySet uncounted_;
   Episode* const records_;
   EpisodeLinks* const links_;
   FreeList<kEpisodes, EpisodeLinks> free_;

@@ -23,7 +23,6 @@ void Index::evict(u32 count, Random& random) {
       u32 rows[kGroup];
       const size_t chosen =
           selectors.remover->choose_to_remove(random, std::min(left, kGroup), rows);
-      if (chosen > 1) order.fetch_spans_of(rows, chosen);
       remove_each(rows, chosen);
       left -= static_cast<u32>(chosen);
     }
@@ -34,11 +33,11 @@ void Index::evict(u32 count, Random& random) {
 
 // The rows keep their bytes until they are collected, so this can be rolled back.
 void Index::remove(Span rows) {
-  episodes.remove(rows, order.is_oldest(rows.first));
   detached.add(rows);
   order_stores();  // a row that is in neither set is free after a repair
   live.remove(rows, log);
   order.note_removal(rows);
+  episodes.remove(rows);
   counters_.size -= rows.count;
   if (counters_.claimed && claimed.contains(rows.first)) {
     claimed.remove(rows);

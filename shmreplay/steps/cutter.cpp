@@ -32,7 +32,9 @@ SHMREPLAY_VECTORISED u32 count_regular(const u8* events, const u8* is_steady, co
 SHMREPLAY_VECTORISED void advance_regular(Link* links, u32 item, u32 latest, u32 row, u32 count,
                                           u32* __restrict first, u32* __restrict last,
                                           u32* __restrict own_rows) {
-  LinkWord* const to_new_rows = as_words(links + latest);
+  // A link that does not terminate is just its row, and a loop over bit-fields is not vectorised.
+  using Word = u32 __attribute__((may_alias));
+  Word* const to_new_rows = reinterpret_cast<Word*>(links + latest);
   for (size_t i = 0; i < count; ++i)
     to_new_rows[i] = last[i] = own_rows[i] = row + static_cast<u32>(i);
   std::memcpy(first, links + item, count * sizeof(Link));
