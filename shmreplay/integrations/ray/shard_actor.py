@@ -47,6 +47,9 @@ class Plan(NamedTuple):
     def actor_name(self, shard: int) -> str:
         return f"{ACTOR_PREFIX}{self.name}/{shard}"
 
+    def ledger_name(self) -> str:
+        return f"{ACTOR_PREFIX}{self.name}/ledger-{self.token}"
+
 
 class Origin(NamedTuple):
     """What an actor says of itself with each answer."""
@@ -71,7 +74,6 @@ class ShardActor:
         number: int,
         tables: list[Table],
         checkpointer: Any,
-        ledger: Any,
         started_at: float,
     ) -> None:
         for table in tables:
@@ -89,6 +91,8 @@ class ShardActor:
         actor = (os.getpid(), plan.actor_name(number), plan.token, self._node)
         charge = Charge(*actor, context.gcs_address, context.namespace)
         self._life_line = start_janitor(self._name, charge)
+        # Not an argument: Ray logs an error for a handle among those of an actor that can restart.
+        ledger = ray.get_actor(plan.ledger_name())
         self._reporter = Reporter(ledger, number, started_at, recall=self._restarted)
         self._origin = Origin(self._node)
         self._server: Server | None = None

@@ -115,8 +115,9 @@ class ShardedServer(Sealed):
         self._owner_pid = os.getpid()
         self._actors: list[Any] = []
         beside_owner = NodeAffinitySchedulingStrategy(this_node(), soft=True)
-        self._ledger = _Ledger.options(scheduling_strategy=beside_owner).remote()
-        shared = (tables, checkpointer, self._ledger, time.time())
+        ledger = _Ledger.options(name=self._plan.ledger_name(), scheduling_strategy=beside_owner)
+        self._ledger = ledger.remote()
+        shared = (tables, checkpointer, time.time())
         atexit.register(self.stop)
         try:
             for number, node in enumerate(self._plan.homes):
