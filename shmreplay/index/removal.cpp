@@ -23,6 +23,7 @@ void Index::evict(u32 count, Random& random) {
       u32 rows[kGroup];
       const size_t chosen =
           selectors.remover->choose_to_remove(random, std::min(left, kGroup), rows);
+      if (chosen > 1) order.fetch_spans_of(rows, chosen);
       remove_each(rows, chosen);
       left -= static_cast<u32>(chosen);
     }
