@@ -163,8 +163,8 @@ size_t insert_piece(Engine& engine, Caller& caller, Random& random, const Insert
       engine.refuse_if_finished();
       require_to_publish(index, items, first, rows.count, rows.span_count);
       end_reservation(index, hold);
+      hold.release_all();  // first, or repair could free a row that the lease lists
       for (const Span span : rows) index.pinned.remove(span);
-      hold.release_all();
       first_key = publish(index, rows, items, first, random);
     });
   }

@@ -34,6 +34,8 @@ class Scenario:
     """If set, `act` takes this as the size of its last call, of which a prefix may go in."""
     prefixes: tuple[int, ...] = ()
     """If given, the only prefixes that a kill may leave. The walk must meet each of them."""
+    leaves_some_prefix: bool = False
+    """In place of `prefixes`, where they depend on the clock, by which key spans merge."""
     bystander: Callable[[TableHandle], Iterator[None]] | None = None
     """Runs in a process that survives: up to its yield before the victim, and on after it."""
     stride: int = 1
@@ -257,6 +259,8 @@ def walk(scenario, arm=kill_at_crash_point, every_repair=False):
     outcomes = walker.kill_the_caller()
     for size in scenario.prefixes:
         assert {"batch": size} in outcomes.values(), f"no kill left a prefix of {size}"
+    if scenario.leaves_some_prefix:
+        assert any("batch" in limits for limits in outcomes.values()), "no kill left a prefix"
     points = list(outcomes) if every_repair else []
     if scenario.repairs and not every_repair:
         # Repair has most to undo just before a call takes effect, and most to finish just after.

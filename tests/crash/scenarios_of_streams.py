@@ -237,7 +237,7 @@ def stream_in_pieces(handle, count):
 @scenario(
     small_table(items=Windows(1), remover=SELECTORS["min_heap"]),
     batch=1020,
-    prefixes=(996,),
+    leaves_some_prefix=True,
     stride=499,
 )
 def publish_past_one_transaction(handle, count):

@@ -1,7 +1,7 @@
 """The release build is killed before each store that it makes to a table's index.
 
 Crash points hold the compiler back, and are only where somebody put them. This walk has neither
-weakness, but is slower: it covers two scenarios, or with SHMREPLAY_EVERY_STORE=1 all of them.
+weakness, but is slower: it covers a few scenarios, or with SHMREPLAY_EVERY_STORE=1 all of them.
 """
 
 import ctypes
@@ -15,7 +15,8 @@ from all_scenarios import SCENARIOS
 from crash_walk import helper_processes, selected_scenarios, walk
 
 EVERY_STORE = bool(os.environ.get("SHMREPLAY_EVERY_STORE"))
-CHOSEN = list(SCENARIOS) if EVERY_STORE else ["extend", "sample_consuming_prioritized"]
+USUAL = ["extend", "sample_consuming_prioritized", "extend_long_rows", "reserve_commit_and_abandon"]
+CHOSEN = list(SCENARIOS) if EVERY_STORE else USUAL
 
 pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86's trap flag"),
