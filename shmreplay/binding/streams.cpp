@@ -9,8 +9,9 @@ namespace {
 SHMREPLAY_VECTORISED void mark_endings(const u8* terminated, const u8* truncated, size_t count,
                                        u8 step, u8 end, u8* __restrict events) {
   for (size_t i = 0; i < count; ++i) {
-    const u8 is_terminal = terminated[i] ? 0xff : 0,
-             is_end = terminated[i] | truncated[i] ? 0xff : 0;
+    // As masks, since GCC does not vectorise the same written with conditions.
+    const u8 is_terminal = static_cast<u8>(-(terminated[i] != 0));
+    const u8 is_end = static_cast<u8>(-((terminated[i] | truncated[i]) != 0));
     events[i] = static_cast<u8>(step | (is_end & end) | (is_terminal & kTerminal));
   }
 }

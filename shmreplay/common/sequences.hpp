@@ -5,13 +5,6 @@
 
 namespace shmreplay {
 
-// Compiles a function once more for AVX2. The loader picks one when the module is imported.
-#ifdef __x86_64__
-#define SHMREPLAY_VECTORISED [[gnu::target_clones("avx2", "default")]]
-#else
-#define SHMREPLAY_VECTORISED
-#endif
-
 // Below this, a plain loop is quicker than the call of a vectorised one.
 constexpr size_t kLongSequence = 16;
 

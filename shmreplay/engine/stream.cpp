@@ -197,6 +197,10 @@ void Stream::fetch_columns(size_t first_run) const {
     fetch_to_write(engine_.memory.items + rows.first, rows.count * sizeof(Item));
     fetch_to_write(engine_.memory.item_episodes + rows.first, rows.count * sizeof(u32));
   }
+  // The next vector step's links most likely follow this one's.
+  const u32 newest = cutter_.runs.back().reach.newest_row;
+  if (cutter_.shares_chain())
+    fetch_to_write(engine_.memory.links + newest, environments() * sizeof(Link));
 }
 
 void Stream::read_versions(size_t first_run) {
@@ -226,9 +230,12 @@ void Stream::list_keys(i64* keys) const {
     environment = run.environment + (run.count - 1) * run.goes_across;
   }
   if (are_in_order) {
-    for (const KeyRun& run : keys_) {
-      count_up(keys, run.count, run.first);
-      keys += run.count;
+    for (auto run = keys_.begin(); run != keys_.end();) {
+      const i64 first = run->first;
+      i64 count = 0;
+      for (; run != keys_.end() && run->first == first + count; ++run) count += run->count;
+      count_up(keys, static_cast<size_t>(count), first);
+      keys += count;
     }
     return;
   }

@@ -36,16 +36,16 @@ class EpisodeCounter {
   // The same for one item each of that many episodes, whose records it writes.
   void join_each(EpisodeToken* tokens, u32 count, u32* __restrict joined) {
     Episode* const records = records_;
-    for (u32 i = 0; i < count; ++i) {
-      const EpisodeToken token = tokens[i];
-      Episode& known = records[token.record];
-      if (__builtin_expect(known.live_items && known.id == token.id, 1)) {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; ++i) {
+      Episode& known = records[tokens[i].record];
+      if (__builtin_expect(known.live_items && known.id == tokens[i].id, 1)) {
         ++known.live_items;
-        joined[i] = token.record;
       } else {
-        joined[i] = join(tokens[i], 1);
+        join(tokens[i], 1);
       }
     }
+    for (size_t i = 0; i < count; ++i) joined[i] = tokens[i].record;
   }
 
   // For one item that is in `episodes_so_far` too. Takes up to two records.

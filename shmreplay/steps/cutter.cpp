@@ -5,62 +5,14 @@
 
 namespace shmreplay {
 
-namespace {
-
-// How many environments, from the first on, are steady and take a plain step, for as long as their
-// rows lie side by side.
-SHMREPLAY_VECTORISED u32 count_regular(const u8* events, const u8* is_steady, const u32* first,
-                                       const u32* last, u32 most) {
-  constexpr u32 kBlock = 128;
-  const u32 first_row = first[0], last_row = last[0];
-  for (u32 begin = 0; begin < most; begin += kBlock) {
-    const size_t end = std::min(most, begin + kBlock);
-    u32 irregular = most;
-    for (size_t i = begin; i < end; ++i) {
-      const u32 number = static_cast<u32>(i);
-      const u32 is_odd = static_cast<u8>(((events[i] & ~kStart) ^ kStep) | (is_steady[i] ^ 1));
-      const u32 is_apart = ((first[i] - number) ^ first_row) | ((last[i] - number) ^ last_row);
-      irregular = std::min(irregular, number | -u32{(is_odd | is_apart) == 0});
-    }
-    if (irregular < most) return irregular;
-  }
-  return most;
-}
-
-// Gives that many environments the rows from `row` on. Their items and their latest steps are in
-// the rows from `item` and from `latest` on.
-SHMREPLAY_VECTORISED void advance_regular(Link* links, u32 item, u32 latest, u32 row, u32 count,
-                                          u32* __restrict first, u32* __restrict last,
-                                          u32* __restrict own_rows) {
-  // A link that does not terminate is just its row, and a loop over bit-fields is not vectorised.
-  using Word = u32 __attribute__((may_alias));
-  Word* const to_new_rows = reinterpret_cast<Word*>(links + latest);
-  for (size_t i = 0; i < count; ++i)
-    to_new_rows[i] = last[i] = own_rows[i] = row + static_cast<u32>(i);
-  std::memcpy(first, links + item, count * sizeof(Link));
-  std::memset(static_cast<void*>(links + row), 0, count * sizeof(Link));
-}
-
-}  // namespace
-
 Cutter::Cutter(Memory& memory, size_t environments, std::function<u32(size_t)> take_chunk)
     : memory_(memory),
       shape_(memory.config.items),
+      environments_(environments),
       take_chunk_(std::move(take_chunk)),
       shares_chain_(memory.header.rows.side_by_side && environments > 1),
-      cursors_(environments, {shape_.length, Phase::open, true, false}),
-      advanced_(cursors_),
+      cursors_(environments),
       skips_(shape_.stride > shape_.length ? environments : 0) {}
-
-void Cutter::Cursors::set(size_t number, const Cursor& cursor) {
-  const Progress& own = cursor.progress;
-  first[number] = cursor.first;
-  last[number] = cursor.last;
-  progress[number] = own;
-  is_steady[number] = own.waiting == steady.waiting && own.phase == steady.phase &&
-                      own.has_item == steady.has_item &&
-                      own.has_unused_steps == steady.has_unused_steps;
-}
 
 // The row that the current environment's chain gives next.
 u32 Cutter::next_row() {
@@ -128,7 +80,7 @@ void Cutter::emit_whole_episode() {
   u32 row = cursor_.first;
   for (u32& listed : episode_rows_) listed = std::exchange(row, u32{memory_.links[row].row});
   index_episode(memory_, episode_rows_);
-  while (cursor_.progress.waiting > 1) emit();
+  emit_until(1);
 }
 
 void Cutter::end_episode() {
@@ -139,8 +91,7 @@ void Cutter::end_episode() {
     if (shape_.future) {
       emit_whole_episode();
     } else if (shape_.kind == ItemKind::transitions || shape_.tails) {
-      const u32 left_over = shape_.kind == ItemKind::transitions;  // the last observation
-      while (progress.waiting > left_over) emit();
+      emit_until(shape_.kind == ItemKind::transitions);  // the last observation is no item
     } else if (shape_.pad && progress.has_unused_steps) {
       emit();
     }
@@ -221,34 +172,31 @@ void Cutter::cut_event(u8 event) {
   if (event & kEnd) end_episode();
 }
 
-// Does what cut_event() would, for environments from this one on that each take a plain step in the
-// middle of an episode, and whose rows lie side by side. Returns how many those are.
-size_t Cutter::cut_across(size_t environment) {
-  const u8* const events = write_->events + first_event_ + environment;
-  if (!cursors_.is_steady[environment] || (*events & ~kStart) != kStep) return 0;
+// Whether a plain step completes one transition, in a chain that environments share.
+bool Cutter::is_steady(const Progress& progress) const {
+  return shares_chain_ && !stacks && progress.phase == Phase::open && progress.has_item &&
+         progress.waiting == shape_.length;
+}
 
-  const u32 row = next_row(), item = cursors_.first[environment];
-  const u32 chunk_rows = u32{1} << chunk_bits_;
-  const u32 room = chunk_rows - std::max(row & (chunk_rows - 1), item & (chunk_rows - 1));
-  const u32 count =
-      count_regular(events, &cursors_.is_steady[environment], &cursors_.first[environment],
-                    &cursors_.last[environment],
-                    static_cast<u32>(std::min<size_t>(room, environments() - environment)));
-  advance_regular(memory_.links, item, cursors_.last[environment], row, count,
-                  &advanced_.first[environment], &advanced_.last[environment], &rows[environment]);
-  std::fill_n(&advanced_.is_steady[environment], count, 1);
-
-  advanced_last_shared_ = row + count - 1;
-  runs.push_back({{{item, count}, item, advanced_last_shared_}, environment_, true, false});
-  item_count += count;
-  return count;
+// Cuts that many events of the current environment.
+void Cutter::cut_environment(size_t moments) {
+  while (moments) {
+    size_t done = moments >= kLongSequence ? cut_along(moments) : 0;
+    if (done == 0) {
+      rows[event_ - first_event_] = 0;
+      cut_event(write_->events[event_]);
+      done = 1;
+    }
+    moments -= done;
+    events_left_ -= done;
+    event_ += done * environments_;
+  }
 }
 
 void Cutter::cut(const StreamWrite& write, size_t first_event, size_t moments) {
-  const size_t stride = environments();
   write_ = &write;
   first_event_ = first_event;
-  events_left_ = moments * stride;
+  events_left_ = moments * environments_;
   runs_before_ = runs.size();
   chunk_bits_ = memory_.header.rows.chunk_bits;
   advanced_last_shared_ = last_shared_;
@@ -258,20 +206,20 @@ void Cutter::cut(const StreamWrite& write, size_t first_event, size_t moments) {
   last_rows_.clear();
   if (stacks) stacks->begin_piece();
 
-  const bool goes_across = shares_chain_ && moments == 1 && !stacks;  // those need assembling
-  for (environment_ = 0; environment_ < stride;) {
-    if (const size_t done = goes_across ? cut_across(environment_) : 0) {
-      environment_ += static_cast<u32>(done);
-      events_left_ -= done;
-      continue;
+  advanced_.clear();
+  for (const CursorGroup& group : cursors_.groups()) {
+    for (u32 member = 0; member < group.count;) {
+      environment_ = group.environment + member;
+      event_ = first_event + environment_;
+      cursor_ = group.of(member);
+      u32 done = group.is_steady && moments == 1 ? cut_across(group.count - member) : 0;
+      if (done == 0) {
+        cut_environment(moments);
+        done = 1;
+      }
+      advanced_.append(cursor_, done, is_steady(cursor_.progress));
+      member += done;
     }
-    cursor_ = cursors_.get(environment_);
-    event_ = first_event + environment_;
-    for (size_t moment = 0; moment < moments; ++moment, event_ += stride, --events_left_) {
-      rows[event_ - first_event] = 0;
-      cut_event(write.events[event_]);
-    }
-    advanced_.set(environment_++, cursor_);
   }
 }
 
@@ -305,13 +253,14 @@ u32 Cutter::oldest_needed(size_t environment) const {
 
 void Cutter::list_needed_chunks(std::vector<u32>& chunks) const {
   u32 recent[4] = {};  // which leaves out nearly all repeats
-  for (size_t environment = 0; environment < environments(); ++environment) {
-    const Cursor cursor = cursors_.get(environment);
-    u32 row = cursor.first;
-    for (u32 step = 0; step < cursor.progress.waiting; ++step) {
-      if (step) row = memory_.links[row].row;
-      const u32 chunk = row >> chunk_bits_;
-      if (std::exchange(recent[step % 4], chunk) != chunk) chunks.push_back(chunk);
+  for (const CursorGroup& group : cursors_.groups()) {
+    for (u32 member = 0; member < group.count; ++member) {
+      u32 row = group.of(member).first;
+      for (u32 step = 0; step < group.cursor.progress.waiting; ++step) {
+        if (step) row = memory_.links[row].row;
+        const u32 chunk = row >> chunk_bits_;
+        if (std::exchange(recent[step % 4], chunk) != chunk) chunks.push_back(chunk);
+      }
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "steps/cursors.hpp"
 #include "steps/stacks.hpp"
 #include "storage/chunks.hpp"
 
@@ -32,7 +33,7 @@ class Cutter {
   // take_chunk(rows) gives a chunk that the stream holds, and is told how many rows may follow.
   Cutter(Memory& memory, size_t environments, std::function<u32(size_t)> take_chunk);
 
-  size_t environments() const { return cursors_.last.size(); }
+  size_t environments() const { return environments_; }
   bool shares_chain() const { return shares_chain_; }
 
   // Cuts some moments of a write, from that event on. Until keep(), it can be cut again.
@@ -49,7 +50,7 @@ class Cutter {
   u32 waiting_rows(size_t environment) const { return cursors_.get(environment).progress.waiting; }
   // The latest row that was taken from the environment's chain, or 0.
   u32& last_taken(size_t environment) {
-    return shares_chain_ ? last_shared_ : cursors_.last[environment];
+    return shares_chain_ ? last_shared_ : cursors_.of_one_alone(environment).last;
   }
   // The oldest row that the environment's later items can reach, or 0.
   u32 oldest_needed(size_t environment) const;
@@ -67,42 +68,8 @@ class Cutter {
   size_t item_count = 0, short_episodes = 0;
 
  private:
-  // An episode is `open` from its first step on. Before that, one that the environment began by
-  // itself is `restarted`, and start() may replace it.
-  enum class Phase : u8 { unstarted, started, restarted, open, ended };
-
-  struct Progress {
-    u32 waiting = 0;  // the steps from `first` to `last`
-    Phase phase = Phase::unstarted;
-    bool has_item = false;          // in this episode
-    bool has_unused_steps = false;  // which no window covers yet
-  };
-
-  // Where one environment stands.
-  struct Cursor {
-    u32 first = 0;  // the row of the next item, if any step is waiting
-    u32 last = 0;   // the latest row
-    Progress progress;
-  };
-
-  // Where all stand, field by field, so that a step of many is a few passes over vectors. In the
-  // middle of an episode every Progress is `steady`, and is then not stored.
-  struct Cursors {
-    Cursors(size_t count, Progress steady_progress)
-        : steady(steady_progress), first(count), last(count), is_steady(count), progress(count) {}
-
-    Cursor get(size_t number) const {
-      return {first[number], last[number], is_steady[number] ? steady : progress[number]};
-    }
-    void set(size_t number, const Cursor& cursor);
-
-    Progress steady;
-    std::vector<u32> first, last;
-    std::vector<u8> is_steady;
-    std::vector<Progress> progress;
-  };
-
-  size_t cut_across(size_t environment);
+  void cut_environment(size_t moments);
+  bool is_steady(const Progress& progress) const;
   void cut_event(u8 event);
   void cut_step();
   void cut_transition(u8 event);
@@ -115,11 +82,18 @@ class Cutter {
   void emit_whole_episode();
   void end_episode();
 
+  // cutter_runs.cpp
+  u32 rows_left_in_chunk(u32 row) const { return (~row & ((u32{1} << chunk_bits_) - 1)) + 1; }
+  u32 cut_across(u32 environments);
+  u32 cut_along(size_t moments);
+  void emit_until(u32 left_waiting);
+
   Memory& memory_;
   const ItemShape shape_;
+  const size_t environments_;
   const std::function<u32(size_t)> take_chunk_;
   bool shares_chain_ = false;
-  Cursors cursors_, advanced_;
+  Cursors cursors_, advanced_;               // as kept, and as the cut leaves them
   std::vector<u32> skips_, advanced_skips_;  // the steps until the next window, if they lie apart
   u32 last_shared_ = 0, advanced_last_shared_ = 0;
   std::vector<u32> episode_rows_;

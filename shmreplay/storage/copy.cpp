@@ -174,7 +174,7 @@ SHMREPLAY_VECTORISED void interleave_in_tiles(char* rows, u64 stride, size_t cou
 }
 
 #ifdef __x86_64__
-constexpr u64 kStreamedTileBytes = 2 << 10;
+constexpr u64 kStreamedTileBytes = 4 << 10;
 
 // Puts rows together in a small buffer, and sends its whole cache lines straight to memory. A plain
 // store would first read the line that it replaces.

@@ -24,11 +24,12 @@ class EntrySet {
   const u64* words() const { return words_; }
   u64 word_count() const { return used_ / 64 + 1; }
 
-  // None of the span may be in the set before add(), and all of it must be before remove().
-  void add(Span span) { flip(span, +1, Plainly{}); }
-  void remove(Span span) { flip(span, -1, Plainly{}); }
-  void add(Span span, UndoLog& log) { flip(span, +1, Logged{log}); }
-  void remove(Span span, UndoLog& log) { flip(span, -1, Logged{log}); }
+  // None of the span may be in the set before add(), and all of it must be before remove(). It is
+  // not empty.
+  void add(Span span) { flip(span, +1, nullptr); }
+  void remove(Span span) { flip(span, -1, nullptr); }
+  void add(Span span, UndoLog& log) { flip(span, +1, &log); }
+  void remove(Span span, UndoLog& log) { flip(span, -1, &log); }
 
   // Moves its members within the span to the other set. A kill leaves each in one of them, or both.
   void move_to(EntrySet& other, Span span);
@@ -86,33 +87,36 @@ class EntrySet {
   bool audit() const;
 
  private:
-  struct Plainly {
-    void operator()(u64& word, u64 value) const { word = value; }
-  };
-  struct Logged {
-    UndoLog& log;
-    void operator()(u64& word, u64 value) const { log.set(word, value); }
-  };
-
   static u64 lowest_bit(u64 bits) { return static_cast<u64>(__builtin_ctzll(bits)); }
   [[gnu::noinline]] u32 search(u64 entry) const;
   void set_word(u32 word, u64 bits);
   u32 count_block(u64 block) const;
 
-  template <class Store>
-  void flip(Span span, int sign, Store store) {
-    size_ += static_cast<u32>(sign) * span.count;
-    while (true) {
-      const u32 bit = span.first % 64;
-      const u32 count = std::min(span.count, 64 - bit);
-      u64& word = words_[span.first / 64];
-      store(word, word ^ (~u64{0} >> (64 - count) << bit));
-      const u32 change = static_cast<u32>(sign) * count;
-      blocks_[span.first >> SetArrays::kBlockBits].of[set_] += change;
-      regions_[span.first >> SetArrays::kRegionBits].of[set_] += change;
-      if (count == span.count) return;
-      span = {span.first + count, span.count - count};
+  void flip(Span span, int sign, UndoLog* log) {
+    const u32 first = span.first / 64, last = span.last() / 64;
+    const u64 from_first = ~u64{0} << span.first % 64, to_last = ~u64{0} >> (63 - span.last() % 64);
+    u64* const words = words_;
+    if (first == last) {
+      if (log) log->remember(words[first]);
+      words[first] ^= from_first & to_last;
+      return count(span, sign);
     }
+    if (log)
+      log->remember_each(last + 1 - first, [=](size_t i) -> u64& { return words[first + i]; });
+    words[first] ^= from_first;
+    for (u32 word = first + 1; word < last; ++word) words[word] = ~words[word];
+    words[last] ^= to_last;
+    constexpr u32 kBlockEnd = (u32{1} << SetArrays::kBlockBits) - 1;
+    for (u32 entry = span.first; entry < span.end(); entry = (entry | kBlockEnd) + 1)
+      count({entry, std::min(span.last(), entry | kBlockEnd) + 1 - entry}, sign);
+  }
+
+  // For a span within one block.
+  void count(Span span, int sign) {
+    const u32 change = static_cast<u32>(sign) * span.count;
+    size_ += change;
+    blocks_[span.first >> SetArrays::kBlockBits].of[set_] += change;
+    regions_[span.first >> SetArrays::kRegionBits].of[set_] += change;
   }
 
   u64* const words_;
