@@ -57,11 +57,13 @@ inline void fetch_to_write(const void* address) {
 }
 
 // Compiles a function's loops for wider vectors too. The loader picks the version for the
-// processor.
+// processor. AVX-512 pays for arithmetic, but not for loops that mostly store.
 #ifdef __x86_64__
 #define SHMREPLAY_VECTORISED [[gnu::target_clones("avx2", "default")]]
+#define SHMREPLAY_VECTORISED_ARITHMETIC [[gnu::target_clones("avx512f", "avx2", "default")]]
 #else
 #define SHMREPLAY_VECTORISED
+#define SHMREPLAY_VECTORISED_ARITHMETIC
 #endif
 
 constexpr u64 kCacheLine = 64;

@@ -21,4 +21,11 @@ SHMREPLAY_VECTORISED void count_up_many(i64* numbers, size_t count, i64 first) {
   for (size_t i = 0; i < count; ++i) numbers[i] = first + static_cast<i64>(i);
 }
 
+SHMREPLAY_VECTORISED void fill_many(double* numbers, size_t count, double value) {
+  std::fill_n(numbers, count, value);
+}
+SHMREPLAY_VECTORISED void fill_many(i64* numbers, size_t count, i64 value) {
+  std::fill_n(numbers, count, value);
+}
+
 }  // namespace shmreplay

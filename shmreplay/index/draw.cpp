@@ -3,6 +3,13 @@
 
 namespace shmreplay {
 
+namespace {
+
+// A batch's first rows come from memory while its draws are counted. More would hold that up.
+constexpr size_t kRowsFetchedEarly = 40;
+
+}  // namespace
+
 void Index::refuse_foreign_item() {
   fail(Fault::signature, "the table holds an item that does not fit its signature (it was written ",
        "without validation, or with a time axis); read it with Client.sample or a dataset");
@@ -15,7 +22,7 @@ void Index::describe(const u32* rows, size_t count, size_t first, const Infos& i
   const Item* const items = items_;
   for (size_t i = 0; i < count; ++i) keys[i] = spans[items[rows[i]].span].key_of_row_0 + rows[i];
   double* __restrict const priorities = infos.priority + first;
-  if (!memory.has(kPriorityColumn)) return (void)std::fill_n(priorities, count, 1.0);
+  if (!memory.has(kPriorityColumn)) return fill(priorities, count, 1.0);
   for (size_t i = 0; i < count; ++i) priorities[i] = memory.priorities[rows[i]];
 }
 
@@ -36,7 +43,7 @@ void Index::count_samples(const u32* drawn, size_t count, size_t first, const In
     crash_point();
   }
   describe(drawn, count, first, infos);
-  std::fill_n(infos.table_size + first, count, unclaimed.size());
+  fill(infos.table_size + first, count, i64{unclaimed.size()});
   counters_.unique_sampled += never_sampled;
   counters_.sampled += count;
 }
@@ -67,6 +74,7 @@ void Index::draw(size_t count, bool fitting_only, Random& random, const Infos& i
     for (size_t i = 0; i < chosen; ++i) fetch_to_write(items_ + drawn[i]);
     for (size_t i = 0; memory.has(kPriorityColumn) && i < chosen; ++i)
       fetch_ahead(memory.priorities + drawn[i]);
+    if (first == 0) fetch_rows(memory.row_array(), drawn, std::min(chosen, kRowsFetchedEarly));
     for (size_t i = 0; fitting_only && i < chosen; ++i) {
       if (memory.forms[drawn[i]] == Form::foreign) refuse_foreign_item();
     }

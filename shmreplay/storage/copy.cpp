@@ -236,6 +236,12 @@ void gather(const RowArray& array, const u32* rows, size_t count, Columns column
   }
 }
 
+void fetch_rows(const RowArray& array, const u32* rows, size_t count) {
+  if (array.bytes_in_use < kCachedBytes || array.row_bytes > kPrefetchedBytes) return;
+  const Column whole_row{0, array.row_bytes, nullptr};
+  prefetch_rows(array, Wanted({&whole_row, 1}), rows, count);
+}
+
 static void scatter_apart(const RowArray& shared_array, const u32* rows, size_t count,
                           Columns columns, size_t first) {
   constexpr size_t kTile = 8, kAhead = 16;

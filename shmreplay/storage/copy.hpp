@@ -36,6 +36,8 @@ struct RowArray {
 // Value first + i of each column becomes that leaf of rows[i].
 void gather(const RowArray& array, const u32* rows, size_t count, Columns columns,
             size_t first = 0);
+// For rows that are about to be gathered, if they are short and unlikely to be in the cache.
+void fetch_rows(const RowArray& array, const u32* rows, size_t count);
 // That leaf of rows[i] becomes value first + i of each column. Row 0 is passed over.
 void scatter(const RowArray& array, const u32* rows, size_t count, Columns columns, size_t first);
 // The same for rows that follow each other.

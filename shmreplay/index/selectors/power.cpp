@@ -46,8 +46,8 @@ To same_bits(From value) {
 }
 
 // These loops have no branch, so the compiler vectorises them.
-SHMREPLAY_VECTORISED void raise_mild(const double* bases, size_t count, double exponent,
-                                     double* powers) {
+SHMREPLAY_VECTORISED_ARITHMETIC void raise_mild(const double* bases, size_t count, double exponent,
+                                                double* powers) {
   if (exponent == 1) return (void)std::copy_n(bases, count, powers);
   for (size_t i = 0; i < count; ++i) powers[i] = binary_logarithm(bases[i]);
   for (size_t i = 0; i < count; ++i) powers[i] = power_of_two(exponent * powers[i]);
@@ -55,7 +55,7 @@ SHMREPLAY_VECTORISED void raise_mild(const double* bases, size_t count, double e
 
 }  // namespace
 
-SHMREPLAY_VECTORISED bool are_mild_bases(const double* bases, size_t count) {
+SHMREPLAY_VECTORISED_ARITHMETIC bool are_mild_bases(const double* bases, size_t count) {
   u64 mild = 0;
   for (size_t i = 0; i < count; ++i) {
     // Positive numbers are in the order of their bits, and all others lie beyond them.
@@ -71,14 +71,14 @@ bool raise_if_mild(const double* bases, size_t count, double exponent, double* p
   return true;
 }
 
-SHMREPLAY_VECTORISED void raise_two(double* values, size_t count, double floor) {
+SHMREPLAY_VECTORISED_ARITHMETIC void raise_two(double* values, size_t count, double floor) {
   for (size_t i = 0; i < count; ++i) {
     const u64 kept = -u64{values[i] >= floor};
     values[i] = same_bits<double>(same_bits<u64>(power_of_two(values[i])) & kept);
   }
 }
 
-SHMREPLAY_VECTORISED void take_logarithms_of_1_plus(double* values, size_t count) {
+SHMREPLAY_VECTORISED_ARITHMETIC void take_logarithms_of_1_plus(double* values, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const double sum = 1 + values[i], rounded_off = values[i] - (sum - 1);
     values[i] = binary_logarithm(sum) + rounded_off / (sum * kLn2);
@@ -94,9 +94,9 @@ void raise_all(const double* bases, size_t count, double exponent, double* power
   }
 }
 
-SHMREPLAY_VECTORISED bool weigh_importance(const i64* sizes, const double* probabilities,
-                                           size_t count, double beta, bool normalize,
-                                           float* weights) {
+SHMREPLAY_VECTORISED_ARITHMETIC bool weigh_importance(const i64* sizes, const double* probabilities,
+                                                      size_t count, double beta, bool normalize,
+                                                      float* weights) {
   constexpr size_t kAtOnce = 256;
   i64 high_bits = 0;
   for (size_t i = 0; i < count; ++i) high_bits |= sizes[i] & ~i64{0x7fffffff};

@@ -39,14 +39,14 @@ template <class GroupOf>
          ((child[1] + child[5]) + (child[3] + child[7]));
 }
 
-SHMREPLAY_VECTORISED void add_up_groups(const double* __restrict children, u64 first, u64 end,
-                                        double* __restrict parents) {
+SHMREPLAY_VECTORISED_ARITHMETIC void add_up_groups(const double* __restrict children, u64 first,
+                                                   u64 end, double* __restrict parents) {
   for (u64 group = first; group < end; ++group) parents[group] = sum_of_group(children + 8 * group);
 }
 
 // The same for scattered groups, whose numbers then become those of their parents' groups.
-SHMREPLAY_VECTORISED void add_up_listed(const double* __restrict children, u32* groups, u32 count,
-                                        double* __restrict parents) {
+SHMREPLAY_VECTORISED_ARITHMETIC void add_up_listed(const double* __restrict children, u32* groups,
+                                                   u32 count, double* __restrict parents) {
   for (u32 i = 0; i < count; ++i) {
     parents[groups[i]] = sum_of_group(children + u64{8} * groups[i]);
     groups[i] /= 8;
@@ -58,8 +58,8 @@ using Upcoming = std::array<const void*, 3>;
 
 // Takes each node to the child whose share of the group holds the target, which becomes relative to
 // it. It halves a group three times, with no branch.
-SHMREPLAY_VECTORISED void descend(const double* level, i64 last, size_t count, i64* nodes,
-                                  double* targets, const Upcoming upcoming) {
+SHMREPLAY_VECTORISED_ARITHMETIC void descend(const double* level, i64 last, size_t count,
+                                             i64* nodes, double* targets, const Upcoming upcoming) {
   for (size_t i = 0; i < count; i += kLanes) {
     Lanes child[8], target;
     LaneBits node;

@@ -12,7 +12,7 @@ class UniformSelector : public Selector {
   void choose(Random& random, size_t count, u32* rows, double* probabilities) override {
     const Unclaimed& unclaimed = table_.unclaimed;
     const u32 last_live = table_.memory.header.derived.last_live;
-    std::fill_n(probabilities, count, 1.0 / unclaimed.size());
+    fill(probabilities, count, 1.0 / unclaimed.size());
     if (unclaimed.size() < last_live / kMostTries) {
       for (size_t i = 0; i < count; ++i) rows[i] = unclaimed.nth(random.below(unclaimed.size()));
       return;
