@@ -6,9 +6,11 @@ import json
 import os
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from shmreplay.checkpoint.arrays import damaged, opened
+from shmreplay.data.schema import Schema
 from shmreplay.errors import CheckpointError
 
 NAME = "manifest.json"
@@ -49,6 +51,13 @@ SUMMED = 5
 """The form of a transition from an older checkpoint that had only the sum of its rewards."""
 
 _MOST_BYTES = 256 << 20
+
+
+def long_double_bits(schema: Schema | None) -> int | None:
+    """Tells apart the processors' formats of `longdouble`, if a leaf has one, by its mantissa."""
+    if schema is None or not any(spec.dtype.char in "gG" for spec in schema.specs):
+        return None
+    return int(np.finfo(np.longdouble).nmant)
 
 
 def _checksum(contents: dict[str, Any]) -> str:

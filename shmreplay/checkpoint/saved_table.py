@@ -23,6 +23,7 @@ from shmreplay.data.nests import Nest
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import Array
 from shmreplay.engine.config import ITEM_KINDS, KEY_SPAN, SELECTOR_KINDS, TableConfig
+from shmreplay.errors import CheckpointError
 
 Condition = tuple[str, Any, str]
 """The name of a list, what must hold of it, and the fault if that does not."""
@@ -40,6 +41,11 @@ class SavedTable:
         has_schema = config.signature not in (None, "infer")
         self.schema = Schema.from_json(config.signature) if has_schema else None
         """None if the table had none, or had not inferred one yet."""
+        if entry.get("long_double_bits") not in (None, manifest.long_double_bits(self.schema)):
+            raise CheckpointError(
+                f"{folder!r} has a longdouble leaf in another processor's format; load it on the "
+                "kind of machine that saved it, and store that leaf as float64"
+            )
         self.format = make_format(self.schema, config.items, config.leaf_options)
         """Its rows have the saved leaves, which in a Transitions table are not the schema's."""
         self.counters = _checked_counters(entry["counters"])

@@ -135,5 +135,6 @@ class Source:
             "finished": self._snapshot.finished(),
             "rows": self.row_count,
             "lineage": self.lineage,
+            "long_double_bits": manifest.long_double_bits(self._schema),
             "leaves": [{"path": list(path)} for path in self.row.schema.paths],
         }

@@ -106,6 +106,16 @@ def test_a_changed_digit_in_the_manifest_is_noticed(save):
     saved.is_refused("manifest.json", "checksum")
 
 
+def test_another_processors_long_doubles_are_refused(local_table, tmp_path):
+    handle = local_table(signature=Spec((), "longdouble"))
+    handle.insert(1.5)
+    saved = Saved(handle, tmp_path / "saved")
+    handle.load(saved.path)
+    saved.table["long_double_bits"] = {63: 112, 112: 63}[saved.table["long_double_bits"]]
+    write_manifest(saved.path, saved.manifest)
+    saved.is_refused("longdouble", "another processor")
+
+
 def test_a_damaged_checkpoint_does_not_fix_an_inferred_signature(server, save):
     saved = save("fixed")
     image = saved.path / saved_columns(saved.manifest)["leaf1"]["values"]["file"]
