@@ -130,6 +130,7 @@ class BoundStream {
       return nb::none();
     keep_events(optional_flags(where, lead_), events);
     StreamWrite steps{payload.get()};
+    has_plain_steps_ |= observation.is_none();
     const auto write_step = [&] {
       if (observation.is_none()) return write(events, steps, priority, timeout);
       return write_from(observation, observed_blobs, values, events, steps, priority, timeout);
@@ -205,6 +206,19 @@ class BoundStream {
     return events;
   }
 
+  // Under next-step autoreset, only the last observation tells a reset from a new episode's first
+  // step, and a step that brought no observation has left none to compare.
+  void refuse_unclear_resets(const std::vector<u8>& events) const {
+    for (size_t number = 0; number < events.size(); ++number) {
+      const bool may_be_reset = (events[number] & (kStart | kEnd)) == kStart;
+      if (!may_be_reset || !successions_->expects_anything(number) || !stream_.has_ended(number))
+        continue;
+      fail(Fault::order, lead_.rank ? text("environment ", number) : "the stream",
+           " ended its episode in a write without observation=, so this step may be its reset or ",
+           "a new episode's first; leave observation= out for a reset, or call start() first");
+    }
+  }
+
   // Writes a step that brings the observation which it starts from.
   nb::object write_from(nb::handle observation, nb::handle observed_blobs, nb::handle values,
                         std::vector<u8>& events, StreamWrite steps, nb::handle priority,
@@ -224,6 +238,7 @@ class BoundStream {
       stream_.list_latest_rows(rows.data());
       successions_->catch_up(rows);
     }
+    if (has_plain_steps_) refuse_unclear_resets(events);
     successions_->mark(observations, events, steps);
     nb::object keys = write(events, steps, priority, timeout,
                             [&] { successions_->remember(observations, steps, events, values); });
@@ -289,8 +304,9 @@ class BoundStream {
   const RowPacker* final_packer_ = nullptr;
   const RowPacker* observed_packer_ = nullptr;
   std::optional<Successions> successions_;
-  u32 writes_under_way_ = 0;     // they may give up the GIL
-  bool may_have_ended_ = false;  // an episode, since the last write_from() that went well
+  u32 writes_under_way_ = 0;      // they may give up the GIL
+  bool may_have_ended_ = false;   // an episode, since the last write_from() that went well
+  bool has_plain_steps_ = false;  // which brought no observation to start from
   bool only_stores_ = false;
   bool takes_stacks_ = false;
 };

@@ -38,6 +38,10 @@ class Successions {
   // After episodes may have ended in some other way. The stream has these latest rows.
   void catch_up(const std::vector<u32>& latest_rows);
 
+  bool expects_anything(size_t environment) const {
+    return expected_[environment] == Expected::anything;
+  }
+
  private:
   struct Leaf {
     size_t column;                // of a step

@@ -51,6 +51,7 @@ class Stream {
   size_t environments() const { return cutter_.environments(); }
   u64 stack_breaks() const { return cutter_.stacks ? cutter_.stacks->breaks() : 0; }
   u64 writes_stored() const { return writes_stored_; }
+  bool has_ended(size_t environment) const { return cutter_.has_ended(environment); }
   u32 waiting_rows(size_t environment) const { return cutter_.waiting_rows(environment); }
   // Writes Cutter::latest_row() of each environment.
   void list_latest_rows(u32* rows);

@@ -46,6 +46,10 @@ class Cutter {
 
   // Of the latest observation, if the environment is in an episode that has a step; or 0.
   u32 latest_row(size_t environment) const;
+  // Whether its latest step ended its episode, and nothing has come since.
+  bool has_ended(size_t environment) const {
+    return cursors_.get(environment).progress.phase == Phase::ended;
+  }
   // How many steps' rows are not items yet. Of transitions, the latest observation is one.
   u32 waiting_rows(size_t environment) const { return cursors_.get(environment).progress.waiting; }
   // The latest row that was taken from the environment's chain, or 0.

@@ -168,3 +168,17 @@ def test_a_step_that_ends_an_episode_is_no_reset(local_table):
     stream.step(0, 0, 7, False, False, observation=2)
     stream.step(0, 0, 8, False, False, observation=7)
     assert pairs(table) == [(0, 1), (1, 2), (7, 8)]
+
+
+def test_a_step_that_could_be_a_reset_or_not_is_refused(local_table):
+    table = local_table(signature=STEP, items=Transitions())
+    zeros, flags = [0, 0], [False, False]
+    with table.stream(2, autoreset="next_step") as stream:
+        stream.start([0, 10])
+        stream.step(zeros, zeros, [1, 11], [False, True], flags)
+        stream.step(zeros, zeros, [2, 0], flags, flags, observation=[1, 0], where=[True, False])
+        with pytest.raises(RuntimeError, match=r"environment 1 .* may be its reset"):
+            stream.step(zeros, zeros, [3, 20], flags, flags, observation=[2, 11])
+        stream.step(zeros, zeros, [3, 20], flags, flags)
+        stream.step(zeros, zeros, [4, 21], flags, flags, observation=[3, 20])
+    assert sorted(pairs(table)) == [(0, 1), (1, 2), (2, 3), (3, 4), (10, 11), (20, 21)]
