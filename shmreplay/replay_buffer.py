@@ -20,8 +20,8 @@ from shmreplay.engine.config import check_room
 from shmreplay.errors import OutOfSpaceError, SignatureError, TableFinishedError
 from shmreplay.handle.autoreset import declared_mode, final_observation_in
 from shmreplay.handle.stream_base import MOST_ENVIRONMENTS
-from shmreplay.handle.streams import TransitionStream, is_reset_pair
 from shmreplay.handle.table_handle import Keys, TableHandle
+from shmreplay.handle.transition_stream import TransitionStream, is_reset_pair
 from shmreplay.items import Transitions
 from shmreplay.private_server import PrivateServer
 from shmreplay.table import Table, checked_name

@@ -27,7 +27,8 @@ from shmreplay.handle.batches import Batches
 from shmreplay.handle.claims import Claim
 from shmreplay.handle.reservation import Reservation
 from shmreplay.handle.sources import LocalSource
-from shmreplay.handle.streams import StepStream, TransitionStream
+from shmreplay.handle.step_stream import StepStream
+from shmreplay.handle.transition_stream import TransitionStream
 from shmreplay.replay_sample import ReplaySample
 
 if TYPE_CHECKING:

@@ -24,7 +24,8 @@ RETURNED = {
     "shmreplay.handle.mix": ["Mix"],
     "shmreplay.handle.claims": ["Claim"],
     "shmreplay.handle.reservation": ["Reservation"],
-    "shmreplay.handle.streams": ["StepStream", "TransitionStream"],
+    "shmreplay.handle.step_stream": ["StepStream"],
+    "shmreplay.handle.transition_stream": ["TransitionStream"],
 }
 
 

@@ -48,7 +48,7 @@ from shmreplay.errors import (  # noqa: E402
     SignatureError,
     TableNotFoundError,
 )
-from shmreplay.handle.streams import TransitionStream  # noqa: E402
+from shmreplay.handle.transition_stream import TransitionStream  # noqa: E402
 from shmreplay.integrations.sb3 import (  # noqa: E402
     HerReplayBuffer,
     ReplayBuffer,
