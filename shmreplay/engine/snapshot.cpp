@@ -132,8 +132,9 @@ bool adjoins(const Memory& memory, const LoadedSteps& loaded, u32 row, u32 next)
   };
   if (memory.config.items.stride > memory.config.items.length) return false;
   const Chunk &own = memory.chunks[row >> bits], &other = memory.chunks[next >> bits];
+  // By the forward link, since the lock is not held, and a repair clears the backward ones.
   const bool is_next_chunk =
-      other.neighbour[kBackward] == row >> bits && other.number == own.number + 1;
+      own.neighbour[kForward] == next >> bits && other.number == own.number + 1;
   const bool is_neighbour = &own == &other ? next == row + 1 : is_next_chunk;
   return is_neighbour || (is_loaded(own) && is_loaded(other));
 }

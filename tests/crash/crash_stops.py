@@ -187,6 +187,62 @@ def kill_an_expiry_between_its_pieces():
     return size, core.size()
 
 
+def list_runs(core):
+    return [np.ravel(each).tolist() for each in _core.list_runs(core, 1000, None)]
+
+
+def list_links(core):
+    return _core.Snapshot(core, None).steps()["next"].tolist()
+
+
+def stopped_at(point, core, work):
+    """Returns the id of a process that has stopped at that point of `work`, or None."""
+
+    def process():
+        core.enter()
+        _core.signal_at_point(point, signal.SIGSTOP)
+        work()
+
+    status = os.waitpid(pid := fork(process), os.WUNTRACED)[1]
+    assert os.WIFSTOPPED(status) or status == 0
+    return pid if os.WIFSTOPPED(status) else None
+
+
+def read_links_beside_each_point_of_repair(read):
+    """`read` takes the lock once, and then follows links. Returns how many repairs it outlasted."""
+    attachment = fresh_table(small_table(NUMBER, 20, items=Windows(2, 2)))
+    core, handle = attachment.core, handle_of(attachment)
+    with handle.stream() as writer:
+        writer.extend(np.arange(40))
+    expected = read(core)
+
+    def compare():
+        assert read(core) == expected
+
+    def reader_past_the_lock():
+        for point in itertools.count(1):
+            pid = stopped_at(point, core, compare)
+            if core.lock_holder() != pid:
+                return pid
+            os.kill(pid, signal.SIGCONT)
+            assert not was_killed(pid)
+
+    for point in itertools.count(1):
+        reader = reader_past_the_lock()
+        os.kill(victim := stopped_at(1, core, lambda: handle.sample(1)), signal.SIGKILL)
+        assert was_killed(victim)
+        repairer = stopped_at(point, core, core.reap)
+        try:
+            os.kill(reader, signal.SIGCONT)
+            assert not was_killed(reader)
+        finally:
+            if repairer:
+                os.kill(repairer, signal.SIGCONT)
+        if not repairer:
+            return point - 1
+        assert not was_killed(repairer)
+
+
 def time_out_behind_a_stopped_holder():
     """Returns the holder's process id, the error, and the seconds that it took to come."""
     attachment = fresh_table(small_table())

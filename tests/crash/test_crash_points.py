@@ -70,6 +70,11 @@ def test_a_stopped_process_keeps_its_rows_and_blocks_no_onlooker(helpers, table)
     assert without >= 5
 
 
+@pytest.mark.parametrize("read", [crash_stops.list_runs, crash_stops.list_links])
+def test_a_repair_cuts_no_episode_that_is_being_read_or_saved(helpers, read):
+    assert helpers(crash_stops.read_links_beside_each_point_of_repair, read).result() >= 10
+
+
 def test_a_timeout_behind_a_stopped_lock_holder_names_it(helpers):
     holder, message, seconds = helpers(crash_stops.time_out_behind_a_stopped_holder).result()
     assert f"process {holder} holds" in message
