@@ -205,13 +205,15 @@ def _caller_level() -> int:
     return len(list(inside))
 
 
-def schema_difference(old: Schema, new: Schema) -> str | None:
+def schema_difference(
+    old: Schema, new: Schema, wording: str = "{} was {}, and is now {}"
+) -> str | None:
     """Says why items of the one do not fit the other, or returns None if they do."""
     old_specs, new_specs = (dict(zip(s.names, s.specs, strict=True)) for s in (old, new))
     for name in old_specs | new_specs:
         before, after = old_specs.get(name, "absent"), new_specs.get(name, "absent")
         if before != after:
-            return f"{name} was {before}, and is now {after}"
+            return wording.format(name, before, after)
     if old.paths != new.paths or old.numbers != new.numbers:
         return "the fields are nested or ordered differently"
     return None

@@ -66,7 +66,10 @@ def mix(shares: Mapping[Any, float], *, seed: int | None = None) -> Mix:
     seed = None if seed is None else whole_number("seed", seed, 0, 2**128)
     handles = [attach(table) if isinstance(table, str) else table for table in shares]
     mixer = _make_mixer(handles, numbers, seed)
-    return Mix([copy.copy(handle) for handle in handles], numbers, mixer)
+    copies = [copy.copy(handle) for handle in handles]
+    for own, given in zip(copies, handles, strict=True):
+        own._random = given._random  # for the mix's views
+    return Mix(copies, numbers, mixer)
 
 
 def _make_mixer(handles: list[Any], shares: list[float], seed: int | None) -> Mixer:

@@ -15,7 +15,7 @@ from shmreplay.data.attachment import Attachment
 from shmreplay.data.formats import DescribedFormat, Format
 from shmreplay.data.nests import Nest
 from shmreplay.data.outputs import Outputs
-from shmreplay.data.schema import Schema
+from shmreplay.data.schema import Schema, schema_difference
 from shmreplay.data.values import Array
 from shmreplay.errors import (
     DeadlineExceededError,
@@ -74,7 +74,7 @@ class Mixer(Source):
     def _start(self, seed: int | None) -> None:
         self._lock = threading.RLock()
         self._held = [PartialBatch() for _ in self.sources]
-        self._random = random.Random(seed)
+        self._random, self._is_seeded = random.Random(seed), seed is not None
         # It is drawn anew only after a batch, or timeouts would favour the tables that are ready.
         self._rounding = self._random.random()
         self._pid = forks.pid
@@ -114,8 +114,9 @@ class Mixer(Source):
     def holds_rows(self) -> bool:
         return any(self._held)
 
-    def new_seed(self) -> int:
-        return self._random.getrandbits(64)
+    def new_seed(self) -> int | None:
+        """For a view. A forked child gets none, or all children would draw the same rows."""
+        return self._random.getrandbits(64) if self._is_seeded and self._pid == forks.pid else None
 
     def local_tables(self) -> list[Attachment]:
         return [table for source in self.sources for table in source.local_tables()]
@@ -307,11 +308,5 @@ def _difference(first: Format, second: Format) -> str | None:
     """Says how the batches of two tables differ, or returns None if they are alike."""
     if isinstance(first, DescribedFormat) != isinstance(second, DescribedFormat):
         return "only one has a signature"
-    ours, theirs = (dict(zip(f.output.names, f.output.specs, strict=True)) for f in (first, second))
-    for name in ours | theirs:
-        one, other = ours.get(name, "absent"), theirs.get(name, "absent")
-        if one != other:
-            return f"{name} is {one} in a sampled item of the first, and {other} in the second"
-    if first.output.paths != second.output.paths or first.output.numbers != second.output.numbers:
-        return "their fields are nested or ordered differently"
-    return None
+    wording = "{} is {} in a sampled item of the first, and {} in the second"
+    return schema_difference(first.output, second.output, wording)

@@ -1,5 +1,6 @@
 """Views of a mix, and mixes of views."""
 
+import multiprocessing
 import pickle
 
 import numpy as np
@@ -54,6 +55,31 @@ def test_views_draw_from_the_mixs_seed(server):
 
     assert draws(1) == draws(1) != draws(2)
     assert len(set(map(tuple, draws(1)))) == 3
+
+
+def test_views_of_a_mix_with_no_seed_draw_from_the_handles_seeds(server):
+    def draws(seed):
+        tables = mix({server.attach(name, seed=seed): 1 for name in ("long", "short")})
+        return tables.view("action").sample(60).data.tolist()
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_views_that_forked_children_make_draw_apart(server, seed):
+    tables, context = both(server, seed), multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def draw():
+        results.put(tuple(tables.view("action").sample(60).data.tolist()))
+
+    for _ in range(2):
+        child = context.Process(target=draw)
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+    draw()
+    assert len({results.get() for _ in range(3)}) == 3
 
 
 def test_tables_that_disagree_are_refused_with_the_remedy(server):
