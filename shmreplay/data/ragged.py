@@ -82,7 +82,8 @@ class Ragged(Sequence[Any]):
         padder = _core.Padder(self, Ragged, dtype, least_shape(self.spec))
         shape = padder.largest_shape()
         if length is not None:
-            if whole_number("length", length, 0) < shape[varying[0]]:
+            length = whole_number("length", length, 0)
+            if length < shape[varying[0]]:
                 raise ValueError(f"length is {length}, and the longest has {shape[varying[0]]}")
             shape[varying[0]] = length
         if type(fill) in (int, float, bool):

@@ -89,7 +89,7 @@ def test_padded_gives_one_array_and_a_mask():
     assert array.tolist() == [[-1, 1, 2], [-1, -1, -1], [-1, -1, 3]]
     assert mask.tolist() == (array > 0).tolist()
     assert ragged[1:].padded()[0].tolist() == [[0], [3]]
-    assert ragged[:0].padded(length=4)[0].shape == (0, 4)
+    assert ragged[:0].padded(length=4.0)[0].shape == (0, 4)
     assert lists(pickle.loads(pickle.dumps(ragged))) == lists(ragged)
     for options, cause in [
         ({"length": 1}, "the longest has 2"),
