@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from threading import active_count, get_ident
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ from shmreplay.common import forks
 from shmreplay.common.arguments import whole_number
 from shmreplay.data.attachment import Attachment
 from shmreplay.data.formats import make_format
-from shmreplay.data.nests import Nest
+from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import as_array
 from shmreplay.engine.config import check_room
 from shmreplay.errors import OutOfSpaceError, SignatureError, TableFinishedError
 from shmreplay.handle.autoreset import declared_mode, final_observation_in
+from shmreplay.handle.overwrites import OverwriteWatch
 from shmreplay.handle.stream_base import MOST_ENVIRONMENTS
 from shmreplay.handle.table_handle import Keys, TableHandle
 from shmreplay.handle.transition_stream import TransitionStream, is_reset_pair
@@ -171,10 +173,13 @@ class ReplayBuffer(TableHandle):
             [5.0, 2.0]
         """
         stream = self._streams.get(get_ident())
-        if stream is None or stream._pid != forks.pid or stream._early_starts is not None:
+        if stream is None or stream._pid != forks.pid or stream._watch is not None:
             stream = self._own_stream()
+            stream._check_overwrites(observation, next_observation)
             if stream._attachment.format is None:
-                action, next_observation, extras = _with_arrays((action, next_observation, extras))
+                extras = _with_arrays(extras)
+                if not self._environment.specs:
+                    action, next_observation = _with_arrays((action, next_observation))
         if truncated is False:
             truncated = self._none_truncated
         final = final_observation_in(info) if info else None
@@ -228,6 +233,7 @@ class ReplayBuffer(TableHandle):
         stream = self._streams.get(get_ident())
         if stream is None or stream._pid != forks.pid:
             stream = self.stream(self._num_envs, autoreset=self._environment.autoreset)
+            stream._watch = OverwriteWatch()
             self._streams[get_ident()] = stream
         return stream
 
@@ -342,14 +348,16 @@ def _check_fit(table: Table, specs: dict[str, Nest]) -> None:
 
 def _with_arrays(nest: Nest) -> Nest:
     """Turns lists of numbers into arrays. A first step's lists would count as nests."""
-    if type(nest) is dict:
+    if isinstance(nest, Mapping):
         return {key: _with_arrays(part) for key, part in nest.items()}
+    if is_namedtuple(nest):
+        return tuple.__new__(type(nest), map(_with_arrays, nest))
     if type(nest) not in (list, tuple):
         return nest
     innermost = nest
     while type(innermost) is list and innermost:
         innermost = innermost[0]
-    if isinstance(innermost, int | float | np.number):
+    if isinstance(innermost, int | float | np.number | np.bool_):
         with contextlib.suppress(ValueError):  # its parts differ in shape
             return as_array(nest)
     return type(nest)(map(_with_arrays, nest))

@@ -20,6 +20,7 @@ from shmreplay.data.spec import Spec, is_fixed
 from shmreplay.data.values import Array, Lead, as_array, as_priorities, blank, coerce
 from shmreplay.errors import SignatureError
 from shmreplay.handle.autoreset import FinalSteps, FirstObservations, mode_name
+from shmreplay.handle.overwrites import OverwriteWatch
 from shmreplay.handle.pieces import (
     FLAG,
     Pieces,
@@ -71,6 +72,8 @@ class TransitionStream(Stream):
         """Whether the core takes a step as it comes, with no work before or after."""
         self._early_starts: list[tuple[Nest, Array]] | None = []
         """First observations and their masks, until a step fixes the signature. Then None."""
+        self._watch: OverwriteWatch | None = None
+        """For a `ReplayBuffer`'s first steps. It lasts at least until the signature is known."""
         if attachment.format:
             self._prepare()
 
@@ -146,6 +149,12 @@ class TransitionStream(Stream):
         for observation, mask in starts:
             self.start(observation, where=mask, timeout=timeout)
         return False
+
+    def _check_overwrites(self, observation: Nest, next_observation: Nest) -> None:
+        if watch := self._watch:
+            watch.check(observation, next_observation, bool(self._core.latest_rows().all()))
+            if watch.steps_left <= 0 and self._early_starts is None:
+                self._watch = None
 
     def _check_early_order(self, mask: Array | None, *, are_started: bool) -> None:
         """Does for the episodes that wait for a signature what the core does for others."""

@@ -1,5 +1,8 @@
 """What `ReplayBuffer.add` stores, without an environment to ask."""
 
+import collections
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support import NUMBER, run_python, stored_steps, usage
@@ -63,6 +66,45 @@ def test_arrays_may_be_reused_but_not_lost():
         with pytest.raises(ValueError, match=r"one array.*copy each observation"):
             replay.add(following, 0, 1, following, False)
         assert len(replay) == 4
+
+
+def with_spaces(observation, action=NUMBER):
+    return SimpleNamespace(observation_space=observation, action_space=action)
+
+
+@pytest.mark.parametrize(
+    ("space", "make_state", "observe"),
+    [
+        (Spec((2,), "float32"), np.array, lambda state: state),
+        ({"a": (Spec((2,), "float32"),)}, np.array, lambda state: {"a": (state,)}),
+        (Spec((2,), "float64"), np.array, lambda state: state[::-1]),
+        (Spec((None,), "float64"), np.array, lambda state: state),
+        (Spec((2,), "float64"), list, lambda state: state),
+    ],
+)
+def test_an_overwritten_observation_is_noticed_although_it_is_converted(space, make_state, observe):
+    state = make_state([0.0, 0.0])
+    with ReplayBuffer(10, with_spaces(space)) as replay:
+        for ends in (True, True, False, False):  # a bandit's contexts, and then standing still
+            replay.add(observe(state), 0, 1, observe(state), ends)
+            state[0] += ends
+        observation = observe(state)
+        state[0] += 1
+        with pytest.raises(ValueError, match=r"one array.*copy each observation"):
+            replay.add(observation, 0, 1, observe(state), False)
+        assert len(replay) == 4
+
+
+def test_a_first_list_of_numbers_is_an_array_in_any_nest_unless_a_space_decides():
+    pair = collections.namedtuple("Pair", "flags place")
+    seen = collections.OrderedDict(arm=pair([np.True_, np.False_], [0.5, 1]))
+    with ReplayBuffer(10) as replay:
+        replay.add(seen, 0, 0, seen, False)
+        specs = pair(Spec((2,), bool), Spec((2,), "float64"))
+        assert replay.signature["observation"] == {"arm": specs}
+    with ReplayBuffer(10, with_spaces(NUMBER, (NUMBER, NUMBER))) as replay:
+        replay.add(0, [1, 2], 0, 1, False, extras=[3, 4])
+        assert items(replay)["action"] == (1, 2) and items(replay)["extras"].tolist() == [[3, 4]]
 
 
 def test_common_mistakes_are_named():
