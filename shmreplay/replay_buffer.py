@@ -18,7 +18,7 @@ from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import as_array
 from shmreplay.engine.config import check_room
-from shmreplay.errors import OutOfSpaceError, SignatureError, TableFinishedError
+from shmreplay.errors import OutOfSpaceError, SignatureError
 from shmreplay.handle.autoreset import declared_mode, final_observation_in
 from shmreplay.handle.overwrites import OverwriteWatch
 from shmreplay.handle.stream_base import MOST_ENVIRONMENTS
@@ -271,8 +271,9 @@ class ReplayBuffer(TableHandle):
     def reset(self, *, timeout: float | None = None) -> None:
         stream = self._streams.get(get_ident())
         if stream and stream._pid == forks.pid and stream.waiting.any():
-            with contextlib.suppress(TableFinishedError):
-                stream.end_episode(timeout=timeout)  # or they would turn up afterwards
+            if self._attached().core.finished():  # it would refuse the waiting steps
+                super().reset(timeout=timeout)
+            stream.end_episode(timeout=timeout)  # or they would turn up afterwards
         super().reset(timeout=timeout)
         self._known_format = self._native_sample = None  # the next sample is a first one again
 

@@ -206,6 +206,15 @@ def test_a_loop_that_samples_too_early_is_told_so():
     run_python(code)  # since this process may have threads and children
 
 
+def test_no_step_from_before_a_reset_turns_up_in_a_buffer_that_was_finished():
+    with ReplayBuffer(10, n_step=3) as replay:
+        replay.add(0, 0, 0, 1, False)
+        replay.finish()
+        replay.reset()
+        replay.add(1, 0, 0, 2, True)
+        assert items(replay)["observation"].tolist() == [1]
+
+
 def test_its_items_are_saved_and_loaded(tmp_path):
     with ReplayBuffer(10, n_step=2) as first, ReplayBuffer(10, n_step=2, name="other") as second:
         for number in range(3):
