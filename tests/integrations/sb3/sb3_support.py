@@ -1,14 +1,22 @@
 """Steps to give to both SB3's buffers and ours, and their batches in a form that compares."""
 
+import gc
+import os
+import traceback
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import DummyVecEnv
+
+from shmreplay.integrations.sb3 import ReplayBuffer
 
 VECTOR = spaces.Box(-9, 9, (3,), "float32")
 IMAGE = spaces.Box(0, 255, (36, 36, 1), "uint8")
 TORQUE = spaces.Box(-2, 2, (2,), "float64")
 GOALS = spaces.Dict(observation=VECTOR, achieved_goal=VECTOR, desired_goal=VECTOR)
+KINDS = (ReplayBuffer, buffers.ReplayBuffer)
 
 
 class Noise(gymnasium.Env):
@@ -53,6 +61,13 @@ def play(env, count):
                 part[number] = parts(last)[name]
         steps.append((before, after, actions, rewards, dones, infos))
     return steps
+
+
+def ended(steps):
+    """The steps, with a time limit at the last, so that no transition waits for more."""
+    *first, (obs, next_obs, actions, rewards, _, infos) = steps
+    infos = [info | {"TimeLimit.truncated": True} for info in infos]
+    return [*first, (obs, next_obs, actions, rewards, np.ones(len(infos), bool), infos)]
 
 
 def parts(observation):
@@ -104,3 +119,31 @@ def assert_same_batches(ours, theirs, env=None, draws=1500):
     one, other = distinct_rows(one), distinct_rows(other)
     assert len(one.keys() ^ other.keys()) == 0, (len(one), len(other))
     np.testing.assert_allclose([one[key] for key in other], list(other.values()), 1e-5, 1e-6)
+
+
+def small():
+    """Arguments for a quick model. They are made anew, since SAC changes its `policy_kwargs`."""
+    sizes = {"buffer_size": 200, "batch_size": 8, "learning_starts": 30}
+    return sizes | {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
+
+
+def in_a_child(work, meanwhile=lambda: None):
+    """Forks, and runs `work` in the child once the parent has run `meanwhile`."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.read(reading, 1)
+            work()
+            gc.collect()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    try:
+        meanwhile()
+    finally:
+        os.write(writing, b"!")
+        os.close(reading)
+        os.close(writing)
+    assert os.waitpid(child, 0)[1] == 0
