@@ -74,7 +74,8 @@ class ReplayBuffer(Sealed):
         batch_size: The default of `sample`, and the size of the batches of an iteration.
         item_ndim: How many of a TensorDict's last batch dimensions an item keeps: 0 for steps,
             and 1 for trajectories. With None, `extend` takes only one batch dimension.
-        priority_key: The entry of a TensorDict that holds its priorities.
+        priority_key: The entry of a TensorDict that holds its priorities. It is also stored if the
+            signature has it. Under "infer", the first write decides, and "td_error" is left out.
         beta: The exponent of "priority_weight".
         eps: What is added to each priority, if the sampler is `Prioritized`.
         reduction: How an item's several priorities become one: "max", "min", "mean" or "median".
@@ -299,6 +300,9 @@ class ReplayBuffer(Sealed):
         if not present:
             return data
         signature = self.handle.signature
+        # Another key than the losses' own may be data too, such as the reward, so it is inferred.
+        if signature is None and self.priority_key != "td_error":
+            present = [key for key in present if key != self.priority_key]
         return data.exclude(*(key for key in present if not _declares(signature, key)))
 
     def _infer_signature(self, items: Nest, layout: Layout, priorities: Array | None) -> None:

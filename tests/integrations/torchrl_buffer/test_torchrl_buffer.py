@@ -165,6 +165,17 @@ def test_priorities_come_with_writes_and_are_not_stored_as_data(make_buffer):
         buffer.update_priority(buffer[:2]["index"], torch.ones(3))
 
 
+@pytest.mark.parametrize("key", ["n", ("next", "n")])
+@pytest.mark.parametrize("sampler", [selectors.Prioritized(1), selectors.Uniform()])
+def test_a_field_that_also_gives_the_priorities_is_stored(make_buffer, sampler, key):
+    buffer, steps = make_buffer(sampler, priority_key=key, eps=0), numbered(4)
+    buffer.extend(steps[:3])
+    buffer.add(steps[3])
+    assert torch.equal(buffer[:][key], steps[key])
+    if isinstance(sampler, selectors.Prioritized):
+        assert priorities(buffer) == steps[key].flatten().tolist()
+
+
 @pytest.mark.parametrize("flattened", [False, True])
 def test_a_trajectory_s_priority_is_reduced_over_its_steps(make_buffer, flattened):
     buffer = make_buffer(item_ndim=1, reduction="mean", eps=0)
