@@ -86,14 +86,11 @@ class ReplayBuffer(Sealed):
         if isinstance(capacity, int) and capacity <= 0:
             raise ValueError("Capacity must be greater than 0.")
         capacity = whole_number("capacity", capacity, 1)
-        torch.device(device)  # which checks it; a process that only adds need not have the device
         if torch.device(storage_device).type != "cpu":
             raise ValueError(
                 f"storage_device is {storage_device!r}, and this buffer lies in shared memory; "
                 "pass 'cpu'. Batches still go to device"
             )
-        if not (image_augmentation_function is None or callable(image_augmentation_function)):
-            raise TypeError("image_augmentation_function must be a function, or None")
         if not (images in ("uint8", None) or isinstance(images, Jpeg)):
             raise ValueError(f"images must be 'uint8', a Jpeg or None, not {images!r}")
         self.device, self._storage_device = device, storage_device
@@ -101,9 +98,17 @@ class ReplayBuffer(Sealed):
         self.image_augmentation_function = (
             random_shift if image_augmentation_function is None else image_augmentation_function
         )
-        self.use_drq = flag("use_drq", use_drq)
-        self.optimize_memory = flag("optimize_memory", optimize_memory)
+        self.use_drq, self.optimize_memory = use_drq, optimize_memory
         self._store = Store(capacity, images, None if table is None else as_handle(table))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("use_drq", "optimize_memory"):
+            value = flag(name, value)
+        elif name == "device":
+            torch.device(value)  # which checks it; a process that only adds need not have it
+        elif name == "image_augmentation_function" and not (value is None or callable(value)):
+            raise TypeError(f"{name} must be a function, or None")
+        super().__setattr__(name, value)
 
     @property
     def capacity(self) -> int:

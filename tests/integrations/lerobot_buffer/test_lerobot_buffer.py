@@ -329,6 +329,23 @@ def test_a_bad_argument_is_refused(options, error, words):
         make(**options)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("device", "gpu", "gpu"),
+        ("image_augmentation_function", "shift", "a function"),
+        ("use_drq", "no", "use_drq"),
+        ("optimize_memory", "no", "optimize_memory"),
+    ],
+)
+def test_a_bad_assignment_is_refused_and_changes_nothing(name, value, words):
+    buffer = make()
+    before = getattr(buffer, name)
+    with pytest.raises((RuntimeError, TypeError), match=words):
+        setattr(buffer, name, value)
+    assert getattr(buffer, name) == before
+
+
 def test_what_it_lacks_of_lerobot_s_attributes_is_refused():
     buffer = make()
     for name in ("capacity", "size", "storage_device", "position", "rewards"):
