@@ -112,6 +112,8 @@ class Replay:
         self._online_keys: collections.deque[int] = collections.deque()
         self._saves = Saves()
         self._chunks_loaded: set[chunk_files.ChunkFile] = set()
+        self._copied_keys: dict[object, list[Array]] = {}
+        """By a save's stamp: the new keys of its sequences, if they joined a table that had some."""
         self._counts = {"inserts": 0, "samples": 0, "updates": 0}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -319,9 +321,9 @@ class Replay:
         saves = self._saves.lacking(folder) if folder else {}
         present: Any = self._table.keys() if self._table and most < capacity else []
         is_whole = True
-        for path in saves:
+        for path, stamp in saves.items():
             if is_checkpoint(path):
-                self._load_checkpoint(path)
+                self._load_checkpoint(path, self._copied_keys.setdefault(stamp, []))
                 if most < capacity:
                     is_whole &= not self._drop_older(present, most)
             else:
@@ -333,7 +335,7 @@ class Replay:
         if is_whole:
             self._saves.note(saves)
 
-    def _load_checkpoint(self, folder: str) -> None:
+    def _load_checkpoint(self, folder: str, copied_keys: list[Array]) -> None:
         schema = checkpoint.read_checkpoint(folder, lambda saved: saved.table(_TABLE).schema)
         if schema is None or not isinstance(schema.signature, dict):
             raise ValueError(f"{folder!r} holds a checkpoint of another table; pass another folder")
@@ -344,9 +346,11 @@ class Replay:
         with loaded_on_disk(self._declare(table.signature), folder) as saved:
             # Sequences keep their keys through a save and a load, and both runs may have some.
             table.delete(np.intersect1d(table.keys(), saved.keys()))
+            while copied_keys:
+                table.delete(copied_keys.pop())
             with self._open_stream(schema.signature) as stream:
                 for run in saved.episodes():
-                    stream.extend(run)
+                    copied_keys.append(stream.extend(run))
                     stream.end_episode()
 
     def _drop_older(self, present: Any, most: int) -> int:

@@ -201,6 +201,16 @@ def test_a_run_that_loads_only_some_keeps_the_rest(tmp_path):
     assert sorted(first_numbers(second)) == [*range(20), 100]
 
 
+def test_loading_a_part_again_and_again_repeats_no_sequence(tmp_path):
+    run(tmp_path, 0, 22)
+    second = run(tmp_path, 100, 3, amount=5)
+    for _ in range(3):
+        second.load(amount=5)
+        assert sorted(first_numbers(second)) == [*range(15, 20), 100]
+    second.load()
+    assert sorted(first_numbers(second)) == [*range(20), 100]
+
+
 def test_two_runs_in_one_folder_keep_each_others_steps(tmp_path):
     one = run(tmp_path, 0, 4)
     run(tmp_path, 100, 3, data=None)
