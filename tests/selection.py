@@ -15,7 +15,7 @@ LONG_FILES = [
     "test_docs.py",
     "test_collector_workers.py",
     "test_process_limits.py",
-    "test_sb3.py",
+    "test_sb3_saving.py",
     "test_table_model.py",
     "test_server.py",
     "test_checkpointers.py",
