@@ -376,9 +376,9 @@ void read_batch(Memory& memory, const Plan& plan, const u32* items, size_t count
                 u64 seed) {
   if (count == 0) return;
   if (plan.selections.empty()) return RowReader(memory).read(items, count, columns);
-  // A load may have brought such items since the check.
+  // A load may have brought such items since the check, or a repair hidden them from it.
   for (size_t i = 0; plan.reads_single_rewards && memory.has(kFormColumn) && i < count; ++i) {
-    if (memory.forms[items[i]] == Form::summed) refuse_single_rewards();
+    if (memory.form_of(items[i]) == Form::summed) refuse_single_rewards();
   }
   const auto read_part = [&](size_t begin, size_t end) {
     BatchReader reader(memory, plan, columns, items + begin, end - begin, seed);

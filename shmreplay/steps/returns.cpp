@@ -43,7 +43,7 @@ void add_up_rewards(Memory& memory, const Paths& paths, double discount, const C
   const u32 longest = paths.list_horizons(steps);
   if (memory.has(kFormColumn)) {
     for (size_t i = 0; i < count; ++i)
-      steps[i] = memory.forms[paths.listed().row(i, 0)] == Form::summed ? 1 : steps[i];
+      steps[i] = memory.form_of(paths.listed().row(i, 0)) == Form::summed ? 1 : steps[i];
   }
   Scratch<u32, 4 * kGroup> row_room;
   Scratch<float, 12 * kGroup> reward_room;
