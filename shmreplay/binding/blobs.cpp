@@ -10,10 +10,6 @@ constexpr npy_intp kVaries = Conversion::kAny;
 
 [[noreturn]] void refuse_blob() { fail(Fault::value, "the sizes in a blob do not fit its length"); }
 
-nb::object dtype_of(int type_number) {
-  return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(type_number)));
-}
-
 u64 item_size(nb::handle dtype) {
   return static_cast<u64>(PyDataType_ELSIZE(reinterpret_cast<PyArray_Descr*>(dtype.ptr())));
 }

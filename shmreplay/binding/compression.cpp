@@ -80,9 +80,8 @@ nb::object publish_files(const std::shared_ptr<GivenFiles>& files, size_t rows, 
   GivenFiles::publish(files);
   const nb::capsule owner(new Owner(files),
                           [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
-  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
   const npy_intp shape[] = {static_cast<npy_intp>(rows), static_cast<npy_intp>(row_bytes)};
-  return make_array(dtype, shape, 2, files->frame(0), owner, false);
+  return make_array(dtype_of(NPY_UINT8), shape, 2, files->frame(0), owner, false);
 }
 
 std::string_view bytes_in(nb::handle frames, u64 frame_bytes) {
@@ -240,9 +239,7 @@ nb::object decode_stored(nb::handle bytes, nb::handle lengths, nb::handle ids,
 
 std::vector<CompressedRow> parse_stored_rows(nb::handle byte_array, nb::handle length_array,
                                              nb::handle id_array, const nb::dict& dictionaries) {
-  const nb::object bytes =
-      checked(PyArray_FROMANY(byte_array.ptr(), NPY_UINT8, 1, 1, NPY_ARRAY_CARRAY_RO));
-  std::string_view rest(elements<char>(bytes), static_cast<size_t>(PyArray_SIZE(as_array(bytes))));
+  std::string_view rest = bytes_of_blob(byte_array);
   const std::vector<i64> lengths = to_vector<i64>(length_array);
   const std::vector<u64> ids = to_vector<u64>(id_array);
   if (ids.size() != lengths.size()) fail(Fault::value, "there must be one id to a stored blob");

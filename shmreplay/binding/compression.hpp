@@ -4,7 +4,8 @@
 
 namespace shmreplay {
 
-// From what Engine.stored_blobs() gave, and the dictionaries by their ids.
+// From what Engine.stored_blobs() gave, and the dictionaries by their ids. The rows point into
+// `bytes`.
 std::vector<CompressedRow> parse_stored_rows(nb::handle bytes, nb::handle lengths, nb::handle ids,
                                              const nb::dict& dictionaries);
 

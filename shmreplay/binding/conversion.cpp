@@ -9,12 +9,6 @@
 namespace shmreplay {
 namespace {
 
-#ifdef __x86_64__
-#define SHMREPLAY_WIDELY_VECTORISED [[gnu::target_clones("avx512f", "avx2", "default")]]
-#else
-#define SHMREPLAY_WIDELY_VECTORISED
-#endif
-
 constexpr u64 kLongConversionBytes = 512 << 10;
 constexpr i64 kExactInDouble = i64{1} << 53;
 
@@ -44,8 +38,8 @@ enum class Half : std::uint16_t {};
 }
 
 // Rounds floats from 0 to 1 to the nearest of 256 levels. False if one is NaN or out of that range.
-SHMREPLAY_WIDELY_VECTORISED bool round_to_levels(const float* __restrict from, u8* __restrict to,
-                                                 size_t count) {
+SHMREPLAY_VECTORISED_ARITHMETIC bool round_to_levels(const float* __restrict from,
+                                                     u8* __restrict to, size_t count) {
   constexpr float kSlack = 1e-5f;  // resizing a white image gives values such as 1.0000004
   u32 farthest = 0;                // from 0.5, as bits, which put NaN above all numbers
   for (size_t i = 0; i < count; ++i) {
@@ -229,7 +223,7 @@ template <class To, class From>
 
 // Many environments observe in float64, so narrowing floats has the widest vectors.
 template <class To, class From>
-SHMREPLAY_WIDELY_VECTORISED bool narrow_run(const char* run, size_t count, To* __restrict to) {
+SHMREPLAY_VECTORISED_ARITHMETIC bool narrow_run(const char* run, size_t count, To* __restrict to) {
   if constexpr (std::is_same_v<To, float>) {
     // A finite result fits, which is quicker to see.
     u32 largest = 0;

@@ -1,5 +1,4 @@
 // Making a table and running it.
-#include "binding/item_shape.hpp"
 #include "binding/python.hpp"
 #include "engine/update.hpp"
 
@@ -16,6 +15,21 @@ LimiterConfig parse_limiter(nb::handle limiter) {
           nb::cast<u64>(limiter.attr("min_size_to_sample")),
           nb::cast<double>(limiter.attr("min_diff")), nb::cast<double>(limiter.attr("max_diff")),
           nb::cast<bool>(limiter.attr("refunds_deletes"))};
+}
+
+// From an ItemsConfig, or None in a plain table.
+ItemShape parse_items(ItemKind kind, nb::handle items) {
+  if (kind == ItemKind::plain) return {kind, 1, 1, false, 1, false, false, false, 0};
+  const nb::object frame_stack = items.attr("frame_stack");
+  return {kind,
+          nb::cast<u32>(items.attr("length")),
+          nb::cast<u32>(items.attr("stride")),
+          nb::cast<bool>(items.attr("pad")),
+          frame_stack.is_none() ? 1 : nb::cast<u32>(frame_stack),
+          nb::cast<bool>(items.attr("zero_padding")),
+          nb::cast<bool>(items.attr("tails")),
+          !items.attr("future").is_none(),
+          nb::cast<u32>(items.attr("before"))};
 }
 
 Compression parse_compression(nb::handle compress) {

@@ -74,7 +74,8 @@ void read_parts(const std::forward_list<Part>& parts, const Values& values) {
     if (part.pins.rows().empty()) return;
     for (size_t leaf = 0; leaf < columns.size(); ++leaf)
       columns[leaf].offset = part.packer.leaves[leaf].offset;
-    read_into({columns.data(), columns.size()}, part.engine, part.packer, part.pins, part.seed);
+    read_into({columns.data(), columns.size()}, part.engine, part.packer, part.pins.rows(),
+              part.seed);
     for (Column& column : columns) column.values += part.count * column.bytes;
   }
 }

@@ -70,23 +70,6 @@ class InfoArrays {
   const Infos infos;
 };
 
-// Fills the columns with the leaves of pinned items.
-inline void read_into(Columns columns, Engine& engine, const RowPacker& packer, const Pins& pins,
-                      u64 seed) {
-  PythonCaller caller;
-  let_threads_run_if_long(caller, pins.rows().size(), columns);
-  read_batch(engine.memory, packer.plan, pins.rows().data(), pins.rows().size(), columns, seed);
-}
-
-// The data of their batch.
-inline nb::object read_pinned(Engine& engine, const RowPacker& packer, const Pins& pins, u64 seed) {
-  packer.check_fits_batches(engine);
-  Values values(packer, Lead::of(static_cast<npy_intp>(pins.rows().size())));
-  nb::object data = values.allocate(packer.read_varying(engine, pins.rows(), values.lead));
-  read_into(values.columns(), engine, packer, pins, seed);
-  return data;
-}
-
 // Items whose rows stay as they are for as long as this, or a view that it gave, exists.
 struct Pinned {
   Pinned(SharedEngine shared, Purpose purpose, size_t most)
@@ -95,8 +78,13 @@ struct Pinned {
   size_t count() const { return pins.rows().size(); }
   const u32* rows() const { return pins.rows().data(); }
 
+  // The data of their batch.
   nb::object read(const RowPacker& packer) const {
-    return read_pinned(*engine, packer, pins, seed);
+    packer.check_fits_batches(*engine);
+    Values values(packer, Lead::of(static_cast<npy_intp>(count())));
+    nb::object data = values.allocate(packer.read_varying(*engine, pins.rows(), values.lead));
+    read_into(values.columns(), *engine, packer, pins.rows(), seed);
+    return data;
   }
 
   const SharedEngine engine;

@@ -50,6 +50,10 @@ constexpr int kTypeNumber = std::is_same_v<Element, double>  ? NPY_FLOAT64
                             : std::is_same_v<Element, u32>   ? NPY_UINT32
                                                              : NPY_UINT8;
 
+inline nb::object dtype_of(int type_number) {
+  return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(type_number)));
+}
+
 // From this size on, a new array reuses the memory of one that was dropped: see batch_memory.cpp.
 constexpr u64 kLargeArrayBytes = 256 << 10;
 nb::object new_large_array(nb::handle dtype, const npy_intp* shape, size_t rank);
@@ -57,10 +61,8 @@ nb::object new_large_array(nb::handle dtype, const npy_intp* shape, size_t rank)
 template <class Element, class... Sizes>
 nb::object new_array(Sizes... sizes) {
   const npy_intp shape[] = {static_cast<npy_intp>(sizes)...};
-  if ((sizeof(Element) * ... * static_cast<u64>(sizes)) >= kLargeArrayBytes) {
-    auto* const dtype = reinterpret_cast<PyObject*>(PyArray_DescrFromType(kTypeNumber<Element>));
-    return new_large_array(checked(dtype), shape, sizeof...(sizes));
-  }
+  if ((sizeof(Element) * ... * static_cast<u64>(sizes)) >= kLargeArrayBytes)
+    return new_large_array(dtype_of(kTypeNumber<Element>), shape, sizeof...(sizes));
   return checked(PyArray_SimpleNew(sizeof...(sizes), shape, kTypeNumber<Element>));
 }
 

@@ -89,8 +89,7 @@ class Padder {
             ? checked(PyArray_SimpleNew(static_cast<int>(shape.size()), shape.data(), NPY_OBJECT))
             : make_array(dtype_, shape.data(), shape.size(), nullptr, {}, true);
     const nb::object mask =
-        make_array(checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_BOOL))),
-                   shape.data(), mask_rank, nullptr, {}, true);
+        make_array(dtype_of(NPY_BOOL), shape.data(), mask_rank, nullptr, {}, true);
     const Target values(array, elements<char>(fill), at_end, false), flags(mask, "", at_end, true);
     {
       PythonCaller caller;

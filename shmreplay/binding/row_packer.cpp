@@ -259,10 +259,7 @@ ParsedPayload::ParsedPayload(Engine& engine, const RowShape& shape, const RowPac
                              nb::handle nest, Lead lead, nb::handle blobs)
     : values_(packer, lead), columns_(values_.columns()) {
   packer.check_fits_rows(shape);
-  values_.read(nest);
-  if (values_.lead.sizes[0] == Lead::kAny)
-    fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
-  blobs = values_.blobs_or(blobs);
+  blobs = values_.read_rows(nest, blobs);
   if (blobs.is_none() && !packer.has_packed_leaves()) return;
   if (engine.memory.config.compresses()) {
     compress(engine, shape, parse_blobs(blobs, values_.lead.count(), pieces_));

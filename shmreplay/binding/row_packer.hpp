@@ -101,15 +101,20 @@ class Values {
 
   // Checks and converts a caller's values, or throws.
   void read(nb::handle nest);
+  // The same for a write, whose rows must then be counted. Returns the sections of each row's blob:
+  // those that it has made, or else the given ones.
+  nb::handle read_rows(nb::handle nest, nb::handle given_blobs) {
+    read(nest);
+    if (lead.sizes[0] == Lead::kAny)
+      fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
+    return blobs_ ? nb::handle(blobs_) : given_blobs;
+  }
   // Takes a caller's arrays or tensors to write into. False unless each can be used just as it is.
   bool adopt(nb::handle nest);
   // Makes arrays to write into, and returns their nest. `varying` has the leaves that need none.
   nb::object allocate(nb::handle varying = {});
   // Encodes only the leaves of varying size. See `split` in the stub.
   nb::object split(nb::handle nest);
-
-  // The sections of each row's blob: those that read() has made, or else the given ones.
-  nb::handle blobs_or(nb::handle given) const { return blobs_ ? nb::handle(blobs_) : given; }
 
   Columns columns() const { return {columns_, packer_.leaves.size()}; }
 

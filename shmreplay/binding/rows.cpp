@@ -13,18 +13,13 @@ nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_a
   if (!out.is_none() && !values.adopt(out)) return nb::none();
   nb::object data = out.is_none() ? values.allocate(packer.read_varying(engine, rows, values.lead))
                                   : nb::borrow(out);
-  {
-    PythonCaller caller;
-    let_threads_run_if_long(caller, rows.size(), values.columns());
-    read_batch(engine.memory, packer.plan, rows.data(), rows.size(), values.columns(), seed);
-  }
+  read_into(values.columns(), engine, packer, rows, seed);
   return data;
 }
 
 nb::object bytes_view(char* data, u64 bytes, nb::handle owner, bool writable) {
-  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
   const auto length = static_cast<npy_intp>(bytes);
-  return make_array(dtype, &length, 1, data, owner, writable);
+  return make_array(dtype_of(NPY_UINT8), &length, 1, data, owner, writable);
 }
 
 u64 plain_blob_bytes(Engine& engine, u32 row) {

@@ -37,8 +37,7 @@ nb::object adopt_as_array(std::vector<Element>& values) {
   auto* const kept = new std::vector<Element>(std::move(values));
   const nb::capsule owner(
       kept, [](void* each) noexcept { delete static_cast<std::vector<Element>*>(each); });
-  const nb::object dtype =
-      checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(kTypeNumber<Element>)));
+  const nb::object dtype = dtype_of(kTypeNumber<Element>);
   const auto length = static_cast<npy_intp>(kept->size());
   return make_array(dtype, &length, 1, reinterpret_cast<char*>(kept->data()), owner, true);
 }

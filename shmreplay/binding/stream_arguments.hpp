@@ -32,8 +32,7 @@ inline const u8* plain_flags(nb::handle flags, const Lead& lead) {
 // The same for flags in any usual form, such as tensors. `kept` keeps what they are converted to.
 inline const u8* given_flags(nb::handle flags, Lead lead, nb::object& kept) {
   if (const u8* const plain = plain_flags(flags, lead)) return plain;
-  const nb::object dtype = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_BOOL)));
-  kept = converted_array(flags, dtype, lead.sizes, static_cast<size_t>(lead.rank));
+  kept = converted_array(flags, dtype_of(NPY_BOOL), lead.sizes, static_cast<size_t>(lead.rank));
   return kept ? elements<u8>(kept) : nullptr;
 }
 
@@ -52,10 +51,7 @@ class ParsedSteps {
               nb::handle blobs)
       : values_(packer, lead) {
     if (rows) packer.check_fits_rows(*rows);
-    values_.read(nest);
-    if (values_.lead.sizes[0] == Lead::kAny)
-      fail(Fault::value, "with no fixed-size leaf, the number of rows must be given");
-    blobs = values_.blobs_or(blobs);
+    blobs = values_.read_rows(nest, blobs);
     if (!blobs.is_none()) blobs_ = parse_blobs(blobs, values_.lead.count(), pieces_);
   }
   // From Python's Payload.

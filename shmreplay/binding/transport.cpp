@@ -3,8 +3,6 @@
 #include <unordered_map>
 
 #include "binding/compression.hpp"
-#include "steps/frames.hpp"
-#include "sync/workers.hpp"
 
 namespace shmreplay {
 namespace {
@@ -114,11 +112,7 @@ void join_stacks(nb::handle stacks, u32 frames, u64 strips) {
   char* const first = elements<char>(stacks);
   PythonCaller caller;
   caller.let_threads_run();
-  share_work(count, 2 * time_to_copy(count, bytes), [&](size_t begin, size_t end) {
-    std::string whole_frames;
-    for (char* stack = first + begin * bytes; stack != first + end * bytes; stack += bytes)
-      layout.join(whole_frames.assign(stack, bytes).data(), stack);
-  });
+  join_in_place(layout, first, count);
 }
 
 }  // namespace

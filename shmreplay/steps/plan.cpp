@@ -5,7 +5,6 @@
 
 #include "common/random.hpp"
 #include "common/scratch.hpp"
-#include "steps/frames.hpp"
 #include "steps/later_steps.hpp"
 #include "steps/paths.hpp"
 #include "steps/returns.hpp"
@@ -79,13 +78,7 @@ class BatchReader {
 
   // Decoded frames stay whole until the batch has been read, for the reader to copy from.
   void finish() {
-    for (const Unjoined& each : unjoined_) {
-      const u64 bytes = each.layout.stack_bytes();
-      const auto copy = [&](size_t first, size_t some, char* frames) {
-        std::memcpy(frames, each.stacks + first * bytes, some * bytes);
-      };
-      join_stacks(each.layout, each.stacks, each.count, copy);
-    }
+    for (const Unjoined& each : unjoined_) join_in_place(each.layout, each.stacks, each.count);
   }
 
   size_t most_items;
@@ -391,6 +384,13 @@ void read_batch(Memory& memory, const Plan& plan, const u32* items, size_t count
   u64 nanoseconds = 0;
   for (const Column& column : columns) nanoseconds += time_to_copy(count, column.bytes);
   share_work(count, nanoseconds, read_part);
+}
+
+void join_in_place(const FrameLayout& layout, char* stacks, size_t count) {
+  const u64 bytes = layout.stack_bytes();
+  join_stacks(layout, stacks, count, [=](size_t first, size_t some, char* frames) {
+    std::memcpy(frames, stacks + first * bytes, some * bytes);
+  });
 }
 
 u32 list_steps(const Memory& memory, u32 item, u32 count, u32* rows) {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "steps/frames.hpp"
 #include "storage/copy.hpp"
 #include "storage/memory.hpp"
 
@@ -79,6 +80,9 @@ struct Plan {
 // those of one item. The seed is for the draw of goals. It needs no lock.
 void read_batch(Memory& memory, const Plan& plan, const u32* items, size_t count, Columns columns,
                 u64 seed);
+
+// Makes a stack of each of that many runs of whole frames.
+void join_in_place(const FrameLayout& layout, char* stacks, size_t count);
 
 // Writes the rows of an item's first `count` steps. Returns how many of them it has.
 u32 list_steps(const Memory& memory, u32 item, u32 count, u32* rows);
