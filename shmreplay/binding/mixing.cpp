@@ -61,8 +61,7 @@ nb::object read_varying(const std::forward_list<Part>& parts) {
   nb::list each;
   for (const Part& part : parts) {
     if (part.pins.rows().empty()) break;
-    const Lead lead = Lead::of(static_cast<npy_intp>(part.count));
-    each.append(part.packer.read_varying(part.engine, part.pins.rows(), lead));
+    each.append(part.packer.read_varying(part.engine, part.pins.rows()));
   }
   return each.size() == 1 ? nb::object(each[0]) : varying->join(each);
 }

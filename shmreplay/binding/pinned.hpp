@@ -82,7 +82,7 @@ struct Pinned {
   nb::object read(const RowPacker& packer) const {
     packer.check_fits_batches(*engine);
     Values values(packer, Lead::of(static_cast<npy_intp>(count())));
-    nb::object data = values.allocate(packer.read_varying(*engine, pins.rows(), values.lead));
+    nb::object data = values.allocate(packer.read_varying(*engine, pins.rows()));
     read_into(values.columns(), *engine, packer, pins.rows(), seed);
     return data;
   }

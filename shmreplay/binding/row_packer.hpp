@@ -50,10 +50,13 @@ class RowPacker : public Structure {
   nb::object array(size_t leaf, const Lead& lead, char* data = nullptr, nb::handle owner = {},
                    bool writable = false) const;
 
-  // The batch of each leaf of varying size in pinned rows, or null if there are none.
-  nb::object read_varying(Engine& engine, const std::vector<u32>& rows, const Lead& lead) const {
+  // The batch of each leaf of varying size in pinned rows, or null if there are none. It has one
+  // leading axis, unless the rows are given a shape.
+  nb::object read_varying(Engine& engine, const std::vector<u32>& rows,
+                          nb::handle shape = {}) const {
     if (!varying) return {};
-    return varying->finish(varying->packer.gather(engine, rows, varying->wanted), lead.to_tuple());
+    const nb::object lead = shape ? nb::borrow(shape) : nb::make_tuple(rows.size());
+    return varying->finish(varying->packer.gather(engine, rows, varying->wanted), lead);
   }
 
   // Each throws unless the copy loops can take these leaves safely.

@@ -9,10 +9,12 @@ nb::object gather_rows(Engine& engine, const RowPacker& packer, nb::handle row_a
                        nb::handle out, u64 seed) {
   packer.check_fits_batches(engine);
   const std::vector<u32> rows = parse_rows(engine, row_array);
-  Values values(packer, Lead::parse(row_array.attr("shape")));
+  const nb::object shape = row_array.attr("shape");
+  // Leaves of varying size need no Lead, which has fewer axes than a view's offsets can have.
+  Values values(packer, packer.leaves.empty() ? Lead{} : Lead::parse(shape));
   if (!out.is_none() && !values.adopt(out)) return nb::none();
-  nb::object data = out.is_none() ? values.allocate(packer.read_varying(engine, rows, values.lead))
-                                  : nb::borrow(out);
+  nb::object data =
+      out.is_none() ? values.allocate(packer.read_varying(engine, rows, shape)) : nb::borrow(out);
   read_into(values.columns(), engine, packer, rows, seed);
   return data;
 }

@@ -27,7 +27,7 @@ nb::object sample_batch(Engine& engine, HandleRandom& random, const RowPacker& p
     sample(engine, caller, numbers, {count, false, true}, info.infos, pins);
     if (packer.varying) {
       caller.take_gil();
-      data = values.allocate(packer.read_varying(engine, pins.rows(), values.lead));
+      data = values.allocate(packer.read_varying(engine, pins.rows()));
     }
     let_threads_run_if_long(caller, count, values.columns());
     read_batch(engine.memory, packer.plan, pins.rows().data(), count, values.columns(), seed);

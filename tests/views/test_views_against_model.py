@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 from random import Random
 
+import numpy as np
 import pytest
 from support import audit, usage, wait_until
 from view_model import FIXED, LEAVES, Model, Writer
@@ -187,3 +188,16 @@ def test_a_view_equals_plain_python_beside_live_writers(items, open_table):
             break
     assert [writer.exitcode for writer in writers] == [0, 0]
     assert audit(replay) == []
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 1, 3), (1, 2, 1, 3, 1)])
+@pytest.mark.parametrize("frame_stack", [None, 2])
+def test_leaves_of_varying_size_take_offsets_of_any_shape(shape, frame_stack, local_table):
+    model, random = Model(Transitions(3, 0.5, frame_stack), tuple(LEAVES)), Random(0)
+    replay = local_table(signature=model.signature(), items=model.items)
+    writer = open_writer(model, replay, random, itertools.count(1))
+    for _ in range(20):
+        writer.step()
+    offsets = np.reshape([0, 1, 2, 3, 2, 0], shape)
+    reads = {"first": At("observation.id"), "all": At("observation", offsets)}
+    model.check(replay.view(reads).sample(5), reads, {})
