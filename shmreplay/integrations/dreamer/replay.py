@@ -113,7 +113,7 @@ class Replay:
         self._saves = Saves()
         self._chunks_loaded: set[chunk_files.ChunkFile] = set()
         self._copied_keys: dict[object, list[Array]] = {}
-        """By a save's stamp: the new keys of its sequences, if they joined a table that had some."""
+        """By a save's stamp: the new keys of its sequences, if they have joined others."""
         self._counts = {"inserts": 0, "samples": 0, "updates": 0}
 
     def __setattr__(self, name: str, value: Any) -> None:
