@@ -107,7 +107,12 @@ void Stream::join_episodes(const ItemRun& run, Span rows, u32 environment) {
   EpisodeCounter& counter = engine_.index.episodes;
   EpisodeToken* const tokens = episodes_.data() + environment;
   u32* const records = engine_.memory.item_episodes + rows.first;
-  if (run.goes_across) return counter.join_each(tokens, rows.count, records);
+  if (run.goes_across) {
+    const u32 item_before = run.item_before + (rows.first - run.reach.items.first);
+    const u32 followers = counter.follow(item_before, rows);
+    for (u32 i = followers; i < rows.count; ++i) records[i] = counter.join(tokens[i], 1);
+    return;
+  }
   if (run.starts_episode && rows.first == run.reach.items.first) *tokens = {};
   std::fill_n(records, rows.count, counter.join(*tokens, rows.count));
 }

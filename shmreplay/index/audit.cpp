@@ -132,7 +132,7 @@ std::vector<std::string> Index::audit() {
                                    counters_.deleted + counters_.expired,
          "items vanished unseen");
   expect(leases.audit(), "wrong lists of leases");
-  expect(episodes.audit(live), "wrong count of episodes");
+  expect(episodes.audit(), "wrong count of episodes");
   report(audit_rows());
   report(order.audit());
   report(audit_items());

@@ -13,10 +13,17 @@ struct EpisodeToken {
 
 // Counts the distinct episodes that live items belong to. An item's entry in `item_episodes` is its
 // record, the head of a list of several, or 0 for an episode of its own. Needs the table's lock.
+//
+// A record need not count an item that *follows* a live one, as the next step of its episode. So a
+// vector step's items come and go with no look at the records, which all writers would contend for.
+// An item that leaves hands its place in the count on to its follower.
 class EpisodeCounter {
  public:
-  explicit EpisodeCounter(Memory& memory)
+  EpisodeCounter(Memory& memory, const EntrySet& live)
       : memory_(memory),
+        live_(live),
+        following_(memory.row_sets, kFollowing, memory.header.derived.row_counts,
+                   memory.header.used[kRows]),
         records_(memory.episodes),
         links_(memory.episode_links),
         free_(memory, memory.episode_links) {}
@@ -33,20 +40,9 @@ class EpisodeCounter {
     return token.record;
   }
 
-  // The same for one item each of that many episodes, whose records it writes.
-  void join_each(EpisodeToken* tokens, u32 count, u32* __restrict joined) {
-    Episode* const records = records_;
-#pragma GCC unroll 4
-    for (size_t i = 0; i < count; ++i) {
-      Episode& known = records[tokens[i].record];
-      if (__builtin_expect(known.live_items && known.id == tokens[i].id, 1)) {
-        ++known.live_items;
-      } else {
-        join(tokens[i], 1);
-      }
-    }
-    for (size_t i = 0; i < count; ++i) joined[i] = tokens[i].record;
-  }
+  // Makes transitions that are about to be published the followers of the items from that row on,
+  // as far as those are live and lead to them. Returns how many those are.
+  u32 follow(u32 first_before, Span rows);
 
   // For one item that is in `episodes_so_far` too. Takes up to two records.
   u32 join_another(u32 episodes_so_far, EpisodeToken& token);
@@ -54,26 +50,20 @@ class EpisodeCounter {
   // In a transaction, for items that leave the table.
   void remove(Span rows) {
     u64 ended = rows.count;
-    if (memory_.has(kEpisodeColumn)) {
+    if (following_.size()) {
+      ended = leave_with_followers(rows);
+    } else if (memory_.has(kEpisodeColumn)) {
       ended = 0;
-      Episode* const records = records_;
       const u32* const heads = memory_.item_episodes + rows.first;
 #pragma GCC unroll 4
-      for (u32 i = 0; i < rows.count; ++i) {
-        Episode& record = records[heads[i]];
-        if (__builtin_expect(record.live_items > 1, 1)) {  // so it is no list cell
-          --record.live_items;
-        } else {
-          ended += leave_each(heads[i]);
-        }
-      }
+      for (u32 i = 0; i < rows.count; ++i) ended += leave(heads[i]);
     }
     memory_.header.counters.episodes -= ended;
     memory_.header.counters.deleted_episodes += ended;
   }
 
-  void rebuild(const EntrySet& live);
-  bool audit(const EntrySet& live) const;
+  void rebuild();
+  bool audit() const;
 
   // Visits the episodes and the list cells that start at head.
   template <class Visit>
@@ -89,11 +79,20 @@ class EpisodeCounter {
   bool is_free(u32 record) const { return records_[record].live_items == 0; }
 
   [[gnu::noinline]] void open(EpisodeToken& token);
+  // Each returns how many episodes have lost their last item.
+  u32 leave(u32 head) {
+    if (__builtin_expect(records_[head].live_items <= 1, 0)) return leave_each(head);
+    --records_[head].live_items;  // which is no list cell
+    return 0;
+  }
   [[gnu::noinline]] u32 leave_each(u32 head);
+  [[gnu::noinline]] u32 leave_with_followers(Span rows);
   template <class CountOf>
-  u64 recount(const EntrySet& live, CountOf count_of) const;
+  u64 recount(CountOf count_of) const;
 
   Memory& memory_;
+  const EntrySet& live_;
+  EntrySet following_;
   Episode* const records_;
   EpisodeLinks* const links_;
   FreeList<kEpisodes, EpisodeLinks> free_;

@@ -16,7 +16,7 @@ Index::Index(Memory& table_memory)
       unclaimed(live, claimed),
       order(memory, log, live, unclaimed),
       selectors({memory, log, live, unclaimed, order}),
-      episodes(memory),
+      episodes(memory, live),
       blobs(memory, log),
       chunks(memory, allocator, blobs),
       leases(memory),

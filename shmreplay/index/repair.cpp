@@ -50,7 +50,7 @@ void Index::rebuild_from_live(Random& random) {
   counters_.claimed = 0;
   order.forget_claimed_spans();
   order.rebuild();
-  episodes.rebuild(live);
+  episodes.rebuild();
   selectors.rebuild();
   rebuild_claims();
 

@@ -20,8 +20,9 @@ struct Progress {
 };
 
 struct Cursor {
-  u32 first = 0;  // the row of the next item, if any step is waiting
-  u32 last = 0;   // the latest row
+  u32 first = 0;        // the row of the next item, if any step is waiting
+  u32 last = 0;         // the latest row
+  u32 latest_item = 0;  // its row; in a group only a guess, but for the first
   Progress progress;
 };
 
@@ -33,7 +34,8 @@ struct CursorGroup {
   bool is_steady;
 
   Cursor of(u32 member) const {
-    return {cursor.first + member, cursor.last + member, cursor.progress};
+    return {cursor.first + member, cursor.last + member, cursor.latest_item + member,
+            cursor.progress};
   }
 };
 

@@ -65,6 +65,7 @@ void Cutter::emit() {
     runs.push_back({{{row, 1}, oldest, cursor.last}, environment_, false, !progress.has_item});
   }
   ++item_count;
+  cursor.latest_item = row;
   progress.has_item = true;
   progress.has_unused_steps = false;
 

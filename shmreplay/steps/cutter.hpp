@@ -16,6 +16,7 @@ struct ItemRun {
   u32 environment;      // of the first
   bool goes_across;     // each is of the next environment; otherwise all are of one episode
   bool starts_episode;  // the first is its episode's first
+  u32 item_before = 0;  // with goes_across: a guess at the row of the item before the first
 };
 
 // A chunk that now follows another in a chain, or with 0 begins one.

@@ -6,11 +6,6 @@ namespace shmreplay {
 
 namespace {
 
-// A link that does not terminate is just its row, and a loop over bit-fields is not vectorised.
-using LinkWord = u32 __attribute__((may_alias));
-
-LinkWord* words_of(Link* links) { return reinterpret_cast<LinkWord*>(links); }
-
 // How many events, which lie `stride` apart, are plain steps from the first on.
 u32 count_plain_steps(const u8* events, size_t stride, u32 most) {
   constexpr u64 kEachByte = 0x0101010101010101;
@@ -46,10 +41,12 @@ u32 Cutter::cut_across(u32 environments) {
   std::fill_n(links + row, count, 0);
   number_rows(links + cursor_.last, count, row);
   number_rows(&rows[event_ - first_event_], count, row);
+  runs.push_back(
+      {{{item, count}, item, row + count - 1}, environment_, true, false, cursor_.latest_item});
+  cursor_.latest_item = item;
   cursor_.first = links[item];
   cursor_.last = row;
   advanced_last_shared_ = row + count - 1;
-  runs.push_back({{{item, count}, item, advanced_last_shared_}, environment_, true, false});
   item_count += count;
   events_left_ -= count;
   return count;

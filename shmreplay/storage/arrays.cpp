@@ -75,7 +75,8 @@ Arrays::Arrays(const EngineConfig& config, char* base)
   RegionAllocator allocator(*this, base);
   allocator.reserve(signature, kMaxSignatureBytes);
   if (config.has_mutable_leaves) allocator.reserve(journal, kMostMutableBytes);
-  allocator.sets(row_sets, kRows, {kLive, kDetached, kPinned, kClaimed, kFar, kFree, kHollow});
+  allocator.sets(row_sets, kRows,
+                 {kLive, kDetached, kPinned, kClaimed, kFar, kFollowing, kFree, kHollow});
   allocator.array(spans, kSpans);
   allocator.array(hollow_arena_pages, kArena, kHugePageBits + 6);
   allocator.array(leases, kLeases);

@@ -40,6 +40,14 @@ class EntrySet {
     if (contains(static_cast<u32>(entry))) return static_cast<u32>(entry);
     return search(entry);
   }
+  // The first member in the span, or 0.
+  u32 next_within(Span span) const {
+    for (u32 word = span.first / 64; word <= span.last() / 64; ++word) {
+      const u64 members = words_[word] & bits_within(span, word);
+      if (members) return static_cast<u32>(64 * word + lowest_bit(members));
+    }
+    return 0;
+  }
   // How many members follow each other from `first` on, counting no further than `most`.
   u32 consecutive(u32 first, u32 most) const {
     u64 entry = first;

@@ -20,7 +20,7 @@
 namespace shmreplay {
 
 constexpr u64 kMagic = 0x79616c7065726873;  // "shreplay"
-constexpr u32 kLayoutVersion = 6;
+constexpr u32 kLayoutVersion = 7;
 
 constexpr u32 kMaxClients = 4096;
 constexpr u32 kMaxWaiters = 1024;  // on each side; any more poll
@@ -96,14 +96,15 @@ constexpr Pool kOptionalColumns[] = {kPriorityColumn, kFormColumn, kEpisodeColum
 
 // Sets of rows, and of the units in which rows are handed out: chunks, or in a plain table rows.
 enum Set : u32 {
-  kLive,      // rows, logged: an item is there
-  kDetached,  // rows: an item has left, and a reader may still be there
-  kPinned,    // rows: an item has left or is yet to come, and a lease listed it when last seen
-  kClaimed,   // rows, derived: live too, and listed by a claiming lease
-  kFar,       // rows: an item there holds the chunks of its steps one by one: see Chunks
-  kFree,      // units, derived
-  kHollow,    // units, derived: free, and their memory may have been given back
-  kHeld,      // chunks, derived: those that have a holder
+  kLive,       // rows, logged: an item is there
+  kDetached,   // rows: an item has left, and a reader may still be there
+  kPinned,     // rows: an item has left or is yet to come, and a lease listed it when last seen
+  kClaimed,    // rows, derived: live too, and listed by a claiming lease
+  kFar,        // rows: an item there holds the chunks of its steps one by one: see Chunks
+  kFollowing,  // rows, derived: their episodes do not count the items there
+  kFree,       // units, derived
+  kHollow,     // units, derived: free, and their memory may have been given back
+  kHeld,       // chunks, derived: those that have a holder
   kSetCount
 };
 
@@ -165,6 +166,10 @@ struct Link {
   bool leads_on() const { return row != 0 && row != kEpisodeEnds; }
 };
 
+// A link that does not terminate is just its row, and a loop over bit-fields is not vectorised.
+using LinkWord = u32 __attribute__((may_alias));
+inline LinkWord* words_of(Link* links) { return reinterpret_cast<LinkWord*>(links); }
+
 enum Direction : u32 { kForward, kBackward };
 
 // Rows that a stream took together. A stream's chunks form a chain, in the order of its steps.
@@ -183,7 +188,7 @@ struct Chunk {
 // An episode that items belong to or, with id 0, a list cell for an item that spans several.
 struct Episode {
   u32 id;
-  u32 live_items;  // derived
+  u32 live_items;  // derived: but for those in the set kFollowing
 };
 
 // The rest of an Episode, which lies apart because few calls need it.
