@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import threading
 from collections.abc import Mapping
-from threading import active_count, get_ident
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from shmreplay.data.nests import Nest, is_namedtuple
 from shmreplay.data.schema import Schema
 from shmreplay.data.values import as_array
 from shmreplay.engine.config import check_room
-from shmreplay.errors import OutOfSpaceError, SignatureError
+from shmreplay.errors import OutOfSpaceError, ReplayError, SignatureError
 from shmreplay.handle.autoreset import declared_mode, final_observation_in
 from shmreplay.handle.overwrites import OverwriteWatch
 from shmreplay.handle.stream_base import MOST_ENVIRONMENTS
@@ -29,6 +31,7 @@ from shmreplay.private_server import PrivateServer
 from shmreplay.table import Table, checked_name
 
 _SPACES = ("observation", "action")
+_LAST_STEPS_TIMEOUT = 5.0  # a stopped process that holds the lock must not hold up an exit
 _LESS_ROOM = (
     "A ReplayBuffer's max_size is its capacity, and images take far less with frame_stack and "
     "compress"
@@ -107,7 +110,7 @@ class ReplayBuffer(TableHandle):
             raise ValueError(f"the name of a buffer cannot contain '/', as {name!r} does")
         environment = _Environment({}) if env is None else _read_environment(env)
         table = Table(
-            name or "replay",
+            name or f"replay-{os.urandom(3).hex()}",  # tables of one name take each other's keys
             sampler=None if priority_exponent is None else selectors.Prioritized(priority_exponent),
             max_size=capacity,
             rate_limiter=rate_limiters.MinSize(whole_number("min_size", min_size, 1, capacity)),
@@ -235,6 +238,9 @@ class ReplayBuffer(TableHandle):
             stream = self.stream(self._num_envs, autoreset=self._environment.autoreset)
             stream._watch = OverwriteWatch()
             self._streams[get_ident()] = stream
+            items = stream._attachment.config.items
+            if items and items.length > 1:
+                _keep_last_steps(self, self._streams)
         return stream
 
     def stream(self, num_envs: int | None = None, *, autoreset: Any = None) -> TransitionStream:
@@ -264,7 +270,7 @@ class ReplayBuffer(TableHandle):
 
     def _is_alone(self) -> bool:
         server = self._own_server
-        if server is None or self._is_handed_out or active_count() > 1:
+        if server is None or self._is_handed_out or threading.active_count() > 1:
             return False
         return server.is_out_of_reach()
 
@@ -285,7 +291,8 @@ class ReplayBuffer(TableHandle):
         Example:
             >>> shmreplay.ReplayBuffer(100).close()
         """
-        streams, self._streams = self._streams, {}
+        streams = self._streams.copy()
+        self._streams.clear()
         super().close()
         if self._own_server:
             self._own_server.stop()  # which does nothing in a forked child
@@ -311,6 +318,24 @@ def _copy_of(
     copy = object.__new__(kind)
     copy._set_up(server, table, None, environment)
     return copy
+
+
+def _keep_last_steps(buffer: ReplayBuffer, streams: dict[int, TransitionStream]) -> None:
+    """Has the open episodes truncated when the buffer is collected, or this process exits."""
+    with forks.delaying_forks():
+        from multiprocessing import util
+
+    def end_episodes() -> None:
+        in_use = {thread.ident for thread in threading.enumerate()} - {get_ident()}
+        for thread, stream in streams.copy().items():
+            if stream._pid != forks.pid or (util.is_exiting() and thread in in_use):
+                continue
+            with contextlib.suppress(ReplayError):
+                if stream.waiting.any():
+                    stream.end_episode(timeout=_LAST_STEPS_TIMEOUT)
+
+    # Unlike weakref.finalize, this also runs in multiprocessing's forks, which skip atexit.
+    util.Finalize(buffer, end_episodes, exitpriority=0)
 
 
 def _read_environment(env: Any) -> _Environment:

@@ -60,6 +60,51 @@ def test_each_process_adds_episodes_of_its_own_for_a_learner_that_waits(method):
         assert_whole_episodes(replay, (1, 2))
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_an_actor_that_exits_without_closing_loses_no_step(method):
+    context = multiprocessing.get_context(method)
+    turn = context.Barrier(1)
+    with ReplayBuffer(1000, n_step=3, discount=1) as replay:
+        actor = context.Process(target=act, args=(replay, 1, turn))
+        actor.start()
+        actor.join()
+        assert actor.exitcode == 0
+        assert_whole_episodes(replay, [1])
+
+
+def test_nor_does_a_copy_that_is_dropped():
+    with ReplayBuffer(1000, n_step=3, discount=1) as replay, ThreadPoolExecutor(1) as pool:
+        dropped = copy.copy(replay)
+        pool.submit(act, dropped, 1, threading.Barrier(1)).result()
+        pool.submit(int).result()  # so the thread has let go of its last task
+        assert len(replay) == STEPS - 2
+        del dropped
+        assert_whole_episodes(replay, [1])
+
+
+def test_an_exit_leaves_the_episodes_of_running_threads_and_of_the_parent_open():
+    def add_in_two_threads():
+        added = threading.Event()
+
+        def add_and_stay():
+            replay.add(20, 0, 0, 21, False)
+            added.set()
+            threading.Event().wait()
+
+        threading.Thread(target=add_and_stay, daemon=True).start()
+        added.wait()
+        ended = threading.Thread(target=replay.add, args=(30, 0, 0, 31, False))
+        ended.start()
+        ended.join()
+
+    with ReplayBuffer(10, n_step=2) as replay:
+        replay.add(10, 0, 0, 11, False)
+        child = multiprocessing.get_context("fork").Process(target=add_in_two_threads)
+        child.start()
+        child.join()
+        assert replay.get(replay.keys()).data["observation"].tolist() == [30]
+
+
 def test_a_fork_in_mid_episode_leaves_the_parents_episode_alone():
     with ReplayBuffer(10, n_step=2, discount=1) as replay:
         replay.add(0, 0, 1, 1, False)

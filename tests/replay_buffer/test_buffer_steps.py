@@ -228,6 +228,16 @@ def test_its_items_are_saved_and_loaded(tmp_path):
         assert set(mixed["observation"]) == {0, 1, 2, 7}
 
 
+def test_it_refuses_the_keys_of_another_buffer():
+    def keys_of_another():
+        with ReplayBuffer(10) as other:
+            return other.add(0, 0, 0, 1, True)
+
+    with ReplayBuffer(10) as replay, pytest.raises(ValueError, match="from another table"):
+        for _ in range(4):  # one pair of buffers in 1,022 cannot tell
+            replay.update_priorities(keys_of_another(), [2.0])
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
